@@ -1,0 +1,1 @@
+"""A test runner and CI orchestrator. Test processes import this package, so it imports nothing."""

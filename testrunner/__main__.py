@@ -1,0 +1,5 @@
+"""Entry point of `python -m testrunner`."""
+
+from testrunner.cli import main
+
+raise SystemExit(main())

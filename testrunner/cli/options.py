@@ -1,0 +1,218 @@
+"""The flags that `run`, `plan` and `why` share."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from testrunner.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from testrunner.model import Isolation
+
+BACKENDS = ["gloo", "nccl", "mpi", "test"]
+
+
+class Options(argparse.Namespace):
+    selectors: list[str]
+    include: list[str]
+    exclude: list[str]
+    first: str | None
+    last: str | None
+    keyword: str | None
+    marker: str | None
+    last_failed: bool
+    tag: list[str]
+    exclude_tag: list[str]
+    jit: bool
+    exclude_jit_executor: bool
+    ignore_win_blocklist: bool
+    determine_from: Path | None
+    changed_since: str | None
+    run_all: bool
+    audit: bool
+    record: bool
+    shard: list[int] | None
+    shard_from_env: bool
+    times: Path | None
+    plan: Path | None
+    store: str | None
+    history_key: str | None
+    export_past_test_times: str | None  # empty: the times-file setting
+    jobs: int | None
+    bring_to_front: list[str]
+    continue_through_error: bool
+    pytest: bool
+    isolation: "Isolation | None"
+    timeout: float | None
+    retries: int | None
+    quarantine: Path | None
+    backend: list[str]
+    require_backend: list[str]
+    cluster: str | None
+    cluster_env: list[str]
+    coverage: bool
+    no_capture: bool
+    pdb: bool
+    verbose: int
+    dry_run: bool
+    json: bool
+    report_dir: Path | None
+    junit_xml: Path | None
+    passthrough: list[str]
+
+    @property
+    def interactive(self) -> bool:
+        return self.no_capture or self.pdb
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports mistakes as one message, without the page of usage."""
+
+    def __init__(self, **settings: object) -> None:
+        defaults = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
+        super().__init__(**{**defaults, **settings})  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: "):
+            flag = message.split()[2].partition("=")[0]
+            near = suggestion(flag, list(self._option_string_actions))
+            raise UsageError(f"{message}.{near} Arguments for pytest go after `--`.")
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum}, got {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    return float(text)
+
+
+def build_parser(prog: str, usage: str, description: str) -> Parser:
+    parser = Parser(prog=prog, usage=usage, description=description)
+    selector = "a path, glob, node id, module name or module.Class[.method]"
+    parser.add_argument("selectors", nargs="*", metavar="SELECTOR", help=selector)
+
+    def group(title: str) -> Callable[..., object]:
+        return parser.add_argument_group(title).add_argument
+
+    def many(metavar: str) -> dict[str, object]:
+        return {"nargs": "+", "action": "extend", "default": [], "metavar": metavar}
+
+    switch = {"action": "store_true"}
+    repeated = {"action": "append", "default": []}
+
+    add = group("what to run")
+    add("-i", "--include", **many("S"), help="keep these selectors")
+    add("-x", "--exclude", **many("S"), help="drop these selectors")
+    add("-f", "--first", metavar="S", help="drop the modules before this one, in discovery order")
+    add("-l", "--last", metavar="S", help="drop the modules after this one")
+    add("-k", dest="keyword", metavar="EXPR", help="keep the cases whose names match, as in pytest")
+    add("-m", dest="marker", metavar="EXPR", help="keep the cases whose marks match, as in pytest")
+    add("--lf", "--last-failed", dest="last_failed", **switch, help="rerun the cases that last failed")
+    add("--tag", **repeated, metavar="T", help="keep the jobs with this rule tag")
+    add("--exclude-tag", **repeated, metavar="T", help="drop the jobs with this rule tag")
+    add("--jit", **switch, help="keep the modules with jit in their name")
+    add("--exclude-jit-executor", **switch, help="drop the modules tagged jit-executor")
+    add("--ignore-win-blocklist", **switch, help='ignore skip-on = ["windows"]')
+    add("--backend", **many("B"), choices=BACKENDS, help="run only these distributed backends")
+    add("--require-backend", **many("B"), choices=BACKENDS, help="fail if one of these is unavailable")
+
+    add = group("selecting by change")
+    add(
+        "--determine-from", type=Path, metavar="FILE", help="run what the listed files can affect; - is stdin"
+    )
+    add(
+        "--changed-since", metavar="REF", help="run what the changes since the merge base with REF can affect"
+    )
+    add("--run-all", **switch, help="override change selection")
+    add("--audit", **switch, help="run everything, and report failures that selection would have skipped")
+    add("--record", **switch, help="store traces, which make selection precise")
+
+    add = group("shards and history")
+    add("--shard", nargs=2, type=at_least(1), metavar=("I", "N"), help="run shard I of N, counted from 1")
+    add("--shard-from-env", **switch, help="take I and N from CircleCI, GitLab, Buildkite or Slurm")
+    add("--times", type=Path, metavar="FILE", help="shard by this timing file")
+    add("--plan", type=Path, metavar="FILE", help="shard by this plan")
+    add("--store", metavar="URL", help="shared history: a folder or s3://bucket/prefix")
+    add("--history-key", metavar="NAME", help="keeps the history of configurations apart")
+    add("--export-past-test-times", nargs="?", const="", metavar="FILE", help="write estimates; run nothing")
+
+    add = group("how to run")
+    add("-j", "--jobs", type=at_least(1), metavar="N", help="cores to use (default: all that are allowed)")
+    add("--bring-to-front", **many("S"), help="start these first")
+    add("--continue-through-error", **switch, help="keep starting jobs after a failure")
+    add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
+    add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
+    add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
+    add("--retries", type=at_least(0), metavar="N", help="try a failed case again in a new process")
+    add("--quarantine", type=Path, metavar="FILE", help="cases that run but cannot fail the run")
+    add("--cluster", metavar="ADDRESS", help="run the jobs on this Dask cluster")
+    add("--cluster-env", **many("NAME"), help="environment variables to forward to the cluster")
+    add("-c", "--coverage", **switch, help="measure coverage and write an HTML report")
+    add("-s", dest="no_capture", **switch, help="one job at a time, with its output on the terminal")
+    add("--pdb", **switch, help="one job at a time, with the debugger on failure")
+
+    add = group("output")
+    add("-v", "--verbose", action="count", default=0, help="show each case, and reasons; repeatable")
+    add("--dry-run", **switch, help="print the jobs and omissions; run nothing")
+    add("--json", **switch, help="with --dry-run: print JSON")
+    add("--report-dir", type=Path, metavar="DIR", help="for run.json, junit.xml, report.html and logs")
+    add("--junit-xml", type=Path, metavar="FILE", help="also write the JUnit report here")
+    return parser
+
+
+def run_parser() -> Parser:
+    return build_parser(
+        "testrunner",
+        "%(prog)s [SELECTOR...] [options] [-- ARGS]",
+        "Run each test module in its own process. ARGS go to pytest or to the script.\n\n"
+        "other commands (each has --help):\n"
+        "  plan        write a plan for several shards\n"
+        "  merge       join the shards' reports and verify them\n"
+        "  why         explain why a module runs or not\n"
+        "  stats       read or feed the history\n"
+        "  completion  print a shell completion script",
+    )
+
+
+def parse(parser: Parser, arguments: Sequence[str]) -> Options:
+    """Parse and cross-check. A command's own flags become further attributes of the result."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    options = Options(passthrough=list(arguments[cut + 1 :]))
+    parser.parse_intermixed_args(arguments[:cut], options)
+    if options.shard and options.shard[0] > options.shard[1]:
+        index, count = options.shard
+        raise UsageError(
+            f"--shard {index} {count}: there is no shard {index} of {count}. Give I from 1 to N."
+        )
+    sharded = bool(options.shard or options.shard_from_env)
+    by_change = bool(options.determine_from or options.changed_since)
+    mistakes = {
+        "--lf reads this machine's history, so shards would disagree. Drop --lf or --shard.": (
+            options.last_failed and sharded
+        ),
+        "--shard and --shard-from-env both name the shard. Give one.": options.shard
+        and options.shard_from_env,
+        "--times and --plan both decide the shards. Give one.": options.times and options.plan,
+        "--determine-from and --changed-since both name the changes. Give one.": (
+            options.determine_from and options.changed_since
+        ),
+        "--audit checks a selection. Add --changed-since or --determine-from.": options.audit
+        and not by_change,
+        "--json formats the output of --dry-run. Add --dry-run.": options.json and not options.dry_run,
+        "-s and --pdb need this terminal. Drop --cluster.": options.interactive and options.cluster,
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise UsageError(message)
+    return options

@@ -1,0 +1,1 @@
+"""Scheduling, launching and supervising jobs."""

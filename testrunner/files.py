@@ -1,0 +1,50 @@
+"""Reading the files that users hand us, and writing ours so that no reader sees half of one."""
+
+import os
+import re
+import sys
+import zlib
+from pathlib import Path
+
+from testrunner.errors import RunnerError, UsageError
+
+MAX_INPUT_BYTES = 256 * 2**20
+
+
+def read_bytes(path: Path, what: str) -> bytes:
+    """Read a user's file, or standard input for `-`. `what` names it in errors, as in "the --times file"."""
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as stream:
+            data = stream.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {what} {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_INPUT_BYTES:
+        raise UsageError(f"{what} {path} is over the limit of {MAX_INPUT_BYTES // 2**20} MiB.")
+    return data
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        return read_bytes(path, what).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunnerError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def slug(name: str) -> str:
+    """A file name that resembles `name`, is valid everywhere, and differs for different names."""
+    return (
+        f"{re.sub(r'[^A-Za-z0-9_.@-]+', '-', name)[-100:].lstrip('.-')}-{zlib.crc32(os.fsencode(name)):08x}"
+    )

@@ -1,0 +1,91 @@
+"""Questions to git about the checkout that holds the project."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from testrunner.errors import RunnerError
+from testrunner.model import Value
+
+
+class GitError(RunnerError):
+    """git is missing, or refused a command."""
+
+
+def run(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
+    try:
+        command = ["git", "--no-optional-locks", *args]
+        done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True, check=False)
+    except OSError as error:
+        raise GitError(f"cannot run git: {error.strerror}. Install git.") from error
+    if done.returncode:
+        raise GitError(f"git {' '.join(args)}: {os.fsdecode(done.stderr).strip() or 'failed'}")
+    return done.stdout
+
+
+def ask(folder: Path, *args: str) -> str:
+    """The one-line answer to a command, or nothing where git cannot give one."""
+    try:
+        return os.fsdecode(run(folder, *args)).strip()
+    except GitError:
+        return ""
+
+
+def paths(folder: Path, command: str, *args: str) -> list[str]:
+    """The paths that a listing command prints."""
+    return [os.fsdecode(name) for name in run(folder, command, "-z", *args).split(b"\0") if name]
+
+
+class Checkout(Value, frozen=True):
+    """All fields are empty outside a repository."""
+
+    commit: str = ""
+    branch: str = ""
+    clean: bool = False  # no tracked file differs from the commit
+
+
+def checkout(folder: Path, environ: Mapping[str, str]) -> Checkout:
+    lines = ask(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+    headers = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
+    if headers.get("branch.oid", "(initial)") == "(initial)":
+        return Checkout()
+    branch = headers["branch.head"]
+    if branch == "(detached)":
+        branch = _branch_in_ci(environ)
+    return Checkout(headers["branch.oid"], branch, clean=len(headers) == len(lines))
+
+
+def _branch_in_ci(environ: Mapping[str, str]) -> str:
+    """The branch that a CI service checked out as a bare commit. A pull request has none."""
+    if environ.get("BUILDKITE_PULL_REQUEST", "false") != "false" or environ.get("CIRCLE_PULL_REQUEST"):
+        return ""
+    if environ.get("GITHUB_REF", "").startswith("refs/heads/"):
+        return environ["GITHUB_REF"].removeprefix("refs/heads/")
+    return (
+        environ.get("CI_COMMIT_BRANCH") or environ.get("BUILDKITE_BRANCH") or environ.get("CIRCLE_BRANCH", "")
+    )
+
+
+def default_base(folder: Path) -> str:
+    """The remote's default branch, else main or master; nothing where none exists."""
+    names = [
+        "remotes/origin/HEAD",
+        "remotes/origin/main",
+        "remotes/origin/master",
+        "heads/main",
+        "heads/master",
+    ]
+    listing = ask(
+        folder, "for-each-ref", "--format=%(refname) %(symref)", *(f"refs/{name}" for name in names)
+    )
+    targets = {line.split()[0]: line.split()[-1] for line in listing.splitlines()}
+    found = next((targets[f"refs/{name}"] for name in names if f"refs/{name}" in targets), "")
+    return found.removeprefix("refs/remotes/").removeprefix("refs/heads/")
+
+
+def changed_since(folder: Path, commit: str) -> list[str]:
+    """Paths from the repository's top that differ from `commit`, uncommitted and untracked ones included."""
+    tracked = paths(folder, "diff", "--name-only", "--no-renames", "--no-relative", commit, "--")
+    untracked = paths(folder, "ls-files", "--others", "--exclude-standard", "--full-name", "--", ":/")
+    return sorted({*tracked, *untracked})

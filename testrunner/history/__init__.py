@@ -1,0 +1,1 @@
+"""Stores, estimates, foreign timing formats and statistics."""

@@ -1,0 +1,306 @@
+"""The frozen values that every part shares: jobs, plans, timings and the record of a run.
+
+A *module* is a test file, named by its POSIX path from the project's root. A *case* is one test, named by
+its pytest node id; the second of two equal ids ends in ` #2`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from testrunner.errors import ExitCode
+
+PLAN_VERSION = 1
+RECORD_VERSION = 1
+
+Framework = Literal["pytest", "script"]
+Isolation = Literal["fork", "spawn", "case"]
+Launch = Literal["env", "ranks", "mpiexec"]
+Backend = Literal["gloo", "nccl", "mpi", "test"]
+InitMethod = Literal["env", "file"]
+Platform = Literal["windows", "macos", "linux", "rocm"]
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """Base of immutable data that is stored without its defaults."""
+
+
+class Settings(Value, frozen=True):
+    """What the rules say about one job."""
+
+    framework: Framework = "pytest"
+    serial: bool = False
+    group: str = ""
+    isolation: Isolation = "fork"
+    split: bool | None = None  # None: split where the source shows no reason not to
+    batch: str = ""
+    timeout: float = 1800.0
+    retries: int = 0
+    cpus: int = 1
+    gpus: int = 0
+    env: dict[str, str] = {}
+    args: tuple[str, ...] = ()
+    cwd: str = ""
+    tags: tuple[str, ...] = ()
+    skip_on: tuple[Platform, ...] = ()
+    inputs: tuple[str, ...] = ()
+    always_run: bool = False
+    setup: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    coverage: bool = True
+    drop_args: tuple[str, ...] = ()
+    launch: Launch = "env"
+    backend: Backend | None = None
+    init_method: InitMethod = "env"
+    world_size: int | None = None  # None: chosen from the machine that runs the job
+
+    @property
+    def distributed(self) -> bool:
+        return self.backend is not None or self.launch != "env"
+
+
+class Piece(Value, frozen=True):
+    """Part of a module that a plan spreads over shards. Exactly one piece of a module is its `rest`."""
+
+    index: int  # from 1
+    count: int
+    cases: tuple[str, ...]  # the cases that it runs; for the rest, those that it leaves to the others
+    rest: bool = False
+
+
+class Job(Value, frozen=True):
+    """What gets scheduled: a module, or a piece of one, in one variant."""
+
+    module: str
+    variant: str = ""
+    settings: Settings = Settings()
+    batched: tuple[str, ...] = ()  # further modules that share its process
+    select: tuple[str, ...] = ()  # node ids to keep, each with all below it; none keeps everything
+    deselect: tuple[str, ...] = ()
+    piece: Piece | None = None
+    splittable: bool = False  # its cases may run in separate processes
+    estimate: float = 0.0  # seconds, start-up included
+    skip: str = ""  # why the machine that got it cannot run it
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.module, *self.batched)
+
+    @property
+    def key(self) -> str:
+        """The name under which history knows it; the pieces of a module share it."""
+        name = f"batch:{self.settings.batch}" if self.settings.batch else self.module
+        return f"{name}@{self.variant}" if self.variant else name
+
+    @property
+    def id(self) -> str:
+        return f"{self.key} ({self.piece.index}/{self.piece.count})" if self.piece else self.key
+
+
+class Omission(Value, frozen=True):
+    """A module or job that planning left out."""
+
+    name: str
+    step: Literal["select", "slice", "exclude", "platform", "backend", "impact", "shard"]
+    reason: str
+
+
+class Selection(Value, frozen=True):
+    """The jobs that survived planning so far, in discovery order."""
+
+    jobs: tuple[Job, ...]
+    omissions: tuple[Omission, ...] = ()
+    reasons: dict[str, str] = {}  # job key -> why a change selected it
+    notes: tuple[str, ...] = ()  # sentences to show before the run
+
+
+class Source(Value, frozen=True):
+    """What a module's text shows without importing it. It depends on the file's content alone."""
+
+    cases: int = 0  # a guess
+    order_dependent: bool = False  # ordering marks, or state that cases pass on to each other
+    imports: tuple[str, ...] = ()  # what its top level imports before doing anything else
+    late_imports: tuple[str, ...] = ()  # what it imports after changing the interpreter's state
+    tampers: str = ""  # how it changes what its imports see, if it does
+    ranked: bool = False  # it mentions the `distributed` marker
+
+
+class Survey(Value, frozen=True):
+    """What pytest reports about the project without importing its test modules."""
+
+    modules: tuple[str, ...]  # in discovery order
+    broken: tuple[str, ...] = ()  # those among them that are folders whose conftest fails
+    collecting_conftests: tuple[str, ...] = ()  # conftests whose hooks can change any module's cases
+
+
+class Hardware(Value, frozen=True):
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    unavailable: dict[str, str] = {}  # backend -> why
+
+
+class Timing(Value, frozen=True):
+    """The expected cost of one job."""
+
+    seconds: float  # the whole job, `overhead` included
+    overhead: float = 0.0  # start-up, import and exit: what each further piece pays again
+    cases: dict[str, float] = {}  # case id -> seconds, in the file's order where that is known
+    whole: bool = False  # its ids change between runs, so no piece can name them
+
+
+class Timings(Value, frozen=True):
+    jobs: dict[str, Timing] = {}  # by job key
+    failed: dict[str, tuple[str, ...]] = {}  # job key -> cases that failed when they last ran
+
+
+class Evidence(Value, frozen=True):
+    """What change selection reads beyond the checkout. Shards pin it, so that they agree."""
+
+    merge_base: str = ""
+    traces: bytes = b""
+
+
+class Plan(Value, frozen=True):
+    version: int
+    id: str  # digest of which job is in which shard: equal for all shards that agree
+    shards: tuple[tuple[Job, ...], ...]
+    omissions: tuple[Omission, ...] = ()
+    reasons: dict[str, str] = {}  # job key -> why a change selected it
+    notes: tuple[str, ...] = ()
+    basis: str = ""  # what the estimates came from, in words
+    commit: str = ""
+    history_key: str = ""
+    hash_seed: int = 0  # all pieces of a module collect under one seed
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERRORED = "errored"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+    NOT_RUN = "not run"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.ERRORED, Outcome.CRASHED, Outcome.TIMED_OUT)
+
+    @property
+    def is_green(self) -> bool:
+        return self in (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED)
+
+    @property
+    def has_usable_duration(self) -> bool:
+        return self in (Outcome.PASSED, Outcome.XFAILED)
+
+
+class RankReport(Value, frozen=True):
+    """One rank's part in a case that did not pass."""
+
+    rank: int
+    outcome: Outcome
+    detail: str = ""
+    output: str = ""
+
+
+class CaseResult(Value, frozen=True):
+    """The verdict on one case. A fault of the module itself, such as a failed import, has its path as id."""
+
+    id: str
+    outcome: Outcome
+    seconds: float = 0.0
+    reason: str = ""  # one line
+    detail: str = ""  # traceback or stacks
+    output: str = ""  # captured output: head and tail
+    line: int = 0  # where the case is defined, from 1
+    attempt: int = 0  # index into the job's attempts
+    ranks: tuple[RankReport, ...] = ()  # the first real failure first
+    earlier: "tuple[CaseResult, ...]" = ()  # the tries before this one
+    quarantined: bool = False
+
+    @property
+    def flaky(self) -> bool:
+        return self.outcome is Outcome.PASSED and bool(self.earlier)
+
+    @property
+    def blocks(self) -> bool:
+        """Whether it keeps the run from being green."""
+        return not self.outcome.is_green and not (self.quarantined and self.outcome.is_failure)
+
+
+Purpose = Literal["first", "help", "resume", "retry", "ranked"]
+
+
+class Attempt(Value, frozen=True):
+    """One execution of a job. `help` took over part of a running module; `ranked` ran its marked cases."""
+
+    start: float  # seconds since the run began
+    seconds: float
+    purpose: Purpose = "first"
+    lane: int = 0  # the first of the cores that it held
+    cores: int = 1
+    worker: str = ""  # the cluster worker
+    forked: bool = True
+    note: str = ""  # why it could not use the warm server
+    ending: str = ""  # how the process ended, when not cleanly
+    shared_setup: float = 0.0  # seconds in session- and package-scoped fixtures
+    leftovers: tuple[str, ...] = ()  # processes that outlived it and were ended
+    logs: tuple[str, ...] = ()  # relative to the report folder; one for each rank
+
+
+class JobResult(Value, frozen=True):
+    job: Job
+    cases: tuple[CaseResult, ...]  # in the file's order
+    attempts: tuple[Attempt, ...] = ()
+    collected: int = 0  # cases in the whole module after -k, -m and selectors, those of other pieces included
+    digest: str = ""  # of those cases' ids, whatever their order
+
+    @property
+    def passed(self) -> bool:
+        return all(case.outcome.is_green for case in self.cases)
+
+
+class RunRecord(Value, frozen=True):
+    """All that is known about one run: `run.json` in its report folder."""
+
+    version: int
+    id: str  # sorts by start time
+    started: float  # Unix time
+    seconds: float
+    results: tuple[JobResult, ...]
+    plan: str = ""
+    shard: tuple[int, int] = (1, 1)
+    cores: int = 1
+    omissions: tuple[Omission, ...] = ()
+    notes: tuple[str, ...] = ()
+    commit: str = ""
+    branch: str = ""
+    clean: bool = False  # the checkout had no uncommitted change
+    history_key: str = ""
+    filtered: bool = False  # -k, -m, --lf or passed-through arguments may have dropped cases
+    instrumented: bool = False  # coverage, tracing or a debugger slowed it
+    signal: int = 0  # the signal that interrupted it
+    problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
+    may_be_empty: bool = False  # a shard, a change or the platform explains a run without cases
+
+    def cases(self) -> Iterator[tuple[Job, CaseResult]]:
+        for result in self.results:
+            for case in result.cases:
+                yield result.job, case
+
+    def counts(self) -> Counter[Outcome]:
+        return Counter(case.outcome for _, case in self.cases())
+
+    @property
+    def exit_code(self) -> ExitCode:
+        if self.signal:
+            return ExitCode(128 + self.signal)
+        if self.problems or any(case.blocks for _, case in self.cases()):
+            return ExitCode.FAILED
+        if self.may_be_empty or any(result.cases for result in self.results):
+            return ExitCode.PASSED
+        return ExitCode.NO_TESTS

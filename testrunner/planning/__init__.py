@@ -1,0 +1,1 @@
+"""Selectors, variants, sharding and ordering: pure functions from inputs to a plan."""

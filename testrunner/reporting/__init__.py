@@ -1,0 +1,1 @@
+"""Every view of a run, derived from its events or its record."""
