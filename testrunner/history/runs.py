@@ -1,0 +1,182 @@
+"""The immutable record that history keeps of a run: ids, outcomes and durations, in columns."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated
+
+from msgspec import Meta
+
+from testrunner.files import slug
+from testrunner.history import packing
+from testrunner.history.store import BadRecord, FolderStore, Store
+from testrunner.model import JobResult, Outcome, RunRecord, Value
+
+VERSION = 1
+# A case's outcome is stored as its index here, so only append.
+OUTCOMES = (
+    Outcome.PASSED,
+    Outcome.FAILED,
+    Outcome.ERRORED,
+    Outcome.SKIPPED,
+    Outcome.XFAILED,
+    Outcome.CRASHED,
+    Outcome.TIMED_OUT,
+    Outcome.NOT_RUN,
+)
+_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
+_END_OF_TIME_MS = 10**13 - 1
+_PARALLEL_READS = 16
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Row = tuple[str, Outcome, float]  # a case's id, outcome and seconds
+
+
+class StoredJob(Value, frozen=True):
+    """One job of a run. It owns the next `cases` rows of the run's columns."""
+
+    key: str  # Job.key
+    module: str
+    cases: Count
+    seconds: Seconds  # in all its attempts
+    variant: str = ""
+    overhead: Seconds | None = None  # of one attempt, outside its cases; None where a fault hides it
+    piece: bool = False  # other shards ran the rest of the module
+    filtered: bool = False  # a selector or an argument may have dropped cases
+    collected: Count = 0
+    digest: str = ""
+
+
+class StoredRun(Value, frozen=True):
+    """`ids`, `outcomes` and `seconds` have one row for each case, job after job."""
+
+    version: int
+    id: str
+    started: Annotated[float, Meta(ge=0, lt=_END_OF_TIME_MS // 1000)]  # Unix time
+    history_key: str
+    jobs: tuple[StoredJob, ...]
+    ids: tuple[str, ...]
+    outcomes: bytes  # one byte each: an index into OUTCOMES
+    seconds: bytes  # little-endian float32, without session fixtures, which count as overhead
+    flaky: tuple[Count, ...] = ()  # the rows that failed and then passed on a retry
+    commit: str = ""
+    branch: str = ""
+    clean: bool = False
+    instrumented: bool = False  # coverage or tracing slowed it, or another tool measured it
+
+    def __post_init__(self) -> None:
+        rows = sum(job.cases for job in self.jobs)
+        if not rows == len(self.ids) == len(self.outcomes) == len(self.seconds) / 4:
+            raise ValueError("its columns differ in length")
+        if self.outcomes.translate(None, bytes(range(len(OUTCOMES)))) or max(self.flaky, default=-1) >= rows:
+            raise ValueError("it holds an unknown outcome or row")
+
+    def by_job(self) -> Iterator[tuple[StoredJob, list[Row]]]:
+        seconds = struct.unpack(f"<{len(self.ids)}f", self.seconds)
+        rows = zip(self.ids, (OUTCOMES[code] for code in self.outcomes), seconds, strict=True)
+        for job in self.jobs:
+            yield job, [next(rows) for _ in range(job.cases)]
+
+
+def columns(rows: Sequence[Row]) -> tuple[tuple[str, ...], bytes, bytes]:
+    """The `ids`, `outcomes` and `seconds` of a StoredRun."""
+    return (
+        tuple(row[0] for row in rows),
+        bytes(_CODES[row[1]] for row in rows),
+        struct.pack(f"<{len(rows)}f", *(row[2] for row in rows)),
+    )
+
+
+def condense(record: RunRecord) -> StoredRun:
+    jobs, rows = [], []
+    for result in record.results:
+        own = _rows(result)
+        job, seconds = result.job, sum(attempt.seconds for attempt in result.attempts)
+        smooth = bool(result.attempts) and not any(
+            attempt.ending or attempt.purpose in ("resume", "retry") for attempt in result.attempts
+        )
+        outside = max(0.0, seconds - sum(row[2] for row in own))
+        rows += own
+        jobs.append(
+            StoredJob(
+                key=job.key,
+                module=job.module,
+                cases=len(own),
+                seconds=round(seconds, 4),
+                variant=job.variant,
+                overhead=round(outside / len(result.attempts), 4) if smooth else None,
+                piece=job.piece is not None,
+                filtered=record.filtered or bool(job.select or job.deselect),
+                collected=result.collected,
+                digest=result.digest,
+            )
+        )
+    return StoredRun(
+        VERSION,
+        record.id,
+        record.started,
+        record.history_key,
+        tuple(jobs),
+        *columns(rows),
+        flaky=tuple(row for row, (_, case) in enumerate(record.cases()) if case.flaky),
+        commit=record.commit,
+        branch=record.branch,
+        clean=record.clean,
+        instrumented=record.instrumented,
+    )
+
+
+def _rows(result: JobResult) -> list[Row]:
+    """Session fixtures are taken out of the case that happened to set them up: every process pays them."""
+    unpaid = {index: attempt.shared_setup for index, attempt in enumerate(result.attempts)}
+    rows = []
+    for case in result.cases:
+        setup = unpaid.pop(case.attempt) if 0 < unpaid.get(case.attempt, 0) <= case.seconds else 0.0
+        rows.append((case.id, case.outcome, case.seconds - setup))
+    return rows
+
+
+def folder_of(history_key: str) -> str:
+    return f"runs/{slug(history_key)}/"
+
+
+def key_of(run: StoredRun) -> str:
+    """Keys count down in time, so that the first page of a listing holds the newest runs."""
+    countdown = _END_OF_TIME_MS - int(run.started * 1000)
+    return f"{folder_of(run.history_key)}{countdown:013d}-{slug(run.id)}.json.gz"
+
+
+def write_run(store: Store, run: StoredRun) -> int:
+    """Returns its size in bytes."""
+    data = packing.pack(run)
+    store.put(key_of(run), data)
+    return len(data)
+
+
+def read_runs(
+    store: Store, history_key: str, limit: int | None, skipped: Callable[[str], object] = lambda why: None
+) -> Iterator[StoredRun]:
+    """The newest runs first. `skipped` gets a sentence on each record that cannot be used."""
+    return fetch(store, store.list(folder_of(history_key), limit), skipped)
+
+
+def fetch(store: Store, keys: Sequence[str], skipped: Callable[[str], object]) -> Iterator[StoredRun]:
+    def load(key: str) -> StoredRun | None:
+        try:
+            return packing.load(store, key, StoredRun, VERSION)
+        except BadRecord as error:
+            skipped(f"Skipped a stored run: {error}")
+            return None
+
+    if isinstance(store, FolderStore) or len(keys) < 2:
+        return filter(None, map(load, keys))
+    return filter(None, _overlapped(load, keys))
+
+
+def _overlapped(load: Callable[[str], StoredRun | None], keys: Sequence[str]) -> Iterable[StoredRun | None]:
+    """Several requests at a time, but never so many that the runs pile up in memory."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        for start in range(0, len(keys), _PARALLEL_READS):
+            yield from pool.map(load, keys[start : start + _PARALLEL_READS])
