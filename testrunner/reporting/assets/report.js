@@ -1,0 +1,304 @@
+// Draws report.html from the data of reporting/page.py.
+
+const jobs = data.shards.flatMap((shard) => shard.jobs.map((job) => Object.assign(job, { shard })));
+const cases = jobs.flatMap((job) =>
+  job.cases.map(([name, status, seconds, reason]) => ({ name, status, seconds, reason, job })),
+);
+const counts = new Map(data.statuses.map((status) => [status, 0]));
+for (const { status } of cases) counts.set(status, counts.get(status) + 1);
+const present = data.statuses.filter((status) => counts.get(status));
+const sharded = data.shards.some((shard) => shard.count > 1);
+const filter = { statuses: new Set(), job: null };
+
+function tone(status) {
+  if (data.failing.includes(status)) return "bad";
+  return { passed: "good", skipped: "quiet", xfailed: "quiet" }[status] ?? "warn";
+}
+
+const badge = (status) => el(`span.badge.${tone(status)}`, {}, status);
+const shardName = (shard) => `shard ${shard.index} of ${shard.count}`;
+const link = (text, onclick) => el("button.link", { type: "button", onclick }, text);
+
+// Failures
+
+function tabPanel({ detail, output }) {
+  const marks = { "E ": "span.error", "> ": "span.culprit" };
+  const line = (text) => (marks[text.slice(0, 2)] ? el(marks[text.slice(0, 2)], {}, text) : text);
+  return [
+    detail && el("pre", { tabindex: 0 }, detail.split(/(?<=\n)/).map(line)),
+    output && [el("h4", {}, "Captured output"), el("pre", { tabindex: 0 }, output)],
+    !detail && !output && el("p.quiet", {}, "No traceback and no output."),
+  ];
+}
+
+function tabs(list) {
+  if (list.length < 2) return list.map(tabPanel);
+  const panel = el("div", { role: "tabpanel" });
+  const buttons = list.map((tab, index) =>
+    el("button", { type: "button", role: "tab", onclick: () => choose(index) }, tab.title),
+  );
+  function choose(chosen) {
+    buttons.forEach((button, index) =>
+      fill(button, { "aria-selected": String(index === chosen), tabindex: index === chosen ? 0 : -1 }, []),
+    );
+    panel.replaceChildren();
+    fill(panel, { "aria-label": list[chosen].title }, tabPanel(list[chosen]));
+  }
+  choose(0);
+  return [el("div.tabs", { role: "tablist", onkeydown: (event) => step(event, buttons)?.click() }, buttons), panel];
+}
+
+// Arrow keys move the focus within a group that is one stop for the Tab key.
+function step(event, group) {
+  const move = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
+  if (!move) return null;
+  const next = group.at((group.indexOf(event.target) + move) % group.length);
+  event.preventDefault();
+  event.target.tabIndex = -1;
+  next.tabIndex = 0;
+  next.focus();
+  return next;
+}
+
+function failureBody(failure) {
+  const command = el("code", {}, failure.rerun);
+  const copy = () => {
+    getSelection().selectAllChildren(command);
+    navigator.clipboard?.writeText(failure.rerun).catch(() => {}); // if refused, the command is selected
+  };
+  const log = (path) => el("a", { href: `./${path.split("/").map(encodeURIComponent).join("/")}` }, path);
+  return el("div.body", {},
+    failure.remarks.map((remark) => el("p.notice.warn", {}, remark)),
+    tabs(failure.tabs),
+    el("p.rerun", {}, el("span.quiet", {}, "Rerun"), command, el("button", { type: "button", onclick: copy }, "Copy")),
+    failure.logs.length > 0 && el("p.rerun", {}, el("span.quiet", {}, "Full log"), failure.logs.map(log)),
+  );
+}
+
+function failureCard(failure, open) {
+  const where = sharded ? `${shardName(jobs[failure.job].shard)} · ` : "";
+  const card = el(`details.card.failure.${tone(failure.status)}`, {},
+    el("summary", {},
+      badge(failure.status),
+      el("span.name", {}, failure.name),
+      el("span.quiet.when", {}, where + duration(failure.seconds)),
+      el("span.reason", {}, failure.reason),
+    ),
+  );
+  const draw = () => card.children.length === 1 && card.append(failureBody(failure));
+  card.addEventListener("toggle", draw);
+  if (open) draw();
+  card.open = open;
+  return card;
+}
+
+function failures() {
+  if (!data.failures.length) return null;
+  const list = el("div");
+  const more = paged(list, data.failures, (each) => failureCard(each, each === data.failures[0]), 20);
+  const expand = link("Expand all", () => {
+    const open = expand.textContent === "Expand all";
+    for (const card of list.children) card.open = open;
+    expand.textContent = open ? "Collapse all" : "Expand all";
+  });
+  return section("failures", "Failures", data.failures.length > 1 && el("p.lead", {}, expand), list, more);
+}
+
+// Time
+
+function bar(job, attempt, row, end) {
+  const text = [`${job.name}: ${job.status}, ${duration(attempt.seconds)}`, ...attempt.facts].join("; ");
+  const place = {
+    left: percent(attempt.start, end),
+    width: percent(attempt.seconds, end),
+    top: `calc(${row} * var(--lane))`,
+    height: `calc(${attempt.cores} * var(--lane) - 3px)`,
+  };
+  const label = attempt.seconds > end / 25 && job.name.replace(/^[^@]*\//, "");
+  const attributes = { type: "button", tabindex: -1, title: text, "aria-label": text, style: place };
+  return el(`button.bar.${tone(job.status)}`, { ...attributes, onclick: () => showCases({ job }) }, label);
+}
+
+function track(name, attempts, end) {
+  const lanes = largest(attempts.map(([, attempt]) => attempt.lane + attempt.cores));
+  attempts.sort(([, a], [, b]) => a.lane - b.lane || a.start - b.start);
+  const bars = attempts.map(([job, attempt]) => bar(job, attempt, attempt.lane, end));
+  bars[0].tabIndex = 0;
+  const area = { style: { height: `calc(${lanes} * var(--lane))` }, onkeydown: (event) => step(event, bars) };
+  return el(`div.track${lanes > 8 ? ".dense" : ""}`, {}, el("div.quiet", {}, name), el("div.lanes", area, bars));
+}
+
+function timeline() {
+  const all = jobs.flatMap((job) => job.attempts.map((attempt) => [job, attempt]));
+  if (!all.length) return null;
+  const end = largest(all.map(([, attempt]) => attempt.start + attempt.seconds));
+  const machines = new Map();
+  for (const [job, attempt] of all) {
+    const names = [sharded && shardName(job.shard), attempt.worker].filter(Boolean);
+    const name = names.join(", ") || plural(job.shard.cores, "core");
+    if (!machines.has(name)) machines.set(name, []);
+    machines.get(name).push([job, attempt]);
+  }
+  const ticks = [0, 1, 2, 3, 4].map((tick) => el("span", {}, tick ? duration((end * tick) / 4) : "0"));
+  const caption = el("p.caption.quiet", {}, "Each row is a core and each bar a process. Choose a bar to list its cases.");
+  const explain = ({ target }) => target.title && caption.replaceChildren(target.title);
+  return el("div.card.timeline", { onfocusin: explain, onmouseover: explain },
+    [...machines].map(([name, attempts]) => track(name, attempts, end)),
+    el("div.track", {}, el("div"), el("div.axis.quiet", {}, ticks)),
+    caption,
+  );
+}
+
+// A table of things with a planned and an actual time, drawn as two bars to one scale.
+function comparison(columns, items, planned, step) {
+  const most = largest(items.flatMap((item) => [item.seconds, planned(item)]));
+  const legend = [el("span.key.quiet", {}, "planned"), el("span.key.plain", {}, "actual")];
+  return table([
+    ...columns,
+    ["Planned", "number", (item) => duration(planned(item))],
+    ["Actual", "number", (item) => duration(item.seconds)],
+    [legend, "chart", (item) => [meter(planned(item), most, "quiet"), meter(item.seconds, most)]],
+  ], items, step);
+}
+
+function time() {
+  const ran = jobs.filter((job) => job.attempts.length).sort((a, b) => b.seconds - a.seconds);
+  if (!ran.length) return null;
+  const shardColumns = [
+    ["Shard", "text", shardName],
+    ["Cores", "number", (shard) => number(shard.cores)],
+    ["Jobs", "number", (shard) => number(shard.jobs.length)],
+  ];
+  const jobColumns = [
+    ["Job", "name", (job) => link(job.name, () => showCases({ job }))],
+    ["Cases", "number", (job) => number(job.cases.length)],
+  ];
+  return section("time", "Where the time went",
+    data.hint && el("p.notice.plain", {}, `Hint: ${data.hint}`),
+    timeline(),
+    sharded && [el("h3", {}, "Shards"), comparison(shardColumns, data.shards, (shard) => shard.planned, 32)],
+    el("h3", {}, "Longest jobs"),
+    comparison(jobColumns, ran, (job) => job.estimate, 5),
+  );
+}
+
+// Cases
+
+const search = el("input", {
+  type: "search",
+  placeholder: "Search names and reasons (press /)",
+  "aria-label": "Search cases",
+  oninput: listCases,
+});
+const orders = {
+  "Worst first": (a, b) => data.statuses.indexOf(a.status) - data.statuses.indexOf(b.status),
+  "Slowest first": (a, b) => b.seconds - a.seconds,
+  "In file order": () => 0,
+};
+const order = el("select", { "aria-label": "Order", onchange: listCases },
+  Object.keys(orders).map((name) => el("option", {}, name)),
+);
+const chips = new Map(present.map((status) => {
+  const onclick = () => {
+    if (!filter.statuses.delete(status)) filter.statuses.add(status);
+    listCases();
+  };
+  return [status, el(`button.chip.${tone(status)}`, { type: "button", onclick }, status)];
+}));
+const matches = el("p.lead", { role: "status" });
+const caseTable = el("div");
+
+function listCases() {
+  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const found = cases.filter((each) =>
+    (!filter.job || each.job === filter.job) &&
+    (!filter.statuses.size || filter.statuses.has(each.status)) &&
+    words.every((word) => (each.text ??= `${each.name} ${each.reason}`.toLowerCase()).includes(word)),
+  );
+  for (const [status, chip] of chips) chip.setAttribute("aria-pressed", filter.statuses.has(status));
+  matches.replaceChildren(`${number(found.length)} of ${plural(cases.length, "case")}`);
+  if (filter.job) matches.append(`, in ${filter.job.name}`);
+  if (found.length < cases.length) matches.append(" ", link("Show all", () => showCases({})));
+  const columns = [
+    ["Status", "status", (each) => badge(each.status)],
+    ["Case", "name", (each) => [each.name, each.reason && el("div.reason", {}, each.reason)]],
+    sharded && ["Shard", "number", (each) => number(each.job.shard.index)],
+    ["Time", "number", (each) => duration(each.seconds)],
+  ];
+  caseTable.replaceChildren(table(columns.filter(Boolean), found.sort(orders[order.value]), 25));
+}
+
+function showCases({ job = null, status = null, text = "" }) {
+  Object.assign(filter, { job, statuses: new Set(status ? [status] : []) });
+  search.value = text;
+  listCases();
+  search.focus({ preventScroll: true });
+  document.getElementById("cases").scrollIntoView();
+}
+
+function caseSection() {
+  if (!cases.length) return null;
+  listCases();
+  addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === search) return;
+    event.preventDefault();
+    search.focus();
+  });
+  return section("cases", "Cases", el("div.controls", {}, search, order, [...chips.values()]), matches, caseTable);
+}
+
+// What did not run
+
+function skipped() {
+  const groups = new Map();
+  function add(status, reason, name) {
+    const key = `${status} ${reason}`;
+    if (!groups.has(key)) groups.set(key, { status, reason, names: [] });
+    groups.get(key).names.push(name);
+  }
+  for (const each of cases) if (["not run", "skipped"].includes(each.status)) add(each.status, each.reason, each.name);
+  for (const [name, reason] of data.omissions) add("left out", reason, name);
+  if (!groups.size) return null;
+  function names(group) {
+    const list = el("ul");
+    const more = paged(list, group.names, (name) => el("li.name", {}, name), 10);
+    return el("details", {}, el("summary", {}, group.reason || "No reason was given"), list, more);
+  }
+  const columns = [
+    ["Status", "status", ({ status }) => (status === "left out" ? el("span.badge.quiet", {}, status) : badge(status))],
+    ["Why", "text", names],
+    ["Count", "number", (group) => number(group.names.length)],
+  ];
+  const sorted = [...groups.values()].sort((a, b) => b.names.length - a.names.length);
+  return section("skipped", "What was skipped, and why", table(columns, sorted, 20));
+}
+
+// The page
+
+function overview(sections) {
+  const commit = data.commit.slice(0, 10) + (data.clean ? "" : " with uncommitted changes");
+  const facts = [
+    `${plural(cases.length, "case")} in ${plural(jobs.length, "job")}`,
+    data.shards.length > 1 ? `longest of ${data.shards.length} shards: ${duration(data.seconds)}` : duration(data.seconds),
+    sharded && data.shards.length === 1 && shardName(data.shards[0]),
+    new Date(data.started * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
+    data.commit && [data.branch, commit].filter(Boolean).join(" at "),
+    data.historyKey,
+  ];
+  const total = (status) =>
+    el(`button.chip.${tone(status)}`, { type: "button", onclick: () => showCases({ status }) },
+      el("b", {}, number(counts.get(status))), ` ${status}`);
+  const share = (status) => el(`div.${tone(status)}`, { style: { flexGrow: counts.get(status) } });
+  const anchor = (each) => el("a", { href: `#${each.id}` }, each.firstChild.textContent);
+  return header(data.verdict, data.verdict === "Passed" ? "good" : "bad", facts,
+    el("div.shares", {}, present.map(share)),
+    el("div.controls", {}, present.map(total), el("nav", {}, sections.map(anchor))),
+    data.problems.map((problem) => el("p.notice.bad", {}, problem)),
+    data.notes.map((note) => el("p.notice.quiet", {}, note)),
+  );
+}
+
+const sections = [failures(), time(), caseSection(), skipped()].filter(Boolean);
+const totals = present.map((status) => `${number(counts.get(status))} ${status}`);
+document.title = `${data.verdict}: ${totals.join(", ") || "no cases"}`;
+document.body.append(overview(sections), el("main", {}, sections));

@@ -1,0 +1,73 @@
+"""Finds the one change that would shorten a run the most, if any would gain much."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from testrunner.model import RunRecord
+from testrunner.reporting import digest
+from testrunner.reporting.text import inline, plural, rough_duration
+
+LEAST_SECONDS = 5.0
+LEAST_SHARE = 0.2  # of the whole run
+
+Gains = Iterator[tuple[float, str]]  # seconds to gain, and how
+
+
+def hint(record: RunRecord) -> str:
+    if record.signal or not record.results:
+        return ""
+    gain, advice = max([(0.0, ""), *_long_job(record), *_shared_fixtures(record), *_spawned_jobs(record)])
+    if gain < max(LEAST_SECONDS, LEAST_SHARE * record.seconds):
+        return ""
+    return inline(f"{advice} That could save about {rough_duration(gain)}.")
+
+
+def _long_job(record: RunRecord) -> Gains:
+    result = max(record.results, key=digest.span)
+    job = result.job
+    if not result.cases or job.settings.serial or job.settings.distributed:
+        return
+    busy = sum(attempt.seconds * attempt.cores for each in record.results for attempt in each.attempts)
+    balanced = busy / record.cores
+    case = max(result.cases, key=lambda case: case.seconds)
+    if case.seconds > digest.span(result) / 2:
+        name = digest.case_name(job, case)
+        yield case.seconds - balanced, f"One case, {name}, bounds the run. Break it into smaller cases."
+    elif not job.splittable:
+        whole = job.settings.framework == "script" or job.batched
+        fix = "Divide it." if whole else "If its cases are independent, give it a rule with split = true."
+        yield digest.span(result) - max(balanced, case.seconds), f"{job.id} bounds the run. {fix}"
+
+
+def _shared_fixtures(record: RunRecord) -> Gains:
+    costs = [
+        max(attempt.shared_setup for attempt in result.attempts)
+        for result in record.results
+        if result.attempts and not result.job.settings.batch
+    ]
+    payers = sum(cost > max(costs) / 10 for cost in costs if cost)
+    if payers > record.cores:
+        yield (
+            sum(costs) / record.cores - max(costs),
+            f"{payers} jobs spent {rough_duration(sum(costs))} setting up session fixtures. "
+            'Modules that share a rule with batch = "NAME" set them up once.',
+        )
+
+
+def _spawned_jobs(record: RunRecord) -> Gains:
+    start_up = 0.0
+    causes: Counter[str] = Counter()
+    for result in record.results:
+        spawned = {
+            index: attempt
+            for index, attempt in enumerate(result.attempts)
+            if not attempt.forked and attempt.note and result.job.settings.isolation == "fork"
+        }
+        if spawned:
+            causes[next(iter(spawned.values())).note] += 1
+            start_up += sum(attempt.seconds for attempt in spawned.values())
+            start_up -= sum(case.seconds for case in result.cases if case.attempt in spawned)
+    if causes:
+        cause = causes.most_common(1)[0][0].rstrip(".")
+        jobs = plural(causes.total(), "job")
+        yield start_up / record.cores, f"{jobs} had to start a fresh interpreter: {cause}. Remove the cause."

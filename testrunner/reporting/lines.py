@@ -1,0 +1,102 @@
+"""The look of terminal output: a colored label, a time and a name on each line."""
+
+import io
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from testrunner.model import CaseResult, Job, Purpose
+from testrunner.reporting import digest
+from testrunner.reporting.text import duration, inline
+
+RED, GREEN, YELLOW, CYAN, BOLD, DIM = "1;31", "1;32", "1;33", "36", "1", "2"
+LABEL_WIDTH = 8
+INDENT = "    "
+STATUS_LABELS = {
+    "passed": ("PASS", GREEN),
+    "failed": ("FAIL", RED),
+    "errored": ("ERROR", RED),
+    "crashed": ("CRASH", RED),
+    "timed out": ("TIMEOUT", RED),
+    "not run": ("NOT RUN", YELLOW),
+    "flaky": ("FLAKY", YELLOW),
+    "quarantined": ("QUARANT", YELLOW),
+    "xfailed": ("XFAIL", CYAN),
+    "skipped": ("SKIP", CYAN),
+}
+
+
+def on_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def write(lines: Sequence[str]) -> None:
+    """Print at once, since a CI log shows only what is flushed."""
+    text = "".join(f"{line}\n" for line in lines)
+    if os.environ.get("GITHUB_ACTIONS"):
+        # Its runner obeys `::command` after any indentation, and `##[command]` anywhere in a line.
+        text = re.sub(r"(?m)^((?:[^\S\n]|\x1b\[[0-9;]*m)*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+class Style:
+    """Formats lines. It makes the names that it takes from jobs and cases inert; other text must be so."""
+
+    def __init__(self, color: bool) -> None:
+        self.color = color
+
+    @classmethod
+    def for_stdout(cls) -> "Style":
+        """Also prepares standard output for colors, and for text that its encoding lacks."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        if sys.platform == "win32":
+            import colorama  # pytest depends on it there
+
+            colorama.just_fix_windows_console()
+        return cls(not os.environ.get("NO_COLOR") and (on_terminal() or bool(os.environ.get("FORCE_COLOR"))))
+
+    def paint(self, text: str, code: str) -> str:
+        return f"\x1b[{code}m{text}\x1b[0m" if self.color else text
+
+    def line(self, label: str, code: str, text: str, seconds: float | None = None) -> str:
+        clock = "" if seconds is None else self.paint(f"[{duration(seconds):>6}] ", DIM)
+        return f"{self.paint(label.rjust(LABEL_WIDTH), code)} {clock}{text}"
+
+    def aside(self, text: str) -> str:
+        return self.paint(f"  {text}", DIM) if text else ""
+
+    def counts(self, counts: Counter[str]) -> str:
+        return digest.describe(counts, lambda text, status: self.paint(text, STATUS_LABELS[status][1]))
+
+    def case(self, job: Job, case: CaseResult, explain: bool = True) -> str:
+        label, code = STATUS_LABELS[digest.status(case)]
+        why = self.aside(digest.reason(case)) if explain else ""
+        return self.line(label, code, digest.case_name(job, case) + why, case.seconds)
+
+    def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str = "") -> list[str]:
+        """All about a case that failed; for a flaky one, about its last failed try."""
+        shown = case.earlier[-1] if case.flaky else case
+        sections = digest.sections(shown)
+        told = not case.flaky and any(case.reason in section.detail for section in sections[:1])
+        lines = [self.case(job, case, explain=not told)]
+        for section in sections:
+            if section.title:
+                lines.append(INDENT + self.paint(f"--- {section.title} ---", BOLD))
+            lines += [INDENT + self._traceback_line(line) for line in section.detail.splitlines()]
+            if section.output:
+                if not section.output.startswith("---"):  # pytest's own headings
+                    lines.append(INDENT + self.paint("--- output ---", DIM))
+                lines += [INDENT + line for line in section.output.splitlines()]
+        lines += [self.line("Note", YELLOW, remark) for remark in digest.remarks(job, case, purposes)]
+        if rerun:
+            lines.append(self.line("Rerun", CYAN, inline(rerun)))
+        return [*lines, ""]
+
+    def _traceback_line(self, line: str) -> str:
+        if line.startswith("E "):
+            return self.paint(line, RED)
+        return self.paint(line, BOLD) if line.startswith("> ") else line

@@ -1,0 +1,112 @@
+"""The data behind report.html, which assets/report.js draws."""
+
+from collections.abc import Sequence
+
+from testrunner.errors import ExitCode
+from testrunner.model import Attempt, CaseResult, JobResult, RunRecord
+from testrunner.reporting import digest, hints, html
+from testrunner.reporting.text import inline
+
+Data = dict[str, object]
+
+VERDICTS = {ExitCode.PASSED: "Passed", ExitCode.FAILED: "Failed", ExitCode.NO_TESTS: "No tests"}
+
+
+def of_run(record: RunRecord, rerun: digest.Rerun) -> bytes:
+    return _render(record, [record], rerun, hint=hints.hint(record), logs=True)
+
+
+def of_merge(merged: RunRecord, shards: Sequence[RunRecord]) -> bytes:
+    """The logs stay in the shards' folders, so this page links to none."""
+    return _render(merged, shards, digest.plain_rerun, hint="", logs=False)
+
+
+def _render(
+    whole: RunRecord, shards: Sequence[RunRecord], rerun: digest.Rerun, hint: str, logs: bool
+) -> bytes:
+    places = {id(result): index for index, result in enumerate(whole.results)}
+    data = {
+        "verdict": VERDICTS.get(whole.exit_code, "Stopped"),
+        "started": whole.started,
+        "seconds": whole.seconds,
+        "commit": inline(whole.commit),
+        "clean": whole.clean,
+        "branch": inline(whole.branch),
+        "historyKey": inline(whole.history_key),
+        "problems": digest.problems(whole),
+        "notes": [inline(note) for note in whole.notes],
+        "hint": hint,
+        "statuses": digest.STATUSES,
+        "failing": digest.FAILING,
+        "shards": [_shard(record) for record in shards],
+        "failures": [
+            {"job": places[id(result)], **_failure(result, case, rerun, logs)}
+            for result, case in digest.failures(whole)
+        ],
+        "omissions": [(inline(each.name), inline(each.reason)) for each in whole.omissions],
+    }
+    return html.render("report.js", data)
+
+
+def _shard(record: RunRecord) -> Data:
+    return {
+        "index": record.shard[0],
+        "count": record.shard[1],
+        "cores": record.cores,
+        "seconds": record.seconds,
+        "planned": digest.expected_seconds([result.job for result in record.results], record.cores),
+        "jobs": [_job(result) for result in record.results],
+    }
+
+
+def _job(result: JobResult) -> Data:
+    job = result.job
+    return {
+        "name": inline(job.id),
+        "estimate": round(job.estimate, 3),
+        "seconds": round(sum(attempt.seconds for attempt in result.attempts), 3),
+        "status": digest.job_status(digest.tally(result.cases)),
+        "attempts": [_attempt(attempt) for attempt in result.attempts],
+        "cases": [
+            (digest.case_name(job, case), digest.status(case), round(case.seconds, 3), digest.reason(case))
+            for case in result.cases
+        ],
+    }
+
+
+def _attempt(attempt: Attempt) -> Data:
+    facts = [
+        digest.PURPOSES[attempt.purpose],
+        attempt.note and f"spawned: {attempt.note}",
+        attempt.ending,
+        *(f"ended leftover {process}" for process in attempt.leftovers),
+    ]
+    return {
+        "start": round(attempt.start, 3),
+        "seconds": round(attempt.seconds, 3),
+        "worker": inline(attempt.worker),
+        "lane": attempt.lane,
+        "cores": attempt.cores,
+        "facts": [inline(fact) for fact in facts if fact],
+    }
+
+
+def _failure(result: JobResult, case: CaseResult, rerun: digest.Rerun, logs: bool) -> Data:
+    """A tab for each rank of each try that failed, the last try first."""
+    tries = [*case.earlier, case]
+    tabs = []
+    for number, each in reversed(list(enumerate(tries, 1))):
+        for section in digest.sections(each) if each.outcome.is_failure else ():
+            title = ", ".join(filter(None, [f"try {number}" if case.earlier else "", section.title]))
+            tabs.append({"title": title or "verdict", "detail": section.detail, "output": section.output})
+    used = sorted({each.attempt for each in tries if each.attempt < len(result.attempts)}) if logs else []
+    return {
+        "name": digest.case_name(result.job, case),
+        "status": digest.status(case),
+        "seconds": case.seconds,
+        "reason": digest.reason(case),
+        "remarks": digest.remarks(result.job, case, digest.purposes(result)),
+        "rerun": inline(rerun(result.job, case)),
+        "tabs": tabs,
+        "logs": [inline(log) for index in used for log in result.attempts[index].logs],
+    }

@@ -1,0 +1,121 @@
+"""Turns the events of a run into terminal output."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from testrunner import events
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, RunRecord
+from testrunner.reporting import digest, lines, summary
+from testrunner.reporting.lines import BOLD, CYAN, GREEN, STATUS_LABELS, YELLOW, Style
+from testrunner.reporting.text import inline, plural, rough_duration
+
+if TYPE_CHECKING:
+    from testrunner.reporting.live import LiveDisplay
+
+
+class Terminal:
+    """A listener that prints a line for each job and all about each failure. `interactive` says that
+    the jobs own the terminal, so that nothing may be redrawn."""
+
+    def __init__(
+        self, *, verbose: int, interactive: bool, rerun: digest.Rerun, notes: Sequence[str] = ()
+    ) -> None:
+        self._verbose = verbose
+        self._animated = lines.on_terminal() and not interactive
+        self._rerun = rerun
+        self._notes = notes
+        self._style = Style.for_stdout()
+        self._live: LiveDisplay | None = None
+        # For each unfinished job: the purposes of its attempts, and the cases that were shown.
+        self._purposes: dict[str, list[Purpose]] = {}
+        self._shown: dict[str, set[str]] = {}
+
+    def __enter__(self) -> Self:
+        lines.write([self._style.line("Note", CYAN, inline(note)) for note in self._notes])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_display()
+
+    def __call__(self, event: events.Event) -> None:
+        if self._live:
+            self._live.follow(event)
+        elif self._animated and isinstance(event, events.RunStarted):
+            from testrunner.reporting.live import LiveDisplay
+
+            self._live = LiveDisplay(self._style, event)
+        if text := self._describe(event):
+            (self._live or lines).write(text)
+
+    def summary(self, record: RunRecord, report_dir: Path, notes: Sequence[str] = ()) -> None:
+        self._stop_display()
+        lines.write(summary.of_run(self._style, record, report_dir, notes))
+
+    def _stop_display(self) -> None:
+        if self._live:
+            self._live.close()
+            self._live = None
+
+    def _describe(self, event: events.Event) -> list[str]:
+        line, aside = self._style.line, self._style.aside
+        match event:
+            case events.CaseFinished(job, case, will_retry=False):
+                return self._case(job, case)
+            case events.CaseFinished(job, case):
+                text = digest.case_name(job, case) + aside(digest.reason(case))
+                return [line("RETRY", YELLOW, text, case.seconds)]
+            case events.RunStarted(jobs, cores) if jobs:
+                return [line("Starting", GREEN, f"{plural(len(jobs), 'job')} on {plural(cores, 'core')}")]
+            case events.AttemptStarted(job, attempt, purpose):
+                known = self._purposes.setdefault(job.id, [])
+                known += ["first"] * (attempt + 1 - len(known))
+                known[attempt] = purpose
+                if self._verbose > (purpose == "first"):
+                    return [line("START", BOLD, inline(job.id) + aside(digest.PURPOSES[purpose]))]
+            case events.CaseSlow(job, name, seconds):
+                text = digest.name_in_variant(name, job) + aside(
+                    f"still running after {rough_duration(seconds)}"
+                )
+                return [line("SLOW", YELLOW, text)]
+            case events.AttemptFinished(job, _, attempt_summary):
+                return self._attempt(job, attempt_summary)
+            case events.JobFinished(result):
+                return self._job(result)
+            case events.Notice(text, verbose) if self._verbose or not verbose:
+                return [line("Note", CYAN, inline(text))]
+        return []
+
+    def _case(self, job: Job, case: CaseResult) -> list[str]:
+        failed = case.outcome.is_failure or case.flaky
+        if not (failed or self._verbose):
+            return []
+        self._shown.setdefault(job.id, set()).add(case.id)
+        if failed and (self._verbose or digest.status(case) != "quarantined"):
+            return self._style.failure(job, case, self._purposes.get(job.id, ()), self._rerun(job, case))
+        return [self._style.case(job, case)]
+
+    def _attempt(self, job: Job, attempt: Attempt) -> list[str]:
+        line, aside = self._style.line, self._style.aside
+        text = []
+        if self._verbose and attempt.note:
+            text.append(line("SPAWN", CYAN, inline(job.id) + aside(inline(attempt.note))))
+        for process in attempt.leftovers:
+            text.append(line("LEAK", YELLOW, inline(job.id) + aside(f"ended leftover {inline(process)}")))
+        return text
+
+    def _job(self, result: JobResult) -> list[str]:
+        job, style = result.job, self._style
+        shown = self._shown.get(job.id, set())
+        text = [line for case in result.cases if case.id not in shown for line in self._case(job, case)]
+        self._shown.pop(job.id, None)
+        self._purposes.pop(job.id, None)
+        if job.skip and not self._verbose:
+            text.append(style.line("SKIP", CYAN, inline(job.id) + style.aside(inline(job.skip))))
+        elif result.attempts and (result.cases or self._verbose):
+            counts = digest.tally(result.cases)
+            label, code = STATUS_LABELS[digest.job_status(counts)]
+            text.append(
+                style.line(label, code, f"{inline(job.id)}  {style.counts(counts)}", digest.span(result))
+            )
+        return text
