@@ -1,0 +1,68 @@
+"""The steps of a run that concern changes. Every run imports this, so the work is imported on demand."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from testrunner.cli.options import Options
+from testrunner.cli.workspace import Workspace
+from testrunner.impact import reasons
+from testrunner.model import Evidence, Plan, RunRecord, Selection
+
+_STARTED = time.time()  # before any test process: files that change later may differ from what ran
+
+
+def _asked(options: Options) -> bool:
+    return bool(options.determine_from or options.changed_since) and not options.run_all
+
+
+def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
+    """What selection reads beyond the checkout. With `shared`, nothing comes from the local history."""
+    if not _asked(options):
+        return Evidence()
+    from testrunner.cli import impact
+
+    return impact.gather(workspace, options, shared=shared)
+
+
+def apply(workspace: Workspace, options: Options, selection: Selection, evidence: Evidence) -> Selection:
+    """The jobs that the changes can affect, with a reason for each job kept or left out."""
+    if not _asked(options):
+        return selection
+    from testrunner.cli import impact
+
+    return impact.apply(workspace, options, selection, evidence)
+
+
+def likelihood(plan: Plan) -> Mapping[str, float]:
+    return {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
+
+
+def conclude(
+    workspace: Workspace, options: Options, plan: Plan, record: RunRecord, artifacts: Path
+) -> list[str]:
+    """Store the run's traces and judge its audit. Returns sentences for the summary."""
+    notes = _audit(plan, record)
+    if options.record:
+        from testrunner.cli import tracing
+
+        notes += tracing.store(workspace, options, record, artifacts, since=_STARTED)
+    return notes
+
+
+def _audit(plan: Plan, record: RunRecord) -> list[str]:
+    spared = [
+        result
+        for result in record.results
+        if plan.reasons.get(result.job.key, "").startswith(reasons.Ground.AUDIT)
+    ]
+    missed = [
+        f"Audit: selection would have skipped {result.job.key}, where {case.id} {case.outcome}."
+        for result in spared
+        for case in result.cases
+        if case.outcome.is_failure
+    ]
+    if missed or not spared:
+        return missed
+    passed = sum(result.passed for result in spared)
+    return [f"Audit: no failure among the jobs that selection would skip; {passed} of {len(spared)} passed."]
