@@ -170,7 +170,7 @@ def plain_rerun(job: Job, case: CaseResult) -> str:
 def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
     """The shards of one plan as one run, which lasts as long as the longest. There must be at least one."""
     first = min(records, key=lambda record: record.started)
-    omissions = (each for record in records for each in record.omissions if each.step != "shard")
+    omissions = [each for record in records for each in record.omissions if each.step != "shard"]
     faults = ("shard {} of {}: {}".format(*each.shard, text) for each in records for text in each.problems)
     return replace(
         first,
@@ -184,5 +184,5 @@ def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
         instrumented=any(record.instrumented for record in records),
         signal=0,  # a cancelled shard is a gap, which fails the merge
         problems=(*gaps, *faults),
-        may_be_empty=not any(record.filtered for record in records),
+        may_be_empty=any(each.step in ("impact", "platform", "backend") for each in omissions),
     )

@@ -25,7 +25,7 @@ def hint(record: RunRecord) -> str:
 def _long_job(record: RunRecord) -> Gains:
     result = max(record.results, key=digest.span)
     job = result.job
-    if not result.cases or job.settings.serial or job.settings.distributed:
+    if not result.cases or job.settings.serial or job.settings.distributed or job.settings.split is False:
         return
     busy = sum(attempt.seconds * attempt.cores for each in record.results for attempt in each.attempts)
     balanced = busy / record.cores

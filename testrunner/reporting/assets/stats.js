@@ -1,0 +1,57 @@
+// Draws the page of `stats --html` from the data of reporting/tables.py.
+
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function ranking() {
+  if (!data.rows.length) return null;
+  const most = largest(data.rows.map((row) => row.size));
+  const figures = data.headings.slice(0, -1).map((heading, index) => [heading, "number", (row) => row.cells[index]]);
+  const name = [data.headings.at(-1), "name", (row) => row.cells.at(-1)];
+  return table([name, ...figures, ["", "chart", (row) => meter(row.size, most)]], data.rows, 50);
+}
+
+function chart({ name, commits, seconds, steps }) {
+  const [left, right, top, bottom] = [60, 1090, 10, 130];
+  const most = largest(seconds) * 1.1 || 1;
+  const x = (index) => left + ((right - left) * (index + 0.5)) / commits.length;
+  const y = (value) => bottom - ((bottom - top) * value) / most;
+  const label = (across, down, anchor, text) => svg("text", { x: across, y: down, "text-anchor": anchor }, text);
+  const grid = [0, most / 2, most].map((value) => [
+    svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+    label(left - 8, y(value) + 4, "end", value ? duration(value) : "0"),
+  ]);
+  const ranges = steps.map((step) => {
+    const [from, to] = [x(commits.indexOf(step.from)), x(commits.indexOf(step.to))];
+    return svg("rect", { x: from - 3, width: to - from + 6, y: top, height: bottom - top });
+  });
+  const slowFrom = Math.min(...steps.map((step) => commits.indexOf(step.to)));
+  const points = seconds.map((value, index) =>
+    svg("circle", { class: index >= slowFrom ? "bad" : "plain", cx: x(index), cy: y(value), r: commits.length > 200 ? 1.5 : 3 },
+      svg("title", {}, `${commits[index].slice(0, 10)}: ${duration(value)}`)),
+  );
+  const ends = [
+    label(left, bottom + 18, "start", `${commits[0].slice(0, 10)} (oldest)`),
+    label((left + right) / 2, bottom + 18, "middle", plural(commits.length, "commit")),
+    label(right, bottom + 18, "end", `${commits.at(-1).slice(0, 10)} (newest)`),
+  ];
+  const finding = (step) =>
+    el("p", {}, `From ${duration(step.before)} to ${duration(step.after)} in the shaded range: `, el("code", {}, `git log ${step.range}`));
+  return el("div.card.trend", {},
+    el("p.name", {}, el("b", {}, name)),
+    steps.map(finding),
+    svg("svg", { viewBox: "0 0 1100 155", role: "img", "aria-label": `Time of ${name} on each commit` }, grid, ranges, points, ends),
+  );
+}
+
+function charts() {
+  if (!data.charts.length) return null;
+  const list = el("div");
+  return section("charts", "Time on each commit", list, paged(list, data.charts, chart, 10));
+}
+
+document.title = data.title;
+document.body.append(
+  header(data.title, "title", [data.source]),
+  el("main", {}, ranking(), data.remarks.map((remark) => el("p.lead", {}, remark)), charts()),
+);

@@ -1,0 +1,50 @@
+import pytest
+from records import case, record, result
+
+from testrunner.errors import ExitCode, UsageError
+from testrunner.model import Omission
+from testrunner.reporting import folder
+
+
+def test_the_record_reads_back_and_junit_is_copied(tmp_path):
+    written = record(result(case("t.py::a", "failed", detail="E boom")))
+    folder.write_reports(written, tmp_path / "report", tmp_path / "new/copy.xml")
+    assert folder.read_record(tmp_path / "report") == written
+    assert (tmp_path / "new/copy.xml").read_bytes() == (tmp_path / "report/junit.xml").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "holds no run.json"),
+        ("", "is damaged"),
+        ('{"version": 1, "id": "a', "is damaged"),
+        ('{"version": 1}', "is damaged"),
+        ('{"x": ' + "[" * 100_000, "is damaged"),
+        ('{"version": 99, "other": "shape"}', "format 99.*Upgrade"),
+    ],
+    ids=["missing", "empty", "cut", "incomplete", "nested", "newer"],
+)
+def test_an_unusable_record_is_explained(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "run.json").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        folder.read_record(tmp_path)
+
+
+def test_a_merge_is_one_run(tmp_path):
+    omissions = (Omission("x.py", "exclude", "by -x"), Omission("b.py", "shard", "in shard 2"))
+    shards = [
+        record(result(case("a.py::a", seconds=3)), shard=(1, 2), omissions=omissions),
+        record(result(case("b.py::b", seconds=5)), shard=(2, 2), omissions=omissions[:1], problems=("odd",)),
+    ]
+    merged = folder.write_merged(shards, ["a gap"], tmp_path, None)
+    assert folder.read_record(tmp_path) == merged
+    assert (merged.seconds, len(merged.results), merged.omissions) == (5, 2, omissions[:1])
+    assert merged.problems == ("a gap", "shard 2 of 2: odd")
+
+
+@pytest.mark.parametrize(("step", "code"), [("impact", ExitCode.PASSED), ("exclude", ExitCode.NO_TESTS)])
+def test_empty_shards_pass_only_when_something_explains_them(tmp_path, step, code):
+    shard = record(shard=(1, 1), may_be_empty=True, omissions=(Omission("a.py", step, "why"),))
+    assert folder.write_merged([shard], [], tmp_path, None).exit_code == code
