@@ -160,6 +160,11 @@ def read_runs(
     return fetch(store, store.list(folder_of(history_key), limit), skipped)
 
 
+def history_keys(store: Store) -> list[str]:
+    newest = [key for folder in store.folders("runs/") for key in store.list(folder, 1)]
+    return sorted(run.history_key for run in fetch(store, newest, lambda why: None))
+
+
 def fetch(store: Store, keys: Sequence[str], skipped: Callable[[str], object]) -> Iterator[StoredRun]:
     def load(key: str) -> StoredRun | None:
         try:

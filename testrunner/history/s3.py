@@ -70,6 +70,14 @@ class S3Store:
                     time.sleep(0.1 * 2**attempt)
         raise StoreError(f"cannot write {self.url}/{key}: other writes to it keep conflicting.")
 
+    def folders(self, prefix: str) -> list[str]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + prefix, Delimiter="/"
+        )
+        with self._failing_to("list", prefix):
+            found = [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", [])]
+        return [name[len(self._prefix) :] for name in found]
+
     def list(self, prefix: str, limit: int | None = None) -> list[str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket,
@@ -91,7 +99,7 @@ class S3Store:
         except ClientError as error:
             code, message = (str(error.response["Error"].get(field, "")) for field in ("Code", "Message"))
             raise StoreError(
-                f"{failure}: {message.rstrip('.')} ({code}). Check the bucket, its policy and the credentials."
+                f"{failure}: {message.rstrip('.')} ({code}). Check the bucket and the credentials."
             ) from error
         except (BotoCoreError, ValueError) as error:
             raise StoreError(f"{failure}: {error}. Check the network and the AWS_* settings.") from error

@@ -30,6 +30,9 @@ class Store(Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the key exists. Of several writers at once, exactly one gets True."""
 
+    def folders(self, prefix: str) -> list[str]:
+        """The prefixes one level below `prefix`, in ascending order. All of them end in a slash."""
+
     def list(self, prefix: str, limit: int | None = None) -> list[str]:
         """The first `limit` keys that start with `prefix`, in ascending order."""
 
@@ -86,6 +89,10 @@ class FolderStore:
             finally:
                 draft.unlink()
         return True
+
+    def folders(self, prefix: str) -> list[str]:
+        with self._failing_to("list", prefix):
+            return sorted(f"{prefix}{path.name}/" for path in (self._folder / prefix).glob("*/"))
 
     def list(self, prefix: str, limit: int | None = None) -> list[str]:
         parent, slash, _ = prefix.rpartition("/")

@@ -1,0 +1,153 @@
+"""What a run takes from history before it starts, and gives to history when it ends."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from testrunner.cli.options import Options
+from testrunner.cli.workspace import Workspace
+from testrunner.errors import ExitCode, RunnerError, UsageError
+from testrunner.files import slug, write_atomically
+from testrunner.history import packing, runs, summary
+from testrunner.history.runs import StoredRun
+from testrunner.history.store import FolderStore, Store, StoreError, open_store
+from testrunner.model import RunRecord, Timings, Value
+
+LOCAL_RUNS = 1000
+LOCAL_BYTES = 200 * 2**20
+BORROWED_SECONDS = 600
+
+
+class Borrowed(Value, frozen=True):
+    """A local copy of a remote store's timings, which spares runs in quick succession the network."""
+
+    version: int
+    fetched: float
+    timings: Timings
+
+
+def local_store(workspace: Workspace) -> Store:
+    return FolderStore(workspace.state / "history")
+
+
+def shared_store(workspace: Workspace) -> Store | None:
+    return _connect(workspace.config.store, workspace.root) if workspace.config.store else None
+
+
+_connect = cache(open_store)
+
+
+def warn(sentence: str) -> None:
+    print(f"warning: {sentence}", file=sys.stderr)
+
+
+def recall(workspace: Workspace, options: Options) -> Timings:
+    """Timings that only order work, so a history that cannot be read is no reason to stop."""
+    try:
+        local = summary.read(local_store(workspace), workspace.history_key, warn).timings
+    except StoreError as error:
+        warn(f"Running without the local history: {error}")
+        local = Timings()
+    if not workspace.config.store or options.last_failed:
+        return local
+    return _layered(local, over=_borrow(workspace))
+
+
+def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[str]:
+    """Returns what the user should know. Nothing here changes the verdict."""
+    if not record.results:
+        return []
+    new = [runs.condense(record)]
+    notes = try_to_keep(workspace, new)
+    try:
+        if workspace.config.store and workspace.feeds_history and (store := shared_store(workspace)):
+            share(store, new, notes.append)
+    except RunnerError as error:
+        notes.append(f"The upload failed, so only this machine knows of this run: {error}")
+    return notes
+
+
+def try_to_keep(workspace: Workspace, new: list[StoredRun]) -> list[str]:
+    notes: list[str] = []
+    try:
+        keep_locally(workspace, new, notes.append)
+    except RunnerError as error:
+        notes.append(f"This run is missing from the local history: {error}")
+    return notes
+
+
+def keep_locally(workspace: Workspace, new: list[StoredRun], note: Callable[[str], object]) -> None:
+    """Add runs of one history key, oldest first, and drop the oldest beyond the bounds."""
+    store = local_store(workspace)
+    size = _add(store, new, note, compress=False)
+    kept = max(10, min(LOCAL_RUNS, LOCAL_BYTES // size))
+    for key in store.list(runs.folder_of(new[0].history_key))[kept:]:
+        store.delete(key)
+
+
+def share(store: Store, new: list[StoredRun], note: Callable[[str], object]) -> None:
+    _add(store, new, note, compress=True)
+
+
+def _add(store: Store, new: list[StoredRun], note: Callable[[str], object], compress: bool) -> int:
+    """Returns the size of the largest record."""
+    key = new[0].history_key
+    known = summary.read(store, key, note)
+    size = max(runs.write_run(store, run) for run in new)
+    summary.write(store, key, summary.extend(known, new), compress)
+    return size
+
+
+def export_times(workspace: Workspace, options: Options) -> int:
+    from testrunner.history import times
+
+    key, store = workspace.history_key, shared_store(workspace)
+    timings = summary.read(local_store(workspace), key, warn).timings
+    if store:
+        # The file will plan shards on machines like those that feed the store.
+        timings = _layered(summary.read(store, key, warn).timings, over=timings)
+    jobs = {name: timing for name, timing in timings.jobs.items() if _exists(workspace.root, name)}
+    if not jobs:
+        raise UsageError(
+            f"the history has no timings under the key {key}. "
+            "Run the tests once, or give --store or --history-key, or use `stats import`."
+        )
+    path = Path(options.export_past_test_times or workspace.root / workspace.config.times_file)
+    write_atomically(path, times.export(Timings(jobs), workspace.checkout.commit, key))
+    print(f"Wrote the estimates of {len(jobs)} jobs to {path}")
+    return ExitCode.PASSED
+
+
+def _exists(root: Path, key: str) -> bool:
+    return (
+        key.startswith("batch:") or (root / key).exists() or (root / (key.rpartition("@")[0] or key)).exists()
+    )
+
+
+def _layered(top: Timings, over: Timings) -> Timings:
+    """`top` wins for each job, unless it has seen only some of the job's cases."""
+    better = {key: t for key, t in top.jobs.items() if not t.partial or key not in over.jobs}
+    failed = {key: cases for key, cases in over.failed.items() if key not in better}
+    return Timings({**over.jobs, **better}, {**failed, **top.failed})
+
+
+def _borrow(workspace: Workspace) -> Timings:
+    url, local = workspace.config.store or "", local_store(workspace)
+    key, remote = f"borrowed/{slug(f'{url}/{workspace.history_key}')}.json.gz", "://" in url
+    copy = None
+    with suppress(StoreError):
+        copy = packing.load(local, key, Borrowed, summary.VERSION) if remote else None
+    if copy and 0 <= time.time() - copy.fetched < BORROWED_SECONDS:
+        return copy.timings
+    timings = copy.timings if copy else Timings()
+    try:
+        timings = summary.read(_connect(url, workspace.root), workspace.history_key, warn).timings
+    except StoreError as error:
+        warn(f"Ordering the work without the shared history: {error}")
+    if remote:
+        with suppress(StoreError):
+            local.put(key, packing.pack(Borrowed(summary.VERSION, time.time(), timings), level=0))
+    return timings

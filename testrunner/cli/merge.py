@@ -1,0 +1,69 @@
+"""The `merge` command: one verdict, one set of reports and one coverage total from all shards."""
+
+import os
+from pathlib import Path
+
+from testrunner.cli import memory
+from testrunner.cli.options import Parser
+from testrunner.cli.workspace import Workspace
+from testrunner.errors import ExitCode, RunnerError
+from testrunner.history import runs
+from testrunner.planning.sharding import fingerprint
+from testrunner.reporting import folder, github, merge, summary
+from testrunner.reporting.merge import Report
+from testrunner.worker import cases
+
+
+class NothingToMerge(RunnerError):
+    exit_code = ExitCode.FAILED
+
+
+def merge_parser() -> Parser:
+    parser = Parser(
+        prog="testrunner merge",
+        description="Join the shards' reports, and verify that every planned case ran exactly once.",
+    )
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="DIR", help="a report folder, or a folder of them"
+    )
+    parser.add_argument("--report-dir", type=Path, metavar="DIR", help="default: .testrunner/merged")
+    parser.add_argument("--junit-xml", type=Path, metavar="FILE", help="also write the JUnit report here")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = merge_parser().parse_intermixed_args(arguments)
+    workspace = Workspace.open()
+    report_dir = options.report_dir or workspace.state / "merged"
+    reports, problems = _read(options.folders, report_dir)
+    if not reports:
+        raise NothingToMerge(f"every shard is missing. {' '.join(problems)}")
+    chosen, gaps, notes = merge.verify(reports, fingerprint, lambda ids: cases.digest(sorted(ids)))
+    problems += gaps
+    if measured := [path for report in chosen if (path := Path(report.place, "coverage")).is_dir()]:
+        from testrunner.reporting import coverage
+
+        totals, shortfalls = coverage.combine(workspace.root, measured, report_dir)
+        notes += totals
+        problems += shortfalls
+    records = [report.record for report in chosen]
+    notes += memory.try_to_keep(workspace, [runs.condense(record) for record in records])
+    record = folder.write_merged(records, problems, report_dir, options.junit_xml)
+    github.publish(record, workspace.root, os.environ)
+    summary.print_merged(records, problems, report_dir, notes)
+    return ExitCode.FAILED if problems else record.exit_code
+
+
+def _read(given: list[Path], output: Path) -> tuple[list[Report], list[str]]:
+    """The reports, and a sentence on each folder that should hold one and does not."""
+    reports, problems = [], []
+    for path in given:
+        inside = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
+        for place in [file.parent for file in inside] or [path]:
+            if place.resolve() == output.resolve():
+                continue  # an earlier merge's own result
+            try:
+                reports.append(Report(str(place), folder.read_record(place)))
+            except RunnerError as error:
+                problems.append(f"No report: {error}")
+    return reports, problems

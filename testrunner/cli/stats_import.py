@@ -1,0 +1,131 @@
+"""The `stats import` command: feed the history with timings that other tools recorded."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from testrunner.cli import discovery, memory
+from testrunner.cli.options import Parser, at_least, parse, run_parser
+from testrunner.cli.workspace import Workspace, history_key_of_job
+from testrunner.errors import ExitCode, UsageError
+from testrunner.files import read_bytes
+from testrunner.history import formats, times
+from testrunner.history.names import Names
+from testrunner.history.runs import StoredRun
+from testrunner.history.store import BadRecord, Store, open_store
+from testrunner.reporting.text import inert, plural
+
+SUFFIXES = (".json", ".xml", ".bz2", ".test_durations", ".pytorch-test-times")
+PYTORCH_KEY = re.compile(r"(?:^|/)test_time/(?P<commit>[^/]+)/(?P<job>[^/]+)/(?P<time>[^/]+)\.json\.bz2$")
+BATCH = 50  # runs held in memory at once
+
+
+class Item(NamedTuple):
+    """One file to import, and what its place says about it."""
+
+    job: str  # the CI job, for PyTorch's reports
+    started: float
+    commit: str
+    name: str
+    store: Store | None = None  # that holds it as `key`; None for a file that the user named
+    key: str = ""
+
+
+def import_parser() -> Parser:
+    parser = Parser(
+        prog="testrunner stats import",
+        description="Add timings to the history, from our times file, PyTorch's files, "
+        "pytest-split's .test_durations or JUnit XML.",
+    )
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file, a folder or s3://bucket/prefix")
+    add("--store", metavar="URL", help="also add them to this shared history")
+    add("--history-key", metavar="NAME", help="keep them under this key")
+    add("--limit", type=at_least(1), default=1000, metavar="N", help="the newest N of a folder or prefix")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = import_parser().parse_intermixed_args(arguments)
+    workspace = Workspace.open(store=options.store, history_key=options.history_key)
+    items = sorted((item for source in options.sources for item in _items(source, options.limit)), key=_order)
+    found = discovery.discover(workspace, parse(run_parser(), []))
+    names = Names(
+        {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
+    )
+    # A store that only the configuration names is fed from the history branch alone, as by runs.
+    store = memory.shared_store(workspace) if options.store or workspace.feeds_history else None
+
+    total = 0
+    for job, group in groupby(items, key=lambda item: item.job):
+        key = history_key_of_job(job) if job and not workspace.config.history_key else workspace.history_key
+        waiting, count = list(group), 0
+        for start in range(0, len(waiting), BATCH):
+            if runs := list(filter(None, map(partial(_run, names, key), waiting[start : start + BATCH]))):
+                memory.keep_locally(workspace, runs, memory.warn)
+                if store:
+                    memory.share(store, runs, memory.warn)
+                count += len(runs)
+        if count:
+            places = f"the local history and {store.url}" if store else "the local history"
+            print(inert(f"Imported {plural(count, 'file')} into {places}, under the key {key}"))
+        total += count
+    if not total:
+        raise UsageError("nothing was imported: no file holds timings of this project's modules.")
+    if workspace.config.store and not store:
+        memory.warn("This is no clean checkout of the history branch. To feed the store too, give --store.")
+    return ExitCode.PASSED
+
+
+def _order(item: Item) -> tuple[str, float, str]:
+    return item.job, item.started, item.name
+
+
+def _items(source: str, limit: int) -> Iterator[Item]:
+    if "://" not in source and not Path(source).is_dir():
+        yield _item(source)
+        return
+    store = open_store(source, Path.cwd())
+    keys = [key for key in store.list("") if key.endswith(SUFFIXES)]
+    if not keys:
+        raise UsageError(f"{source} holds no file that ends in {', '.join(SUFFIXES)}. Check the path.")
+    if len(keys) > limit:
+        memory.warn(f"Reading the newest {limit} of the {len(keys)} files in {source}. --limit changes that.")
+    items = [_item(f"{store.url}/{key}")._replace(store=store, key=key) for key in keys]
+    yield from sorted(items, key=lambda item: item.started)[-limit:]
+
+
+def _item(name: str) -> Item:
+    if match := PYTORCH_KEY.search(name):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(match["time"])
+            started = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            return Item(match["job"], min(max(started, 0.0), time.time()), match["commit"], name)
+    with suppress(OSError):
+        return Item("", min(Path(name).stat().st_mtime, time.time()), "", name)
+    return Item("", time.time(), "", name)
+
+
+def _run(names: Names, history_key: str, item: Item) -> StoredRun | None:
+    """A bad file that the user named is an error. One of many in a folder is skipped."""
+    try:
+        data = (item.store.get(item.key) or b"") if item.store else read_bytes(Path(item.name), "the file")
+        sheet = formats.read(data, item.name, names, history_key)
+    except (UsageError, BadRecord) as error:
+        if not item.store and not isinstance(error, formats.NamesNoModules):
+            raise
+        memory.warn(f"Skipped: {error}")
+        return None
+    if warning := times.mismatch(sheet, names, item.name):
+        memory.warn(warning)
+    sheet.commit = item.commit or sheet.commit
+    run_id = f"import-{hashlib.sha256(data).hexdigest()[:16]}"
+    run = times.run_of(sheet, names, run_id, item.started, history_key)
+    return run if run.jobs else None

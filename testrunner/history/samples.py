@@ -1,0 +1,122 @@
+"""How the measurements of one job, run after run, become an estimate that a bad run cannot spoil."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+
+from testrunner.history.runs import Row, StoredJob, StoredRun
+from testrunner.model import Outcome, Timing
+
+KEPT = 5  # samples of each duration; their median is the estimate
+FRESH_SECONDS = 7 * 86400  # for how long clean samples keep instrumented ones out
+
+
+class Grade(IntEnum):
+    """A better sample replaces all worse ones. A worse one is ignored."""
+
+    SKIPPED = 0
+    FAILED = 1  # it may have stopped early
+    SLOWED = 2  # under coverage or tracing, or imported
+    CLEAN = 3
+
+
+Series = tuple[Grade, tuple[float, ...]]
+_EMPTY: Series = (Grade.SKIPPED, ())
+
+
+class Samples(Struct, omit_defaults=True):
+    """The recent measurements of one job key. `add` changes it in place: a job can have 100,000 cases."""
+
+    cases: dict[str, Series] = {}  # in the file's order
+    overhead: Series = _EMPTY
+    total: Series = _EMPTY  # from sources that do not time cases
+    failed: list[str] = []
+    complete: bool = False  # unfiltered runs have shown all its cases
+    digest: str = ""  # of the cases that it last collected
+    collected: int = 0
+    commit: str = ""  # the clean checkout that gave the digest
+    confirmed: list[str] = []  # cases seen under the digest, while other pieces are still to come
+    unstable: bool = False  # one commit gave different ids
+    clean_at: float = 0.0
+
+    def add(self, run: StoredRun, job: StoredJob, rows: Sequence[Row]) -> None:
+        ran = [row for row in rows if row[1] is not Outcome.NOT_RUN]
+        grade = Grade.SLOWED if run.instrumented else Grade.CLEAN
+        self._age(run)
+        # A filtered run refines what is known. It defines the set of cases only while nothing better does.
+        defining = not (job.filtered and self.complete)
+        for case, outcome, seconds in ran:
+            if outcome.has_usable_duration:
+                worth = grade
+            elif "::" in case:
+                worth = Grade.SKIPPED if outcome is Outcome.SKIPPED else Grade.FAILED
+            else:
+                continue
+            if defining or case in self.cases:
+                # The time until a timeout says nothing about the case.
+                seconds = 0.0 if outcome is Outcome.TIMED_OUT else seconds
+                self.cases[case] = _with(self.cases.get(case, _EMPTY), worth, seconds)
+        if job.overhead is not None and any(row[1].has_usable_duration for row in ran):
+            self.overhead = _with(self.overhead, grade, job.overhead)
+        if not rows and not job.digest and job.seconds and not job.filtered:
+            self.total = _with(self.total, grade, job.seconds)
+        if ran:
+            settled = {job.module, *(row[0] for row in ran)}
+            self.failed = [case for case in self.failed if case not in settled]
+            self.failed += [row[0] for row in ran if row[1].is_failure]
+        if defining and job.digest and job.collected:
+            self._confirm(run, job, [row[0] for row in ran if row[0] in self.cases])
+
+    def timing(self) -> Timing | None:
+        """Nothing until something has passed: a skipped module's time would pass for its real one."""
+        if not any(grade >= Grade.SLOWED for grade, _ in self.cases.values()):
+            return Timing(_median(self.total)) if self.total[1] else None
+        cases = {case: _median(series) for case, series in self.cases.items()}
+        overhead, inside = _median(self.overhead), math.fsum(cases.values())
+        unseen = max(1.0, self.collected / len(cases))
+        seconds = round(overhead + inside * unseen, 4)
+        return Timing(seconds, overhead, cases, whole=self.unstable, partial=not self.complete)
+
+    def _age(self, run: StoredRun) -> None:
+        """A project that has moved to measuring every run must not keep its last clean times for ever."""
+        if not run.instrumented:
+            self.clean_at = max(self.clean_at, run.started)
+        elif self.clean_at and run.started - self.clean_at > FRESH_SECONDS:
+            self.cases = {case: _demoted(series) for case, series in self.cases.items()}
+            self.overhead, self.total, self.clean_at = _demoted(self.overhead), _demoted(self.total), 0.0
+
+    def _confirm(self, run: StoredRun, job: StoredJob, seen: list[str]) -> None:
+        """Forget the cases that no longer exist, once all that do have been seen."""
+        commit = run.commit if run.clean and not job.filtered else ""
+        if job.digest != self.digest:
+            self.unstable |= bool(commit) and commit == self.commit and job.collected == self.collected
+            self.confirmed = []
+        elif commit != self.commit and not job.piece:
+            self.unstable = False
+        self.digest, self.collected, self.commit = job.digest, job.collected, commit
+        self.confirmed = list(dict.fromkeys(self.confirmed + seen))
+        if len(self.confirmed) >= job.collected or (self.unstable and len(self.cases) > job.collected):
+            current = set(self.confirmed)
+            order = [case for case in self.cases if case in current] if job.piece else self.confirmed
+            self.cases = {case: self.cases[case] for case in order}
+            self.failed = [case for case in self.failed if case in current or "::" not in case]
+            self.confirmed, self.complete = [], not job.filtered
+
+
+def _with(series: Series, grade: Grade, seconds: float) -> Series:
+    if grade < series[0] or not 0 <= seconds < math.inf:
+        return series
+    earlier = series[1][1 - KEPT :] if grade == series[0] else ()
+    return grade, (*earlier, round(seconds, 4))
+
+
+def _demoted(series: Series) -> Series:
+    return min(series[0], Grade.SLOWED), series[1]
+
+
+def _median(series: Series) -> float:
+    """Of an even number, the lower of the middle two: disturbances make tests slower, not faster."""
+    values = sorted(series[1])
+    return values[(len(values) - 1) // 2] if values else 0.0

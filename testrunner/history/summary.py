@@ -1,0 +1,100 @@
+"""The estimates that a store's runs add up to, kept in the store so that nobody reads all the runs.
+
+The summary is only a cache. It lists the recent runs that it includes, and every reader adds those that it
+lacks, so nothing is lost when several writers replace it at once.
+"""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+from msgspec import Raw
+
+from testrunner.files import slug
+from testrunner.history import packing, runs
+from testrunner.history.runs import StoredRun
+from testrunner.history.samples import Samples
+from testrunner.history.store import BadRecord, Store
+from testrunner.model import Timings, Value
+
+VERSION = 1
+LISTED = 500  # the newest runs that are compared with the summary
+FETCHED = 100  # at most this many of them are read
+LATE_SECONDS = 86400  # a run that is older than a job's latest by more than this says nothing new
+FORGOTTEN_SECONDS = 180 * 86400
+
+
+class Entry(Value, frozen=True):
+    updated: float
+    samples: Raw  # of Samples, decoded only for the jobs that a new run holds
+
+
+class Summary(Value, frozen=True):
+    version: int
+    included: tuple[str, ...] = ()  # keys of runs
+    timings: Timings = Timings()
+    jobs: dict[str, Entry] = {}
+
+
+def read(store: Store, history_key: str, skipped: Callable[[str], object]) -> Summary:
+    """One read, one listing, and a read for each run that the stored summary lacks."""
+    try:
+        summary = packing.load(store, _key(history_key), Summary, VERSION) or Summary(VERSION)
+    except BadRecord as error:
+        skipped(f"Used only the latest runs: {error}")
+        summary = Summary(VERSION)
+    newest, included = store.list(runs.folder_of(history_key), LISTED), set(summary.included)
+    lacking = [key for key in newest if key not in included][:FETCHED]
+    summary = extend(summary, runs.fetch(store, lacking[::-1], skipped))
+    return msgspec.structs.replace(summary, included=tuple(newest))
+
+
+def write(store: Store, history_key: str, summary: Summary, compress: bool = True) -> None:
+    store.put(_key(history_key), packing.pack(summary, level=int(compress)))
+
+
+def extend(summary: Summary, oldest_first: Iterable[StoredRun]) -> Summary:
+    changed: dict[str, Samples] = {}
+    updated = {key: entry.updated for key, entry in summary.jobs.items()}
+    included = dict.fromkeys(summary.included)
+    for run in oldest_first:
+        if runs.key_of(run) in included:
+            continue
+        included[runs.key_of(run)] = None
+        for job, rows in run.by_job():
+            if run.started < updated.get(job.key, 0.0) - LATE_SECONDS:
+                continue
+            if job.key not in changed:
+                changed[job.key] = _samples(summary.jobs.get(job.key))
+            changed[job.key].add(run, job, rows)
+            updated[job.key] = max(run.started, updated.get(job.key, 0.0))
+    if not changed:
+        return summary
+
+    jobs, timings, failed = dict(summary.jobs), dict(summary.timings.jobs), dict(summary.timings.failed)
+    for key, samples in changed.items():
+        jobs[key] = Entry(updated[key], Raw(msgspec.json.encode(samples)))
+        failed[key] = tuple(samples.failed)
+        if timing := samples.timing():
+            timings[key] = timing
+    horizon = max(updated[key] for key in changed) - FORGOTTEN_SECONDS
+    jobs = {key: entry for key, entry in jobs.items() if entry.updated >= horizon}
+    return Summary(
+        VERSION,
+        tuple(sorted(included)[:LISTED]),
+        Timings(
+            {key: timing for key, timing in timings.items() if key in jobs},
+            {key: cases for key, cases in failed.items() if cases and key in jobs},
+        ),
+        jobs,
+    )
+
+
+def _samples(entry: Entry | None) -> Samples:
+    try:
+        return msgspec.json.decode(entry.samples, type=Samples) if entry else Samples()
+    except msgspec.DecodeError:
+        return Samples()
+
+
+def _key(history_key: str) -> str:
+    return f"summaries/{slug(history_key)}.v{VERSION}.json.gz"

@@ -1,0 +1,222 @@
+"""Dealing jobs to shards so that they finish together, splitting only the modules that must be split.
+
+The result depends on the set of jobs and not on their order. Every case is in exactly one shard: a split
+module has one piece that takes all the cases which the others do not name. Times are whole microseconds,
+so that every machine computes the same.
+"""
+
+import hashlib
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from testrunner.model import Job, Piece, Timings
+
+Shards = tuple[tuple[Job, ...], ...]
+
+MAX_SHARDS = 1024
+TOLERANCE = 1.01  # a module is split only to shorten the longest shard by more than this
+SEARCH_STEPS = 7
+USUAL_WORLD_SIZE = 3
+_TICKS = 1_000_000
+
+
+class _Item(NamedTuple):
+    """A job, or some of its cases."""
+
+    job: Job
+    ticks: int  # on its own, `overhead` included
+    width: int  # cores that it holds
+    overhead: int = 0
+    cases: Sequence[tuple[str, int]] = ()  # none where it cannot be split
+    span: int = 0  # its least duration on a machine that may spread its cases over cores
+    named: tuple[str, ...] = ()  # the cases of a piece that was cut off
+
+
+@dataclass
+class _Shard:
+    """One machine. Jobs that hold all its cores run one after another; the others share the cores."""
+
+    cores: int
+    items: list[_Item] = field(default_factory=list)
+    busy: int = 0  # core-ticks
+    alone: int = 0  # ticks in jobs that hold all cores
+    chain: int = 0  # the longest sequence among the others: one job, or one group
+    groups: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def ticks(self) -> int:
+        return max(self.busy // self.cores, self.alone + self.chain)
+
+    def ticks_with(self, item: _Item) -> int:
+        return max((self.busy + item.ticks * item.width) // self.cores, sum(self._path_with(item)))
+
+    def room(self, item: _Item, limit: int) -> int:
+        """For how long a piece of `item` could run here."""
+        room = (limit * self.cores - self.busy) // item.width
+        if item.width == self.cores:
+            return min(room, limit - self.alone - self.chain)
+        if group := item.job.settings.group:
+            return min(room, limit - self.alone - self.groups[group])
+        return room
+
+    def add(self, item: _Item) -> None:
+        self.alone, self.chain = self._path_with(item)
+        self.busy += item.ticks * item.width
+        if (group := item.job.settings.group) and item.width < self.cores:
+            self.groups[group] += item.ticks
+        self.items.append(item)
+
+    def _path_with(self, item: _Item) -> tuple[int, int]:
+        if item.width == self.cores:
+            return self.alone + item.ticks, self.chain
+        group = item.job.settings.group
+        return self.alone, max(self.chain, self.groups[group] + item.ticks if group else item.span)
+
+
+def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1) -> Shards:
+    """`count` shards of `cores` cores each. The jobs carry their estimates; `timings` gives their cases."""
+    items = [_item(job, timings, cores) for job in jobs]
+    work = sum(item.ticks * item.width for item in items)
+    floor = max([work // (cores * count), *(item.span for item in items)])
+    low = int(floor * TOLERANCE)
+    best = _pack(items, count, cores, low, split=False)
+    if _longest(best) > low and any(item.cases for item in items):
+        # The lowest limit that can be kept lies between the floor and what whole modules give.
+        high, limit = int(_longest(best) / TOLERANCE), low
+        for _ in range(SEARCH_STEPS):
+            shards = _pack(items, count, cores, limit, split=True)
+            if _longest(shards) < min(_longest(best), high + 1):
+                best = shards
+            low, high = (low, limit) if _longest(shards) <= limit else (limit, high)
+            if high <= low * 1.002:
+                break
+            limit = (low + high) // 2
+    return _jobs_of(best)
+
+
+def duration(shard: Sequence[Job], timings: Timings, cores: int) -> float:
+    """The seconds that one machine is expected to need."""
+    machine = _Shard(cores)
+    for job in shard:
+        machine.add(_item(job, timings, cores))
+    return machine.ticks / _TICKS
+
+
+def fewest_shards(jobs: Sequence[Job], timings: Timings, seconds: float, cores: int, most: int) -> int:
+    """The fewest shards that finish within `seconds`, or else that come as near to it as `most` would."""
+
+    def longest(count: int) -> float:
+        return max(duration(shard, timings, cores) for shard in partition(jobs, timings, count, cores))
+
+    shortest = longest(most)
+    goal = seconds if shortest <= seconds else shortest * TOLERANCE
+    low, high = 1, most
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if longest(middle) <= goal else (middle + 1, high)
+    return low
+
+
+def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
+    """A digest of which cases each shard runs. `merge` computes it again from the shards' records."""
+    contents = [
+        [
+            (job.id, sorted(job.modules), job.select, job.deselect, job.piece)
+            for job in sorted(shard, key=attrgetter("id"))
+        ]
+        for shard in shards
+    ]
+    return hashlib.sha256(msgspec.json.encode(contents)).hexdigest()[:16]
+
+
+def _item(job: Job, timings: Timings, cores: int) -> _Item:
+    settings, ticks = job.settings, max(1, round(job.estimate * _TICKS))
+    ranks = (settings.world_size or USUAL_WORLD_SIZE) if settings.distributed else 1
+    width = cores if settings.serial else min(cores, max(settings.cpus, ranks))
+    timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
+    if not timing or timing.whole or not job.splittable or job.select or job.deselect or job.batched:
+        return _Item(job, ticks, width, span=ticks)
+    cases = [(case, round(seconds * _TICKS)) for case, seconds in timing.cases.items()]
+    if job.piece:
+        named = set(job.piece.cases)
+        cases = [case for case in cases if (case[0] in named) != job.piece.rest]
+    return _portion(_Item(job, ticks, width, round(timing.overhead * _TICKS)), ticks, cases)
+
+
+def _portion(item: _Item, ticks: int, cases: Sequence[tuple[str, int]]) -> _Item:
+    span = item.overhead + max(cost for _, cost in cases) if len(cases) > 1 else ticks
+    return item._replace(ticks=ticks, cases=cases if len(cases) > 1 else (), span=min(span, ticks))
+
+
+def _longest(shards: list[_Shard]) -> int:
+    return max(shard.ticks for shard in shards)
+
+
+def _pack(items: Sequence[_Item], count: int, cores: int, limit: int, split: bool) -> list[_Shard]:
+    """Longest first, each to the idlest shard. What would end after `limit` leaves a piece that fits."""
+    shards = [_Shard(cores) for _ in range(count)]
+    waiting = [(-item.ticks, item.job.key, item) for item in items]
+    heapq.heapify(waiting)
+    while waiting:
+        _, key, item = heapq.heappop(waiting)
+        shard = min(shards, key=attrgetter("busy"))
+        if shard.ticks_with(item) > limit:
+            shard = min(shards, key=lambda other: (other.ticks_with(item), other.busy))
+            if split and shard.ticks_with(item) > limit and (cut := _cut(item, shard.room(item, limit))):
+                item, rest = cut
+                heapq.heappush(waiting, (-rest.ticks, key, rest))
+        shard.add(item)
+    return shards
+
+
+def _cut(item: _Item, room: int) -> tuple[_Item, _Item] | None:
+    """The cases that fit in `room`, and the others. Neighbours stay together, as they share fixtures."""
+    taken, left, ticks = [], [], item.overhead
+    for case in item.cases:
+        if ticks + case[1] <= room:
+            taken.append(case)
+            ticks += case[1]
+        else:
+            left.append(case)
+    if not left or ticks <= 2 * item.overhead:
+        return None
+    rest = max(item.ticks - ticks, sum(cost for _, cost in left)) + item.overhead
+    return _portion(item, ticks, taken)._replace(named=tuple(case for case, _ in taken)), _portion(
+        item, rest, left
+    )
+
+
+def _jobs_of(shards: list[_Shard]) -> Shards:
+    places: dict[str, dict[int, list[_Item]]] = {}
+    for number, shard in enumerate(shards):
+        for item in shard.items:
+            places.setdefault(item.job.key, {}).setdefault(number, []).append(item)
+    jobs: list[list[Job]] = [[] for _ in shards]
+    for _, parts in sorted(places.items()):
+        for number, job in _pieces(parts):
+            jobs[number].append(job)
+    return tuple(map(tuple, jobs))
+
+
+def _pieces(parts: dict[int, list[_Item]]) -> Iterator[tuple[int, Job]]:
+    """One job for each shard that holds parts of a module."""
+    named = {
+        number: tuple(case for item in items for case in item.named)
+        for number, items in parts.items()
+        if all(item.named for item in items)
+    }
+    for index, (number, items) in enumerate(parts.items(), 1):
+        job = items[0].job
+        if named:
+            rest = number not in named
+            cases = tuple(case for cases in named.values() for case in cases) if rest else named[number]
+            ticks = items[0].overhead + sum(item.ticks - item.overhead for item in items)
+            job = replace(job, piece=Piece(index, len(parts), cases, rest), estimate=ticks / _TICKS)
+        yield number, job

@@ -1,0 +1,121 @@
+"""Proving, from the shards' records alone, that every planned case ran exactly once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from testrunner.model import Job, JobResult, RunRecord
+
+Fingerprint = Callable[[Iterable[Iterable[Job]]], str]  # of each shard's jobs, as in a plan's id
+Digest = Callable[[list[str]], str]  # of case ids, as in a job's result
+
+
+class Report(NamedTuple):
+    place: str
+    record: RunRecord
+
+
+class Proof(NamedTuple):
+    reports: list[Report]  # the latest attempt of each shard, in shard order
+    problems: list[str]  # gaps, each of which fails the merge
+    notes: list[str]
+
+
+def verify(reports: Sequence[Report], fingerprint: Fingerprint, digest: Digest) -> Proof:
+    """`reports` must not be empty. The plan that most shards followed counts as the right one."""
+    ordered = sorted(reports, key=lambda report: (report.record.started, report.place))
+    votes = Counter(run for run, _ in {(_run(r.record), r.record.shard) for r in ordered})
+    model = max(reversed(ordered), key=lambda report: votes[_run(report.record)]).record
+    proof = Proof([], [], [])
+    attempts: dict[int, list[Report]] = {number: [] for number in range(1, model.shard[1] + 1)}
+    strangers = []
+    for report in ordered:
+        if _run(report.record) == _run(model) and report.record.shard[0] in attempts:
+            attempts[report.record.shard[0]].append(report)
+        else:
+            strangers.append(report)
+    proof.problems.extend(_stranger(report, model) for report in strangers)
+    for number, tries in attempts.items():
+        _choose(f"Shard {number} of {len(attempts)}", tries, proof)
+
+    if len(proof.reports) == len(attempts):
+        shards = [[result.job for result in report.record.results] for report in proof.reports]
+        if fingerprint(shards) != model.plan.partition("-")[0]:
+            proof.problems.append(f"The jobs in the reports are not those of plan {model.plan}.")
+        by_key: dict[str, list[JobResult]] = {}
+        for report in proof.reports:
+            for result in report.record.results:
+                by_key.setdefault(result.job.key, []).append(result)
+        for key, results in by_key.items():
+            _account(key, results, digest, proof)
+    return proof
+
+
+def _run(record: RunRecord) -> tuple[str, int, str, str]:
+    """What the shards of one run have in common."""
+    return record.plan, record.shard[1], record.commit, record.history_key
+
+
+def _stranger(report: Report, model: RunRecord) -> str:
+    labels = ("plan", "shard count", "commit", "history key")
+    differences = [
+        f"its {label} is {theirs or 'unknown'}, not {ours or 'unknown'}"
+        for label, theirs, ours in zip(labels, _run(report.record), _run(model), strict=True)
+        if theirs != ours
+    ]
+    return (
+        f"Shard {report.record.shard[0]} in {report.place} is from another plan: {'; '.join(differences)}. "
+        "Run all shards on one commit, with the same options."
+    )
+
+
+def _choose(shard: str, attempts: list[Report], proof: Proof) -> None:
+    """A rerun starts after the attempt that it replaces has ended. Anything else ran the cases twice."""
+    if not attempts:
+        proof.problems.append(f"{shard} is missing. Run it, or give its report folder.")
+        return
+    for earlier, later in pairwise(attempts):
+        places = f"{earlier.place} and {later.place}"
+        if earlier.record.id == later.record.id:
+            proof.problems.append(f"{shard} is doubled: {places} hold the same run. Give it once.")
+        elif later.record.started < earlier.record.started + earlier.record.seconds:
+            proof.problems.append(f"{shard} is doubled: {places} ran at the same time. Check each --shard.")
+        else:
+            proof.notes.append(f"{shard} was rerun: {later.place} replaces {earlier.place}.")
+    proof.reports.append(attempts[-1])
+    if attempts[-1].record.signal:
+        proof.problems.append(f"{shard} in {attempts[-1].place} was cancelled. Rerun it.")
+
+
+def _account(key: str, results: list[JobResult], digest: Digest, proof: Proof) -> None:
+    """Compare the cases that a job's pieces ran with those that they collected."""
+    rest = next((result for result in results if result.job.piece and result.job.piece.rest), results[0])
+    if not any(result.collected for result in results) or any(map(_stopped_early, results)):
+        return
+    ran = [case.id for case in rest.cases] if len(results) == 1 else _cases_of_pieces(results)
+    if twice := [case for case, count in Counter(ran).items() if count > 1]:
+        proof.problems.append(f"{key}: {len(twice)} of its cases ran more than once, such as {twice[0]}.")
+    elif len({result.digest for result in results}) > 1:
+        # Ids that change from process to process all fall to the rest, whose collection is then the proof.
+        if len({result.collected for result in results}) == 1 and digest(ran) == rest.digest:
+            proof.notes.append(f"{key} has case ids that differ between shards. Set `split = false` for it.")
+        else:
+            proof.problems.append(
+                f"{key} was split, and its shards collected different cases, so some may not have run. "
+                "Make its cases the same on every machine, or set `split = false` for it."
+            )
+    elif len(ran) < rest.collected:
+        proof.problems.append(f"{key}: the shards account for {len(ran)} of its {rest.collected} cases.")
+
+
+def _stopped_early(result: JobResult) -> bool:
+    """It never collected, and that already fails the merge."""
+    return not result.collected and any(case.blocks for case in result.cases)
+
+
+def _cases_of_pieces(results: list[JobResult]) -> list[str]:
+    """Without the entries for a module or class that failed or was skipped whole, which every piece repeats."""
+    cases = [case for result in results for case in result.cases if case.id not in result.job.modules]
+    unpassed = Counter(case.id for case in cases if not case.outcome.has_usable_duration)
+    return [case.id for case in cases if unpassed[case.id] < len(results)]
