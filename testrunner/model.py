@@ -78,8 +78,10 @@ class Job(Value, frozen=True):
     variant: str = ""
     settings: Settings = Settings()
     batched: tuple[str, ...] = ()  # further modules that share its process
+    unlisted: tuple[str, ...] = ()  # those of its modules that only a rule adds, not pytest's own walk
     select: tuple[str, ...] = ()  # node ids to keep, each with all below it; none keeps everything
     deselect: tuple[str, ...] = ()
+    rerun: tuple[str, ...] = ()  # under --lf, the ids that failed; it keeps only those
     piece: Piece | None = None
     splittable: bool = False  # its cases may run in separate processes
     estimate: float = 0.0  # seconds, start-up included
@@ -125,6 +127,7 @@ class Source(Value, frozen=True):
     imports: tuple[str, ...] = ()  # what its top level imports before doing anything else
     late_imports: tuple[str, ...] = ()  # what it imports after changing the interpreter's state
     tampers: str = ""  # how it changes what its imports see, if it does
+    lazy_imports: tuple[str, ...] = ()  # heavy libraries that its cases are sure to pull in
     ranked: bool = False  # it mentions the `distributed` marker
 
 
@@ -133,7 +136,11 @@ class Survey(Value, frozen=True):
 
     modules: tuple[str, ...]  # in discovery order
     broken: tuple[str, ...] = ()  # those among them that are folders whose conftest fails
+    targets: tuple[str, ...] = ()  # where pytest's walk starts
+    late_conftests: tuple[str, ...] = ()  # those that pytest imports only during collection
     collecting_conftests: tuple[str, ...] = ()  # conftests whose hooks can change any module's cases
+    assume: dict[str, str] = {}  # variables that hooks set before collection
+    libraries_only: bool = False  # hooks may change what importing the project does, so it is not preloaded
 
 
 class Hardware(Value, frozen=True):
@@ -147,6 +154,7 @@ class Timing(Value, frozen=True):
     seconds: float  # the whole job, `overhead` included
     overhead: float = 0.0  # start-up, import and exit: what each further piece pays again
     cases: dict[str, float] = {}  # case id -> seconds, in the file's order where that is known
+    partial: bool = False  # only filtered or unfinished runs timed it, so it may hold more cases
     whole: bool = False  # its ids change between runs, so no piece can name them
 
 

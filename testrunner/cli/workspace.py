@@ -15,6 +15,11 @@ from testrunner.errors import RunnerError
 from testrunner.model import Platform
 
 
+def history_key_of_job(job: str) -> str:
+    """The shards and stages of one CircleCI configuration share their history."""
+    return re.sub(r"(_slow_test|_test|_build)?\d*$", "", job, count=1)
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
@@ -79,6 +84,6 @@ class Workspace:
         if self.config.history_key:
             return self.config.history_key
         if job := os.environ.get("CIRCLE_JOB"):
-            return re.sub(r"(_slow_test|_test|_build)?\d*$", "", job, count=1)
+            return history_key_of_job(job)
         key = f"{self.platforms[0]}-py{sys.version_info.major}.{sys.version_info.minor}"
         return f"{key}-torch{self.torch_build}" if self.torch_build else key

@@ -1,0 +1,36 @@
+"""Choosing and clearing the folder for a run's reports."""
+
+import shutil
+import time
+from pathlib import Path
+
+from testrunner.errors import UsageError
+
+_KEPT = 10
+_IN_USE_SECONDS = 24 * 3600
+_OURS = ("run.json", "junit.xml", "report.html")
+
+
+def prepare(state: Path, run_id: str, given: Path | None) -> Path:
+    """An earlier run's verdict is removed first, so that a killed run cannot be taken for it."""
+    folder = given or state / "reports" / run_id
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        for name in _OURS:
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot use {folder} for reports: {error.strerror}. Give another --report-dir."
+        ) from error
+    if given is None:
+        for old in sorted(folder.parent.iterdir())[:-_KEPT]:
+            if _finished(old):
+                shutil.rmtree(old, ignore_errors=True)
+    return folder
+
+
+def _finished(folder: Path) -> bool:
+    try:
+        return (folder / "run.json").exists() or time.time() - folder.stat().st_mtime > _IN_USE_SECONDS
+    except OSError:  # another run has just removed it
+        return False

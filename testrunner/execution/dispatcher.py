@@ -1,0 +1,253 @@
+"""The one owner of a run's state: it starts tasks, hears from them, and tells the reporters."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from testrunner import events
+from testrunner.errors import RunnerError
+from testrunner.execution import scheduler
+from testrunner.execution.ledger import Admit, Ledger
+from testrunner.execution.pace import Pace
+from testrunner.execution.tasks import (
+    Collected,
+    Ending,
+    Executor,
+    Finished,
+    FixtureCost,
+    Progress,
+    Remark,
+    Running,
+    Slot,
+    Stop,
+    Task,
+)
+from testrunner.files import slug
+from testrunner.masking import Masker
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
+
+_TICK = 0.1
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep_going: bool
+    quarantined: Callable[[str], bool]
+    admit: Admit
+    timings: Timings
+    masker: Masker
+    report_dir: Path
+    may_split: bool = True
+
+
+@dataclass(eq=False)
+class _Run:
+    """An attempt in progress."""
+
+    task: Task
+    slot: Slot
+    ledger: Ledger
+    pace: Pace
+    helps: "_Run | None" = None
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        executor: Executor,
+        policy: Policy,
+        listener: events.Listener,
+        stop: Stop,
+        began: float,
+    ) -> None:
+        """`began` is when the run did, on the monotonic clock."""
+        self.cores = 0
+        self.error: Exception | None = None  # what ended the run early, other than a failure or a signal
+        self._jobs = jobs
+        self._executor = executor
+        self._policy = policy
+        self._tell = listener
+        self._stop = stop
+        self._ledgers = {job.id: Ledger(job, policy.quarantined) for job in jobs}
+        self._waiting = [ledger.issue() for ledger in self._ledgers.values() if not ledger.job.skip]
+        self._waiting_work = sum(task.job.estimate for task in self._waiting)
+        self._running: list[_Run] = []
+        self._results: dict[str, JobResult] = {}
+        self._inbox: queue.SimpleQueue[tuple[_Run, Progress | Ending]] = queue.SimpleQueue()
+        self._halted = ""
+        self._began = began
+
+    def run(self) -> tuple[JobResult, ...]:
+        """Every job's result, however the run ends."""
+        try:
+            self.cores = sum(machine.cores for machine in self._executor.machines().values())
+            self._tell(events.RunStarted(tuple(self._jobs), self.cores))
+            while self._running or (self._waiting and not self._stop.requested):
+                self._turn()
+        except BaseException:
+            self._stop.requested = self._stop.urgent = True
+            raise
+        for ledger in self._ledgers.values():
+            if ledger.job.id not in self._results:
+                self._close(ledger)
+        return tuple(self._results[job.id] for job in self._jobs)
+
+    def _turn(self) -> None:
+        try:
+            while not self._stop.requested and self._start_next():
+                pass
+        except RunnerError as error:
+            self._fail(error)
+        try:
+            message = self._inbox.get(timeout=_TICK)
+            while True:
+                self._hear(*message)
+                message = self._inbox.get_nowait()
+        except queue.Empty:
+            pass
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self._stop.requested = True
+
+    def _start_next(self) -> bool:
+        now, machines = time.monotonic(), self._executor.machines()
+        running = [scheduler.Holder(run.task, run.slot, run.pace.remaining(now)) for run in self._running]
+        free = scheduler.free_parts(machines, running)
+        if not any(slot.lanes for slot in free.values()):
+            return False
+        work = self._waiting_work + sum(holder.remaining for holder in running)
+        fair_share = work / sum(machine.cores for machine in machines.values())
+        for run in (
+            sorted(self._running, key=lambda run: -run.pace.remaining(now)) if self._policy.may_split else ()
+        ):
+            lanes = free[run.slot.machine].lanes[: len(run.slot.lanes)] if run.slot.machine in free else ()
+            if len(lanes) == len(run.slot.lanes) and (cut := run.pace.cut(fair_share, now)) is not None:
+                task = run.ledger.issue("help", helps=run.task.number, cut=cut)
+                run.pace.helper = task.number
+                self._start(task, Slot(run.slot.machine, lanes), helps=run)
+                return True
+        # One task waiting for a server's imports is enough: its core is the one that does them.
+        one_waits = any(self._executor.would_wait(run.task) for run in self._running)
+        placed = (
+            scheduler.place(self._waiting, running, machines, self._executor.would_wait)
+            if one_waits
+            else None
+        )
+        if placed := placed or scheduler.place(self._waiting, running, machines):
+            task = self._waiting.pop(placed[0])
+            self._waiting_work -= task.job.estimate if task.number == 0 else 0.0
+            self._start(task, placed[1])
+        elif not self._running and machines and self._waiting:
+            task = self._waiting[0]
+            raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
+        return placed is not None
+
+    def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
+        timing = self._policy.timings.jobs.get(task.job.key)
+        pace = Pace(task, timing.cases if timing else {}, time.monotonic())
+        run = _Run(task, slot, self._ledgers[task.job.id], pace, helps)
+
+        def attempt() -> None:
+            ending = Ending()
+            try:
+                ending = self._executor.run(task, slot, lambda news: self._inbox.put((run, news)), self._stop)
+            except Exception as error:
+                self._fail(error)
+            finally:
+                self._inbox.put((run, ending))
+
+        self._running.append(run)
+        threading.Thread(target=attempt).start()
+        self._tell(events.AttemptStarted(task.job, task.number, task.purpose))
+
+    def _hear(self, run: _Run, news: Progress | Ending) -> None:
+        job, now = run.task.job, time.monotonic()
+        match news:
+            case Finished(results):
+                run.pace.finished(len(results), sum(result.seconds for result in results), now)
+                for result in results:
+                    if kept := run.ledger.record(run.task, result):
+                        self._announce(job, *kept)
+            case Running(case, slow_for):
+                case = self._policy.masker.case_id(case)
+                self._tell(
+                    events.CaseSlow(job, case, slow_for)
+                    if slow_for
+                    else events.CaseStarted(job, run.task.number, case)
+                )
+            case Collected():
+                run.ledger.collected(run.task, news)
+                run.pace.collected(news, now)
+                self._release(run, news)
+            case FixtureCost(seconds, shared):
+                run.pace.startup += seconds
+                run.pace.shared_setup += seconds * shared
+            case Remark(text):
+                self._tell(events.Notice(self._policy.masker.text(text), verbose=True))
+            case Ending():
+                self._release(run, None)
+                self._end(run, news, now)
+
+    def _release(self, run: _Run, taken: Collected | None) -> None:
+        if run.helps:
+            run.helps.pace.helped(taken)
+            run.helps = None
+
+    def _announce(self, job: Job, result: CaseResult, will_retry: bool = False) -> None:
+        self._tell(events.CaseFinished(job, self._policy.masker.case(result), will_retry))
+        if result.blocks and not will_retry and not self._policy.keep_going and not self._halted:
+            self._halted = "an earlier failure stopped the run (see --continue-through-error)"
+            self._waiting = [task for task in self._waiting if task.number > 0]
+            self._waiting_work = 0.0
+
+    def _end(self, run: _Run, ending: Ending, now: float) -> None:
+        task, ledger, mask = run.task, run.ledger, self._policy.masker.text
+        self._running.remove(run)
+        attempt = Attempt(
+            start=round(run.pace.began + ending.waited - self._began, 4),
+            seconds=round(now - run.pace.began - ending.waited, 4),
+            purpose=task.purpose,
+            lane=run.slot.lanes[0],
+            cores=len(run.slot.lanes),
+            worker=run.slot.machine,
+            forked=ending.forked,
+            note=ending.note,
+            ending=ending.ending,
+            shared_setup=round(run.pace.shared_setup, 4),
+            leftovers=tuple(map(mask, ending.leftovers)),
+            logs=self._save_logs(task, ending.logs),
+        )
+        ledger.ended(task, ending, attempt)
+        self._tell(events.AttemptFinished(task.job, task.number, attempt))
+        if ledger.active or self._stop.requested:
+            return
+        tasks, settled = ledger.next_round(self._policy.admit)
+        for result in settled:
+            self._announce(task.job, result)
+        self._waiting[:0] = tasks
+        if not tasks:
+            self._close(ledger)
+
+    def _save_logs(self, task: Task, logs: Sequence[str]) -> tuple[str, ...]:
+        ranks = [f".rank{rank}" for rank in range(len(logs))] if len(logs) > 1 else [""] * len(logs)
+        names = tuple(f"logs/{slug(task.job.id)}.{task.number}{rank}.log" for rank in ranks)
+        try:
+            for name, text in zip(names, logs, strict=True):
+                (self._policy.report_dir / name).write_text(self._policy.masker.text(text), "utf-8")
+        except OSError as error:
+            self._fail(RunnerError(f"cannot write {error.filename or 'a log'}: {error.strerror}."))
+        return names
+
+    def _close(self, ledger: Ledger) -> None:
+        reason = "the run was interrupted" if self._stop.requested else self._halted
+        result = ledger.close(f"the run ended early: {self.error}" if self.error else reason)
+        result = replace(result, cases=tuple(map(self._policy.masker.case, result.cases)))
+        self._results[ledger.job.id] = result
+        self._tell(events.JobFinished(result))

@@ -1,0 +1,288 @@
+"""This machine as an executor: it turns a task into supervised processes, forked or spawned."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from testrunner.errors import RunnerError, UsageError
+from testrunner.execution import environment, launcher, orders, rendezvous
+from testrunner.execution.environment import Invocation, Recipe
+from testrunner.execution.launcher import Process
+from testrunner.execution.lazy_imports import LazyImports
+from testrunner.execution.preloads import Needs, Preloads
+from testrunner.execution.prerequisites import Prerequisites
+from testrunner.execution.servers import Chain
+from testrunner.execution.supervisor import Supervisor, launcher_log
+from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
+from testrunner.execution.verdicts import describe_status
+from testrunner.execution.warm import Start, Warmth
+from testrunner.files import slug
+from testrunner.model import Hardware, Job, Settings, Source, Survey
+from testrunner.worker import system
+from testrunner.worker.journal import clipped_file
+from testrunner.worker.protocol import Boot, Order
+
+_LOG_LIMIT = 1_000_000
+_NO_TESTS = 5
+
+
+class Host:
+    def __init__(
+        self,
+        root: Path,
+        cache: Path,
+        invocation: Invocation,
+        defaults: Settings,
+        sources: Mapping[str, Source],
+        cores: int,
+    ) -> None:
+        """`defaults` are the settings of a job that no rule matches. Call `close` when done."""
+        self._root = root
+        self._invocation = invocation
+        self._defaults = defaults
+        self.sources = sources
+        self._cores = cores
+        self._scratch = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
+        self.artifacts = self._scratch / "artifacts"
+        self.artifacts.mkdir()
+        self._numbers = itertools.count()
+        self._failure = ""  # why the last question got no answer
+        self._remarks: deque[str] = deque()
+        self._survey = Survey(())
+        self._conftests: list[str] = []
+        self._preloads = Preloads(root, sources, self._survey)
+        self._prerequisites = Prerequisites(root, self._scratch)
+        self._warmth = Warmth(self._start_chain, LazyImports(cache / "lazy-imports.json"))
+        if _may_fork(defaults):
+            self._warmth.open(self._recipe(defaults, {}))
+
+    def survey(self, drop_args: Sequence[str] = ()) -> Survey:
+        """Ask pytest for the project's test modules."""
+        supervisor = self._ask("survey", msgspec.structs.replace(self._defaults, drop_args=tuple(drop_args)))
+        state = supervisor.states[0]
+        if state.answer is None or not state.finished or state.finished.status not in (0, 1, 2, _NO_TESTS):
+            raise UsageError(
+                f"pytest cannot start here. `python -m pytest --collect-only` will fail too:\n{self._failure}"
+            )
+        self._survey = msgspec.convert(state.answer, Survey)
+        self._preloads = Preloads(self._root, self.sources, self._survey)
+        self._warmth.surveyed(self._survey, state.finished.imports)
+        return self._survey
+
+    def focus(self, modules: Sequence[str]) -> None:
+        """Name the selected modules, those of other shards included: pytest would load all their conftests."""
+        folders = {os.path.dirname(conftest) for conftest in self._survey.collecting_conftests}
+        self._conftests = sorted(
+            f for f in folders if f and any(module.startswith(f"{f}/") for module in modules)
+        )
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        answer = self._ask("probe", self._defaults).states[0].answer
+        if answer is None:
+            raise RunnerError(f"cannot ask torch for its backends and GPUs:\n{self._failure}")
+        unavailable = dict(answer["unavailable"])
+        if not rendezvous.find_program(rendezvous.mpiexec_name()):
+            unavailable["mpiexec"] = f"{rendezvous.mpiexec_name()} is not on PATH"
+        return Hardware(environment.visible_gpus(answer["gpus"], os.environ), unavailable)
+
+    def _ask(self, kind: orders.Question, settings: Settings) -> Supervisor:
+        with self._folder() as folder:
+            recipe = self._recipe(settings, {})
+            needs = self._warmth.needs_of(recipe) if kind == "probe" else {}
+            supervisor, _ = self._supervise(
+                Order(kind, folder), settings, recipe, needs, lambda _: None, Stop()
+            )
+            words = [
+                f"{result.reason}\n{result.detail}\n{result.output}" for result in supervisor.conclude("")
+            ]
+            log = clipped_file(supervisor.states[0].files.log)
+            self._failure = (log if supervisor.states[0].finished else "\n".join(words)).strip()
+            return supervisor
+
+    def machines(self) -> Mapping[str, Machine]:
+        return {"": Machine(self._cores, self.hardware.gpus if "hardware" in vars(self) else ())}
+
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        forked = [(job, self._needs(job)) for job in jobs if _may_fork(job.settings) and not job.skip]
+        self._warmth.expect([(job, self._recipe(job.settings, needs), needs) for job, needs in forked])
+
+    def would_wait(self, task: Task) -> bool:
+        needs = self._needs(task.job)
+        return _may_fork(task.settings) and self._warmth.would_wait(self._recipe(task.settings, needs), needs)
+
+    def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
+        job, settings, began = task.job, task.settings, time.monotonic()
+        with self._folder() as folder, ExitStack() as held:
+            if failure := self._prerequisites.check(settings, folder, stop):
+                report(Finished((msgspec.structs.replace(failure, id=job.module),)))
+                return Ending(stopped=failure.reason)
+            needs = self._needs(job)
+            recipe = self._recipe(settings, needs)
+            order = orders.for_task(task, self._invocation, self._survey, self._root, folder, self._scratch)
+            env = environment.gpu_variables(slot.gpus, os.environ)
+            if settings.distributed:
+                env |= environment.distributed_variables(
+                    settings, folder, held.enter_context(rendezvous.reserved_port())
+                )
+            order = replace(order, env=env, conftests=self._conftests)
+            if recipe.instruments:
+                order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
+                os.makedirs(order.artifacts, exist_ok=True)
+            supervisor, start = self._supervise(order, settings, recipe, needs, report, stop)
+            states = supervisor.states
+            if results := supervisor.conclude(job.module):
+                report(Finished(tuple(results)))
+            if start.chain and states[0].finished and task.purpose == "first":
+                self._warmth.learn(recipe, start, job.module, states[0].finished.imports, settings.timeout)
+            odd = next(
+                (
+                    state.status
+                    for state in states
+                    if state.status and (state.status < 0 or not state.finished)
+                ),
+                0,
+            )
+            return Ending(
+                forked=start.chain is not None,
+                note=start.note,
+                ending=describe_status(odd) if odd else "",
+                stopped=next((state.stopped for state in states if state.stopped), ""),
+                waited=supervisor.began - began,
+                leftovers=supervisor.leftovers,
+                logs=tuple(clipped_file(state.files.log, limit=_LOG_LIMIT) for state in states),
+            )
+
+    def _supervise(
+        self,
+        order: Order,
+        settings: Settings,
+        recipe: Recipe,
+        needs: Mapping[str, Needs],
+        report: Callable[[Progress], None],
+        stop: Stop,
+    ) -> tuple[Supervisor, Start]:
+        """Run the order, starting over if the server has died or proves too warm for it."""
+        cold = ""
+        timeout = float("inf") if self._invocation.pdb else settings.timeout
+        under_mpi = environment.under_mpi(settings)
+        for round_ in itertools.count():
+            start = Start(None)
+            if _may_fork(settings) and not stop.requested:
+                start = self._warmth.start_for(
+                    recipe, needs, orders.rank_variables(order, settings), settings.timeout, cold
+                )
+            while self._remarks:
+                report(Remark(self._remarks.popleft()))
+            ranks = orders.for_ranks(order, settings, os.path.join(order.folder, str(round_)))
+            if recipe.framework == "pytest":
+                ranks = [replace(rank, args=self._pytest_args(recipe)) for rank in ranks]
+            processes = self._launch(ranks, recipe, start, under_mpi)
+            supervisor = Supervisor(
+                processes, [rank.files for rank in ranks], timeout, report, stop, under_mpi=under_mpi
+            )
+            supervisor.watch()
+            if start.chain and not stop.requested and not all(process.pid for process in processes):
+                self._warmth.died(start.chain)
+                report(Remark("a warm server died, and is being replaced"))
+            elif supervisor.stale and not start.cold:
+                cold = supervisor.stale
+            else:
+                break
+        return supervisor, start
+
+    def _launch(self, ranks: list[Order], recipe: Recipe, start: Start, under_mpi: bool) -> list[Process]:
+        if start.chain:
+            return [start.chain.fork(rank, cold=start.cold) for rank in ranks]
+        boot, env = self._boot(recipe)
+        cwd = self._root / recipe.cwd
+        if under_mpi:
+            rank = launcher.python_command(replace(boot, order=vars(ranks[0]), under_mpi=True))
+            boot = replace(boot, command=[*rendezvous.mpiexec(), "-n", str(len(ranks)), *rank])
+            return [launcher.start(boot, cwd, env | ranks[0].env, launcher_log(ranks[0].files))]
+        return [launcher.start(replace(boot, order=vars(r)), cwd, env | r.env, r.files.log) for r in ranks]
+
+    def _start_chain(self, recipe: Recipe, bare: bool) -> Chain:
+        boot, env = self._boot(recipe)
+        boot = replace(boot, pytest_args=None if bare else self._pytest_args(recipe))
+        log = str(self._scratch / f"server-{next(self._numbers)}.log")
+        return Chain(boot, self._root / recipe.cwd, env, log, self._remarks.append)
+
+    def _boot(self, recipe: Recipe) -> tuple[Boot, dict[str, str]]:
+        env = {**os.environ, **dict(recipe.env)}
+        seeded = env.get("PYTHONHASHSEED", "").isdigit()
+        boot = Boot(
+            root=str(self._root),
+            scratch=str(self._scratch),
+            hidden_env=[] if seeded else ["PYTHONHASHSEED"],
+            interactive=self._invocation.interactive,
+            instruments=list(recipe.instruments),
+            artifacts=str(self.artifacts),
+        )
+        return boot, env if seeded else {**env, "PYTHONHASHSEED": str(self._invocation.hash_seed)}
+
+    def _pytest_args(self, recipe: Recipe) -> list[str]:
+        targets = [str(self._root / target) for target in self._invocation.targets]
+        if recipe.cwd or recipe.anchor:  # pytest's defaults depend on where it starts, and yield to any path
+            targets = [*self._survey.targets, *([str(self._root / recipe.anchor)] if recipe.anchor else [])]
+        return [f"--rootdir={self._root}", *recipe.args, *targets]
+
+    def _needs(self, job: Job) -> dict[str, Needs]:
+        return (
+            {module: self._preloads.needs(module) for module in job.modules}
+            if _may_fork(job.settings)
+            else {}
+        )
+
+    def _recipe(self, settings: Settings, needs: Mapping[str, Needs]) -> Recipe:
+        anchor = next((need.anchor for need in needs.values() if settings.framework == "pytest"), "")
+        return environment.recipe(settings, self._invocation, anchor, self._cores, os.environ)
+
+    @contextmanager
+    def _folder(self) -> Iterator[str]:
+        folder = self._scratch / str(next(self._numbers))
+        try:
+            folder.mkdir()
+            yield str(folder)
+        except OSError as error:
+            raise RunnerError(
+                f"cannot run a job: {error}. Check the free space in {self._scratch.parent}."
+            ) from error
+        finally:
+            _remove(folder)
+
+    def abandon(self) -> None:
+        """Stop every wait for a warm server."""
+        self._warmth.abandon()
+
+    def wind_down(self) -> None:
+        """Start ending the servers, so that `close` need not wait for them."""
+        self._warmth.kill()
+
+    def close(self) -> None:
+        self._warmth.close()
+        _remove(self._scratch)
+
+
+def _may_fork(settings: Settings) -> bool:
+    return system.CAN_FORK_WARM and settings.isolation == "fork" and not environment.under_mpi(settings)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # a test left a folder without write permission
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)

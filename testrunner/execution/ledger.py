@@ -1,0 +1,143 @@
+"""The account of one job: every case that it collected ends with exactly one verdict."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from testrunner.execution.tasks import Collected, Ending, Task
+from testrunner.model import Attempt, Backend, CaseResult, Job, JobResult, Outcome, Purpose, Settings
+
+MOST_RESTARTS = 50  # after crashes and timeouts
+_MOST_STALLS = 2  # rounds in a row that bring no verdict
+_MOST_LOSSES = 3
+
+# Fits settings to the hardware. Returns them with the reason, if any, why they cannot run, and its outcome.
+Admit = Callable[[Settings], tuple[Settings, CaseResult | None]]
+
+
+class Ledger:
+    def __init__(self, job: Job, quarantined: Callable[[str], bool]) -> None:
+        self.job = job
+        self.active = 0  # tasks that are waiting or running
+        self._quarantined = quarantined
+        self._issued = 0
+        self._attempts: dict[int, Attempt] = {}
+        self._cases: dict[str, int] = {}
+        self._collected: Collected | None = None
+        self._ranked: dict[str, tuple[Backend, int]] = {}
+        self._results: dict[str, CaseResult] = {}
+        self._tries: dict[str, tuple[CaseResult, ...]] = {}
+        self._worked: set[int] = set()  # the attempts that were given cases
+        self._progress = True
+        self._stalls = self._restarts = self._losses = 0
+        self._stopped = ""
+
+    def issue(self, purpose: Purpose = "first", **fields: object) -> Task:
+        self.active += 1
+        self._issued += 1
+        return replace(Task(self.job, self.job.settings, self._issued - 1, purpose), **fields)
+
+    def collected(self, task: Task, collected: Collected) -> None:
+        if collected.run:
+            self._worked.add(task.number)
+        if collected.cases is not None:
+            self._collected = collected
+            self._ranked.update(collected.ranked)
+            for name in collected.cases:
+                self._cases.setdefault(name, len(self._cases))
+
+    def record(self, task: Task, result: CaseResult) -> tuple[CaseResult, bool] | None:
+        """Returns the result as it is kept and whether it will be tried again; None if it is no news."""
+        name = result.id
+        result = replace(result, attempt=task.number, quarantined=self._quarantined(name))
+        if name not in self._cases:
+            idle_helper = task.purpose == "help" and task.number not in self._worked
+            known = self._results.get(name)
+            if idle_helper or (known and (known.outcome.is_failure or not result.outcome.is_failure)):
+                return None
+            self._results[name] = result
+            return result, False
+        self._progress = True
+        self._restarts += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
+        tries = self._tries.pop(name, ())
+        if result.outcome.is_failure and len(tries) < self.job.settings.retries:
+            self._tries[name] = (*tries, result)
+            return result, True
+        if tries and not result.outcome.is_failure and result.outcome is not Outcome.PASSED:
+            reason = f"{tries[-1].reason} (its retry was {result.outcome.value})"
+            result, tries = replace(tries[-1], reason=reason), (*tries[:-1], result)
+        self._results[name] = replace(result, earlier=tries)
+        return self._results[name], False
+
+    def ended(self, task: Task, ending: Ending, attempt: Attempt) -> None:
+        self.active -= 1
+        self._attempts[task.number] = attempt
+        self._stopped = self._stopped or ending.stopped
+        if ending.lost:
+            self._losses += 1
+            self._progress = True
+            if self._losses > _MOST_LOSSES:
+                self._stopped = f"its worker was lost {self._losses} times"
+
+    def next_round(self, admit: Admit) -> tuple[list[Task], list[CaseResult]]:
+        """With nothing active: the tasks for the cases without a verdict, and verdicts that need no task."""
+        if self._stopped:
+            return [], []
+        if self._collected is None:
+            return [self.issue()] if self._losses and not self._results else [], []
+        self._stalls = 0 if self._progress else self._stalls + 1
+        self._progress = False
+        if self._stalls > _MOST_STALLS:
+            self._stopped = "no new process got as far as this case"
+        elif self._restarts > MOST_RESTARTS:
+            self._stopped = f"the module crashed or timed out more than {MOST_RESTARTS} times"
+        groups: dict[tuple[tuple[Backend, int] | None, str], dict[str, int]] = defaultdict(dict)
+        for name, place in self._cases.items():
+            if name not in self._results and not self._stopped:
+                groups[self._ranked.get(name), name if self.job.settings.isolation == "case" else ""][
+                    name
+                ] = place
+        tasks, settled = [], []
+        for (ranks, _), only in groups.items():
+            settings, refusal = self.job.settings, None
+            if ranks:
+                settings, refusal = admit(
+                    replace(settings, launch="ranks", backend=ranks[0], world_size=ranks[1])
+                )
+            if refusal:
+                settled += [replace(refusal, id=name) for name in only]
+                continue
+            purpose: Purpose = (
+                "retry" if only.keys() <= self._tries.keys() else "ranked" if ranks else "resume"
+            )
+            tasks.append(
+                self.issue(
+                    purpose, settings=settings, only=only, expected=len(self._cases), marked=bool(ranks)
+                )
+            )
+        self._results.update((result.id, result) for result in settled)
+        return tasks, settled
+
+    def close(self, reason: str) -> JobResult:
+        """The job's result. Whatever has no verdict by now did not run, for `reason`."""
+        reason = self._stopped or reason
+        results = dict(self._results)
+        for name, tries in self._tries.items():
+            results[name] = replace(tries[-1], earlier=tries[:-1])
+        if self._collected is None and not results:
+            outcome = Outcome.SKIPPED if self.job.skip else Outcome.NOT_RUN
+            results = {
+                name: CaseResult(name, outcome, reason=self.job.skip or reason) for name in self.job.modules
+            }
+        cases = [
+            results.pop(name) if name in results else CaseResult(name, Outcome.NOT_RUN, reason=reason)
+            for name in self._cases
+        ]
+        never_started = Attempt(0.0, 0.0)
+        attempts = tuple(
+            self._attempts.get(number, never_started) for number in range(max(self._attempts, default=-1) + 1)
+        )
+        collected = self._collected
+        whole = (collected.total, collected.digest) if collected else (0, "")
+        return JobResult(self.job, (*cases, *results.values()), attempts, *whole)

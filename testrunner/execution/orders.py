@@ -1,0 +1,71 @@
+"""Translating a task into the order for each of its processes."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from testrunner.execution import environment
+from testrunner.execution.environment import Invocation
+from testrunner.execution.tasks import Task
+from testrunner.files import slug
+from testrunner.model import Settings, Survey
+from testrunner.worker import system
+from testrunner.worker.protocol import Order
+
+Question = Literal["survey", "probe"]
+
+
+def for_task(
+    task: Task, invocation: Invocation, survey: Survey, root: Path, folder: str, scratch: Path
+) -> Order:
+    job, settings = task.job, task.settings
+    script = settings.framework == "script"
+    select = [list(ids) for ids in (job.select, job.rerun) if ids]
+    if not script and (names := environment.unittest_names(invocation.passthrough)):
+        select.append([f"{module}::{name.replace('.', '::')}" for module in job.modules for name in names])
+    claim = str(scratch / f"{slug(job.id)}.claim")
+    shares = system.POSIX and job.splittable and task.purpose in ("first", "help")
+    return Order(
+        kind=settings.framework,
+        folder=folder,
+        modules=list(job.modules),
+        targets=[*survey.targets, *(str(root / module) for module in job.unlisted)],
+        args=environment.script_arguments(settings, invocation) if script else [],
+        keyword=invocation.keyword,
+        marker=invocation.marker,
+        select=select,
+        deselect=list(job.deselect),
+        piece=list(job.piece.cases) if job.piece else None,
+        rest=bool(job.piece and job.piece.rest),
+        only=task.only,
+        expected=task.expected,
+        limit=0 if task.list_only else 1 if settings.isolation == "case" else None,
+        claim=f"{claim}{task.number}" if shares else "",
+        helps="" if task.helps is None else f"{claim}{task.helps}",
+        cut=task.cut,
+        marked=task.marked,
+        warm_spawn=system.CAN_FORK_WARM
+        and settings.isolation == "fork"
+        and not (invocation.trace or invocation.coverage),
+    )
+
+
+def rank_variables(order: Order, settings: Settings, rank: int = 0) -> dict[str, str]:
+    launched = settings.launch == "ranks" and not environment.under_mpi(settings)
+    return {**order.env, "RANK": str(rank), "LOCAL_RANK": str(rank)} if launched else order.env
+
+
+def for_ranks(order: Order, settings: Settings, folder: str) -> list[Order]:
+    """One order for each process, with the folders that they expect made."""
+    os.mkdir(folder)
+    if temp := order.env.get("TEMP_DIR"):
+        shutil.rmtree(temp, ignore_errors=True)  # an earlier start may have left its rendezvous there
+        for name in ("barrier", "test_dir"):
+            os.makedirs(os.path.join(temp, name))
+    count = environment.launched_ranks(settings) or 1
+    return [
+        replace(order, folder=folder, rank=rank, ranks=count, env=rank_variables(order, settings, rank))
+        for rank in range(count)
+    ]

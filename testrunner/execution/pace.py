@@ -1,0 +1,79 @@
+"""How much work a running attempt has left, and where a helper should cut into it."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+from testrunner.execution.tasks import Collected, Task
+
+_LEAST_GAIN = 0.4  # seconds that a second process must save, beyond paying for itself twice over
+
+
+class Pace:
+    def __init__(self, task: Task, known: Mapping[str, float], now: float) -> None:
+        """`known` are the durations of the job's cases in earlier runs."""
+        self.task = task
+        self.began = now
+        self.startup = 0.0  # what a second process would pay again
+        self.shared_setup = 0.0
+        self.helper: int | None = None  # an attempt that is about to cut in
+        self._known = known
+        self._collected: Collected | None = None
+        self._before: list[float] = [0.0]  # the known seconds before each case
+        self._unknown: list[int] = [0]  # and how many of the cases before it have none
+        self._end = 0
+        self._done = 0
+        self._spent = 0.0
+        self._since = now
+
+    def collected(self, collected: Collected, now: float) -> None:
+        self._collected, self._since = collected, now
+        self._end, self._done = len(collected.run), 0
+        self._before = [0.0, *accumulate(self._known.get(name, 0.0) for name in collected.run)]
+        self._unknown = [0, *accumulate(int(name not in self._known) for name in collected.run)]
+        self.startup += collected.seconds
+
+    def finished(self, count: int, seconds: float, now: float) -> None:
+        self._done = min(self._end, self._done + count)
+        self._spent += seconds
+        self._since = now
+
+    def helped(self, taken: Collected | None) -> None:
+        """The helper has collected, or has ended before it could. One that got nothing is the last."""
+        self.helper = None
+        if taken and taken.run and self._collected:
+            self._end = taken.first - self._collected.first
+        else:
+            self.startup = float("inf")
+
+    def _work(self, start: int, end: int, now: float) -> float:
+        typical = (self._spent + now - self._since) / (self._done + 1)
+        return self._before[end] - self._before[start] + typical * (self._unknown[end] - self._unknown[start])
+
+    def remaining(self, now: float) -> float:
+        if self._collected is None:
+            return 0.0 if self.task.purpose == "help" else self.task.job.estimate
+        return self._work_until(self._end, now)
+
+    def _work_until(self, end: int, now: float) -> float:
+        following = min(self._done + 1, end)
+        current = max(0.0, self._work(min(self._done, following), following, now) - (now - self._since))
+        return current + self._work(following, end, now)
+
+    def cut(self, fair_share: float, now: float) -> int | None:
+        """The place from which a helper should take over, so that this attempt ends near `fair_share`."""
+        collected, job = self._collected, self.task.job
+        alone = job.settings.serial or job.settings.group or job.settings.gpus or job.settings.distributed
+        if not (collected and collected.divisible and job.splittable) or alone or self.helper is not None:
+            return None
+        remaining = self.remaining(now)
+        if remaining - fair_share < _LEAST_GAIN or self._done + 1 >= self._end:
+            return None
+        keep = max(fair_share, remaining / 2)
+
+        def finish(end: int) -> float:
+            own = self._work_until(end, now)
+            return max(own, keep, remaining - own)
+
+        best = min(range(self._end - 1, self._done, -1), key=finish)
+        worth_it = remaining - finish(best) > _LEAST_GAIN + 2 * self.startup
+        return collected.first + best if worth_it else None

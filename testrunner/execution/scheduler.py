@@ -1,0 +1,74 @@
+"""Which waiting task starts next, and on which cores and GPUs. Pure."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from testrunner.execution.tasks import Machine, Slot, Task
+
+_LOOKAHEAD = 1000
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A running task."""
+
+    task: Task
+    slot: Slot
+    remaining: float  # expected seconds
+
+
+def cores_needed(task: Task, machine: Machine) -> int:
+    """A world larger than the machine takes all of it, and runs all the same."""
+    return machine.cores if task.settings.serial else min(machine.cores, task.settings.cpus * task.processes)
+
+
+def free_parts(machines: Mapping[str, Machine], running: Iterable[Holder]) -> dict[str, Slot]:
+    slots = [holder.slot for holder in running]
+    lanes = {(slot.machine, lane) for slot in slots for lane in slot.lanes}
+    gpus = {(slot.machine, gpu) for slot in slots for gpu in slot.gpus}
+    return {
+        name: Slot(
+            name,
+            tuple(lane for lane in range(machine.cores) if (name, lane) not in lanes),
+            tuple(gpu for gpu in machine.gpus if (name, gpu) not in gpus),
+        )
+        for name, machine in machines.items()
+    }
+
+
+def place(
+    waiting: Sequence[Task],
+    running: Sequence[Holder],
+    machines: Mapping[str, Machine],
+    held_back: Callable[[Task], bool] = lambda _: False,
+) -> tuple[int, Slot] | None:
+    """The first task that fits, by its index, with its slot.
+
+    A wide task at the head is not starved: others pass it only if they should end before it could start.
+    """
+    free = free_parts(machines, running)
+    if not any(slot.lanes for slot in free.values()):
+        return None
+    busy_groups = {holder.task.settings.group for holder in running} - {""}
+    horizon = max((holder.remaining for holder in running), default=0.0)
+    cores_reserved = gpus_reserved = False
+    for index, task in enumerate(islice(waiting, _LOOKAHEAD)):
+        gpus = task.settings.gpus
+        reserved = cores_reserved or (gpus_reserved and gpus > 0)
+        if (
+            task.settings.group in busy_groups
+            or (reserved and task.job.estimate >= horizon)
+            or held_back(task)
+        ):
+            continue
+        # The fewest GPUs first, so that CPU work leaves the GPU machines free; then the emptiest.
+        for slot in sorted(free.values(), key=lambda slot: (len(slot.gpus), -len(slot.lanes))):
+            cores = cores_needed(task, machines[slot.machine])
+            if cores <= len(slot.lanes) and gpus <= len(slot.gpus):
+                return index, Slot(slot.machine, slot.lanes[:cores], slot.gpus[:gpus])
+        if any(gpus <= len(slot.gpus) for slot in free.values()):
+            cores_reserved = True
+        else:
+            gpus_reserved = True
+    return None

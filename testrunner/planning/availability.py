@@ -1,0 +1,38 @@
+"""Fitting a job to the hardware of the machine that got it. This comes after sharding, and never moves a job."""
+
+from msgspec.structs import replace
+
+from testrunner.model import Hardware, Settings
+
+
+def needs_hardware(settings: Settings) -> bool:
+    return settings.distributed or settings.gpus > 0
+
+
+def fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
+    """The settings with their world size and GPUs fixed, and why they cannot run here, if so."""
+    backend, gpus = settings.backend, len(hardware.gpus)
+    under_mpi = settings.launch == "mpiexec" or backend == "mpi"
+    if settings.distributed:
+        usual = 2 if gpus == 2 and not under_mpi else 3
+        world = 1 if backend == "test" else settings.world_size or usual
+        settings = replace(
+            settings, world_size=world, gpus=settings.gpus or (world if backend == "nccl" else 0)
+        )
+    reason = hardware.unavailable.get(backend or "", "")
+    if under_mpi:
+        reason = reason or hardware.unavailable.get("mpiexec", "")
+    if settings.gpus > gpus:
+        reason = (
+            reason or f"it needs {settings.gpus} GPU{'s' * (settings.gpus > 1)}, and this machine has {gpus}"
+        )
+    return settings, reason
+
+
+def backend_problem(backend: str, hardware: Hardware) -> str:
+    """Why no job at all could use the backend."""
+    extra = {
+        "mpi": hardware.unavailable.get("mpiexec", ""),
+        "nccl": "" if hardware.gpus else "there is no GPU",
+    }
+    return hardware.unavailable.get(backend, "") or extra.get(backend, "")

@@ -1,0 +1,188 @@
+"""From modules to jobs, in a fixed order: select, slice, exclude, expand variants, filter, batch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from testrunner.config import Rule
+from testrunner.errors import UsageError, suggestion
+from testrunner.model import Job, Omission, Platform, Selection, Settings, Source
+from testrunner.planning import rules
+from testrunner.planning.selectors import Match
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags that decide which jobs there are, with their selectors resolved."""
+
+    include: Sequence[Match] = ()
+    exclude: Sequence[Match] = ()
+    first: Match | None = None
+    last: Match | None = None
+    jit: bool = False
+    tags: Sequence[str] = ()
+    exclude_tags: Sequence[str] = ()
+    backends: Sequence[str] = ()
+    platforms: Sequence[Platform] = ()
+    ignore_win_blocklist: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that rules override
+    forced: Mapping[str, Any] = field(default_factory=dict)  # settings that override rules
+
+
+def select(
+    modules: Sequence[str],
+    unlisted: set[str],
+    rules_of: Mapping[str, Sequence[Rule]],
+    sources: Mapping[str, Source],
+    request: Request,
+) -> Selection:
+    kept, omissions = _keep_modules(modules, request)
+    selected, deselected = _cases_by_module(request.include), _cases_by_module(request.exclude)
+    whole = {module for match in request.include if not match.case for module in match.modules}
+    jobs = []
+    for module in kept:
+        for variant, settings in rules.variants(rules_of.get(module, ()), request.defaults, request.forced):
+            job = Job(
+                module,
+                variant,
+                settings,
+                unlisted=(module,) if module in unlisted else (),
+                select=() if module in whole else tuple(selected[module]),
+                deselect=tuple(deselected[module]),
+                splittable=_splittable(settings, sources[module]),
+            )
+            if omission := _filtered_out(job, request):
+                omissions.append(omission)
+            else:
+                jobs.append(job)
+    return Selection(tuple(_batched(jobs)), tuple(omissions))
+
+
+def check_tags(asked: Iterable[str], all_rules: Sequence[Rule]) -> None:
+    tables = [table for rule in all_rules for table in (rule, *(rule.variants or {}).values())]
+    known = sorted({tag for table in tables for tag in table.tags or ()})
+    for tag in asked:
+        if tag not in known:
+            fix = suggestion(tag, known) or " Tags come from the `tags` key of [[tool.testrunner.rule]]."
+            raise UsageError(f"no rule has the tag {tag!r}.{fix}")
+
+
+def _keep_modules(modules: Sequence[str], request: Request) -> tuple[list[str], list[Omission]]:
+    kept = list(modules)
+    omissions: list[Omission] = []
+
+    def keep(wanted: set[str], step: Any, reason: str) -> None:
+        omissions.extend(Omission(module, step, reason) for module in kept if module not in wanted)
+        kept[:] = [module for module in kept if module in wanted]
+
+    if request.include:
+        keep(
+            {module for match in request.include for module in match.modules},
+            "select",
+            "no selector names it",
+        )
+    if request.jit:
+        keep(
+            {module for module in kept if "jit" in module},
+            "select",
+            "--jit keeps only modules with jit in their name",
+        )
+    start = min(_places(kept, request.first, "--first"), default=0)
+    end = max(_places(kept, request.last, "--last"), default=len(kept))
+    if start > end:
+        raise UsageError(f"--first {kept[start]} comes after --last {kept[end]}. Swap them.")
+    before_last = set(kept[: end + 1])
+    keep(set(kept[start:]), "slice", "it comes before --first")
+    keep(before_last, "slice", "it comes after --last")
+    dropped = {module for match in request.exclude if not match.case for module in match.modules}
+    keep(set(kept) - dropped, "exclude", "--exclude names it")
+    return kept, omissions
+
+
+def _places(modules: Sequence[str], match: Match | None, flag: str) -> list[int]:
+    named = set(match.modules if match else ())
+    places = [place for place, module in enumerate(modules) if module in named]
+    if match and not places:
+        raise UsageError(
+            f"{flag} {match.modules[0]} is not among the selected modules. Select it, or drop {flag}."
+        )
+    return places
+
+
+def _cases_by_module(matches: Iterable[Match]) -> dict[str, list[str]]:
+    cases = defaultdict(list)
+    for match in matches:
+        if match.case:
+            cases[match.modules[0]].append(match.case)
+    return cases
+
+
+def _splittable(settings: Settings, source: Source) -> bool:
+    if settings.framework == "script" or settings.batch:
+        return False
+    return not source.order_dependent if settings.split is None else settings.split
+
+
+def _filtered_out(job: Job, request: Request) -> Omission | None:
+    settings = job.settings
+    if request.tags and not set(request.tags) & set(settings.tags):
+        return Omission(job.key, "select", f"it lacks the tag {' or '.join(request.tags)}")
+    if tags := set(request.exclude_tags) & set(settings.tags):
+        return Omission(job.key, "exclude", f"it has the tag {min(tags)}")
+    if request.backends and settings.backend and settings.backend not in request.backends:
+        return Omission(job.key, "backend", f"--backend does not name {settings.backend}")
+    blocked = set(request.platforms) & set(settings.skip_on) - (
+        {"windows"} if request.ignore_win_blocklist else set()
+    )
+    if blocked:
+        return Omission(job.key, "platform", f"a rule skips it on {min(blocked)}")
+    if (
+        "windows" in request.platforms
+        and settings.backend
+        and (settings.backend, settings.init_method) != ("gloo", "file")
+    ):
+        return Omission(job.key, "platform", "Windows runs only gloo with the file init method")
+    if "rocm" in request.platforms and settings.backend == "mpi":
+        return Omission(job.key, "platform", "ROCm does not run the mpi backend")
+    return None
+
+
+def _batched(jobs: Sequence[Job]) -> Iterator[Job]:
+    members: dict[str, list[Job]] = defaultdict(list)
+    for job in jobs:
+        members[job.key].append(job)
+    for first, *others in members.values():
+        if not others:
+            yield first
+            continue
+        batch = [first, *others]
+        for other in others:
+            if replace(other.settings, tags=(), inputs=()) != replace(first.settings, tags=(), inputs=()):
+                raise UsageError(
+                    f"{first.module} and {other.module} share {first.key}, but their rules differ. "
+                    "Give them the same settings, or separate batches."
+                )
+        narrowed = any(job.select for job in batch)
+        yield replace(
+            first,
+            settings=replace(
+                first.settings, inputs=tuple({i: None for job in batch for i in job.settings.inputs})
+            ),
+            batched=tuple(job.module for job in others),
+            unlisted=tuple(module for job in batch for module in job.unlisted),
+            select=tuple(name for job in batch for name in job.select or (job.module,)) if narrowed else (),
+            deselect=tuple(name for job in batch for name in job.deselect),
+        )
+
+
+def last_failed(jobs: Sequence[Job], failed: Mapping[str, Sequence[str]]) -> tuple[list[Job], list[Omission]]:
+    """As pytest's --lf does, keep everything when nothing is known to have failed."""
+    if not any(failed.get(job.key) for job in jobs):
+        return list(jobs), []
+    kept = [replace(job, rerun=tuple(failed[job.key])) for job in jobs if failed.get(job.key)]
+    return kept, [
+        Omission(job.key, "select", "it did not fail last time") for job in jobs if not failed.get(job.key)
+    ]

@@ -1,0 +1,115 @@
+"""The small parent of each job, which sees to it that nothing the job started outlives it.
+
+On Linux it adopts every orphan below it, so leaving the session or the process group hides nothing.
+It also watches the socket to the runner: when that closes, for whatever reason, the job ends.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from testrunner.worker import protocol, system
+
+# These exit by themselves once their clients are gone, after releasing shared memory.
+_CLEANERS = ("multiprocessing.resource_tracker", "resource_tracker import", "torch_shm_manager")
+_SETTLE_SECONDS = 0.2
+_CLEANER_SECONDS = 3.0
+
+
+def fork_kept(control: socket.socket, scratch: str, requests: socket.socket | None = None) -> None:
+    """Fork, and return only in the child.
+
+    With `requests` the child is a server, and the jobs that it has forked go on when it dies.
+    """
+    system.adopt_orphans()
+    keeper = os.getpid()
+    if child := os.fork():
+        if requests:
+            requests.close()
+        _keep(child, control, scratch, server=requests is not None)
+    control.close()
+    os.setsid()
+    system.die_with(keeper)
+
+
+def _keep(child: int, control: socket.socket, scratch: str, server: bool) -> NoReturn:
+    try:
+        wake, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        _tell(control, pid=child)
+        statuses: dict[int, int] = {}
+        asked = False
+        while not asked:
+            _reap(statuses)
+            if child in statuses and not server:
+                break
+            ready = select.select([control.fileno(), wake], [], [])[0]
+            asked = control.fileno() in ready
+            if wake in ready:
+                os.read(wake, 4096)
+        leftovers = [] if asked else _await_stragglers(wake, statuses)
+        _kill_all(child, statuses)
+        _tell(control, status=statuses[child], leftovers=leftovers)
+        if asked and protocol.receive(control) is None:
+            import shutil
+
+            shutil.rmtree(scratch, ignore_errors=True)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _tell(control: socket.socket, **message: object) -> None:
+    with suppress(ConnectionError):
+        protocol.send(control, message)
+
+
+def _reap(statuses: dict[int, int]) -> bool:
+    """Collect the children that have ended. Returns whether any is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
+    """Give what the job left a moment to end by itself, and name what does not."""
+    start = time.monotonic()
+    leftovers: list[str] = []
+    while _reap(statuses):
+        waited = time.monotonic() - start
+        if waited > _SETTLE_SECONDS:
+            commands = {pid: system.command_line(pid) for pid in system.children()}
+            others = {pid: line for pid, line in commands.items() if not any(c in line for c in _CLEANERS)}
+            for pid, line in others.items():
+                leftovers += [line[:200]] if line else []
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            if waited > _CLEANER_SECONDS:
+                break
+        if select.select([wake], [], [], 0.05)[0]:
+            os.read(wake, 4096)
+    return leftovers[:20]
+
+
+def _kill_all(child: int, statuses: dict[int, int]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child, signal.SIGKILL)
+    deadline = time.monotonic() + 10  # a process stuck in a driver cannot be killed
+    while _reap(statuses) and time.monotonic() < deadline:
+        for pid in {*system.children(), *({child} - statuses.keys())}:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.002)
+    statuses.setdefault(child, -signal.SIGKILL)

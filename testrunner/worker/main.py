@@ -1,0 +1,95 @@
+"""The start of every interpreter that the runner launches: a spawned job, a command or a warm server."""
+
+import atexit
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, NoReturn
+
+from testrunner.worker import keeper, system
+from testrunner.worker.instruments import Instruments
+from testrunner.worker.journal import Journal
+from testrunner.worker.protocol import MPI_RANK_VARIABLES, Boot, Loaded, Order
+
+if TYPE_CHECKING:
+    from testrunner.worker.process import JobProcess
+
+
+def main() -> NoReturn:
+    with open(sys.argv[1], encoding="utf-8") as stream:
+        boot = Boot(**json.load(stream))
+    requests = socket.socket(fileno=boot.requests) if boot.requests >= 0 else None
+    if boot.control >= 0:
+        keeper.fork_kept(socket.socket(fileno=boot.control), boot.scratch, requests)
+    # A runner started in the background of a shell passes on an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if boot.command:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(boot.command[0], boot.command)
+    for name in boot.hidden_env:
+        os.environ.pop(name, None)
+    if requests:
+        requests.set_inheritable(False)
+        _serve(requests, boot)
+    order = Order(**boot.order or {})
+    if boot.under_mpi:
+        order = _become_mpi_rank(order)
+    instruments = Instruments(boot)
+    atexit.register(instruments.finish)  # the first hook runs last
+
+    from testrunner.worker.process import JobProcess
+
+    _carry_out(JobProcess(order, boot, instruments, None))
+
+
+def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
+    gc.disable()  # imports make little garbage, and collecting takes a fifth of their time
+    instruments = Instruments(boot)
+
+    from testrunner.worker import server
+    from testrunner.worker.process import JobProcess
+
+    if boot.pytest_args is not None:
+        from testrunner.worker import session
+
+        session.serve(requests, boot, instruments)
+    order, inheritance = server.serve(requests, Loaded(), boot, instruments, None)
+    _carry_out(JobProcess(order, boot, instruments, inheritance))
+
+
+def _carry_out(job: "JobProcess") -> NoReturn:
+    if job.order.kind == "script":
+        from testrunner.worker import script
+
+        job.end(script.run(job))
+    if job.order.kind == "probe":
+        from testrunner.worker import probe
+
+        job.end(probe.run(job))
+
+    from testrunner.worker import session
+
+    job.end(session.run(job))
+
+
+def _become_mpi_rank(order: Order) -> Order:
+    """Take the rank that mpiexec gave, under a parent that tells the runner how this rank ended."""
+    rank = next((os.environ[name] for name in MPI_RANK_VARIABLES if name in os.environ), "0")
+    order = replace(order, rank=int(rank), env={**order.env, "RANK": rank, "LOCAL_RANK": rank})
+    parent = os.getpid()
+    if child := os.fork():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        Journal(order.files.journal).write("exited", status=status)
+        while status not in (
+            0,
+            5,
+        ):  # if this one left, mpiexec would kill the others before their stacks are read
+            signal.pause()
+        os._exit(0)
+    system.die_with(parent)
+    return order

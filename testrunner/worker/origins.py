@@ -1,0 +1,46 @@
+"""Telling the project's own code from the standard library and installed packages."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith(("<", _OURS)) or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+
+
+def is_library(path: str) -> bool:
+    return is_standard(path) or f"-packages{os.sep}" in path
+
+
+def file_of(name: str) -> str:
+    """Where an imported module came from, without waking a lazy one."""
+    try:
+        path = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
+    except (KeyError, AttributeError):
+        path = None
+    return path if isinstance(path, str) else "<unknown>"
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def importing() -> Iterator[FrameType]:
+    """The top-level code of the modules being imported right now, innermost first."""
+    for frame in stack():
+        if frame.f_code.co_name == "<module>" and not frame.f_code.co_filename.startswith("<"):
+            yield frame
+
+
+def project_is_calling() -> bool:
+    """Whether the nearest caller outside the standard library is the project's code."""
+    paths = (frame.f_code.co_filename for frame in stack())
+    return not is_library(next((path for path in paths if not is_standard(path)), "<none>"))

@@ -1,0 +1,19 @@
+"""Asking the project's own torch, in a process that then ends, for its backends and GPUs."""
+
+from testrunner.worker.process import JobProcess
+
+
+def run(job: JobProcess) -> int:
+    gpus, unavailable = 0, {}
+    try:
+        import torch
+        import torch.distributed as distributed
+    except Exception as error:
+        unavailable = dict.fromkeys(("gloo", "nccl", "mpi"), f"torch cannot be imported: {error}")
+    else:
+        gpus = torch.cuda.device_count()
+        for backend in ("gloo", "nccl", "mpi"):
+            if not (distributed.is_available() and getattr(distributed, f"is_{backend}_available")()):
+                unavailable[backend] = f"torch {torch.__version__} was built without {backend}"
+    job.journal.write("answer", value={"gpus": gpus, "unavailable": unavailable})
+    return 0

@@ -1,0 +1,112 @@
+"""The life of a job's process: taking up its order, and ending as an interpreter would."""
+
+import atexit
+import faulthandler
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from testrunner.worker import origins, system, warm_spawn
+from testrunner.worker.inheritance import Inheritance, LateImports, StalenessCheck, reseed
+from testrunner.worker.instruments import Instruments
+from testrunner.worker.journal import Journal
+from testrunner.worker.protocol import STACKS_SIGNAL, Boot, Order
+from testrunner.worker.unmocked import real
+
+_PYTEST_COULD_NOT_START = (3, 4)
+
+
+def redirect(old: str, path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> None:
+    """Point every descriptor that leads to `old`, and so every stream that anyone kept, at `path`."""
+    new = os.open(path, flags | os.O_CREAT, 0o600)
+    for descriptor, target in system.descriptors().items():
+        if target == old and descriptor != new:
+            os.dup2(new, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(new)
+
+
+class JobProcess:
+    def __init__(
+        self, order: Order, boot: Boot, instruments: Instruments, inheritance: Inheritance | None
+    ) -> None:
+        """`inheritance` is None in a fresh interpreter."""
+        self.order = order
+        self.root = boot.root
+        self.interactive = boot.interactive
+        self.journal = Journal(order.files.journal)
+        self.began = real.clock()
+        self._instruments = instruments
+        self._forked = inheritance is not None
+        self._inherited = set(sys.modules) if self._forked else set()
+        self._late = LateImports()
+        self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.environ.update(order.env)
+        if (self._forked or boot.under_mpi) and not boot.interactive:
+            self._take_own_log(boot)
+        self._check = StalenessCheck(inheritance) if inheritance and inheritance.preloaded else None
+        if self._forked:
+            reseed()
+            sys.meta_path.insert(0, self._late)
+            gc.enable()
+        self.watch_for_faults()
+        self.journal.write("began", pid=os.getpid())
+        if order.warm_spawn:
+            warm_spawn.install(order, boot)
+        instruments.enter(order)
+
+    def _take_own_log(self, boot: Boot) -> None:
+        if boot.under_mpi:
+            with open(self.order.files.log, "ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+        else:
+            redirect(system.descriptors()[1], self.order.files.log)
+
+    def watch_for_faults(self) -> None:
+        with suppress(OSError):  # a test may have closed the descriptor
+            faulthandler.enable(self._stacks)
+            if STACKS_SIGNAL:
+                faulthandler.register(STACKS_SIGNAL, self._stacks)
+
+    def is_stale(self, unrewritten: Sequence[str] = (), *, failed: bool = False) -> bool:
+        """Call once the module is imported. If so, the runner starts the job again from a colder process."""
+        check, self._check = self._check, None
+        if reason := check.conclude(unrewritten, failed) if check else "":
+            self.journal.write("stale", reason=reason)
+        return bool(reason)
+
+    def end(self, status: int) -> NoReturn:
+        self.watch_for_faults()
+        if self.order.modules and status in _PYTEST_COULD_NOT_START:
+            self.is_stale(failed=True)
+        self.journal.write("finished", status=status, imports=self._late.libraries())
+        if not self._forked:
+            raise SystemExit(status)
+        # The interpreter's own exit would spend far longer taking apart what the server imported.
+        sys.modules["threading"]._shutdown()
+        atexit._run_exitfuncs()
+        own = [name for name in list(sys.modules) if name not in self._inherited]
+        paths = {name: path for name in own if not origins.is_library(path := origins.file_of(name))}
+        self._instruments.finish()
+        _finalise(list(paths))
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+        if any(not path.endswith(".py") for path in paths.values()):
+            system.libc().exit(status)  # runs the destructors of the project's native code
+        system.libc().fflush(None)
+        os._exit(status)
+
+
+def _finalise(modules: list[str]) -> None:
+    """Drop the data of the job's own modules, so that `__del__` runs and open files are flushed."""
+    for name in reversed(modules):
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        for key, value in list(namespace.items()):
+            kind = type(value)
+            if hasattr(kind, "__del__") or (kind in (list, dict, set, tuple) and not key.startswith("__")):
+                namespace[key] = None
+        value = None

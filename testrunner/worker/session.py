@@ -1,0 +1,111 @@
+"""Starting the user's own pytest, and stepping in between its start-up and its session.
+
+A server forks at that point: plugins and the first conftest files are imported and arguments are parsed,
+while every `pytest_configure`, fixture and test runs in the job, as it does in a fresh interpreter.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Generator
+from typing import NoReturn
+
+import pytest
+
+from testrunner.worker import server, system
+from testrunner.worker.hazards import Watch
+from testrunner.worker.instruments import Instruments
+from testrunner.worker.outcomes import Outcomes
+from testrunner.worker.process import JobProcess, redirect
+from testrunner.worker.protocol import Boot, Loaded
+from testrunner.worker.scope import Scope
+from testrunner.worker.survey import Survey
+
+# Options that would start a nested pool, or make each job write or read one shared file.
+_OVERRIDES = {
+    "numprocesses": 0,
+    "dist": "no",
+    "distload": False,
+    "tx": [],
+    "looponfail": False,
+    "xmlpath": None,
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "stepwise": False,
+    "continue_on_collection_errors": True,
+    "no_header": True,
+}
+
+
+def run(job: JobProcess) -> int:
+    return _main(job.order.args, Gate(lambda _: job))
+
+
+def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoReturn:
+    watch = Watch()
+
+    def fork_job(config: pytest.Config) -> JobProcess:
+        watch.__exit__()
+        if hazard := watch.hazard():
+            watch.discard()
+        loaded = Loaded(reads=watch.reads, hazard=f"a conftest or plugin {hazard}" if hazard else "")
+        order, inheritance = server.serve(requests, loaded, boot, instruments, config)
+        return JobProcess(order, boot, instruments, inheritance)
+
+    gate = Gate(fork_job, watch)
+    watch.__enter__()
+    status = _main(boot.pytest_args or [], gate)
+    if gate.job:
+        gate.job.end(status)
+    os._exit(status)
+
+
+def _main(args: list[str], gate: "Gate") -> int:
+    sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
+    return int(pytest.main(list(args), plugins=[gate]))
+
+
+class Gate:
+    def __init__(self, obtain_job: Callable[[pytest.Config], JobProcess], watch: Watch | None = None) -> None:
+        self.job: JobProcess | None = None
+        self._obtain_job = obtain_job
+        self._watch = watch
+        self._captures: list[str] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        if early_config.known_args_namespace.capture == "fd" and system.LINUX:
+            streams = system.descriptors()
+            self._captures = [streams[1], streams[2]]
+            if self._watch:
+                self._watch.ignore(self._captures)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
+        job = self.job = self._obtain_job(config)
+        for old, path in zip(self._captures, job.order.files.captures, strict=False):
+            redirect(old, path, os.O_RDWR)
+        _adjust(config, job)
+        if job.order.kind == "survey":
+            config.pluginmanager.register(Survey(job, config))
+        else:
+            config.pluginmanager.register(Scope(job, config))
+            config.pluginmanager.register(Outcomes(job))
+        return (yield)
+
+
+def _adjust(config: pytest.Config, job: JobProcess) -> None:
+    for name, value in _OVERRIDES.items():
+        if hasattr(config.option, name):
+            setattr(config.option, name, value)
+    for plugin in ("lfplugin", "nfplugin"):
+        config.pluginmanager.set_blocked(plugin)
+    if not job.interactive:
+        config.option.showcapture = "no"  # the journal carries it
+    if base := getattr(config.option, "basetemp", None):  # pytest empties it, so each job needs its own
+        os.makedirs(base, exist_ok=True)
+        config.option.basetemp = os.path.join(base, f"{os.path.basename(job.order.folder)}-{job.order.rank}")
+    else:
+        config.option.basetemp = job.order.files.temp

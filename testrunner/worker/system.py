@@ -1,0 +1,106 @@
+"""All that differs between operating systems. Elsewhere than on Linux, each answer is the modest one."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
+CAN_FORK_WARM = LINUX  # macOS's system libraries do not survive a fork without exec
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@cache
+def libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    if LINUX:
+        libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    if LINUX:
+        libc().prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as stream:
+            return os.fsdecode(stream.read())
+    except OSError:
+        return ""
+
+
+def _proc(path: str) -> str:
+    return _read(f"/proc/{path}")
+
+
+def _listing(path: str) -> list[int]:
+    return [int(name) for name in os.listdir(f"/proc/{path}") if name.isdigit()] if LINUX else []
+
+
+def children() -> list[int]:
+    me = [str(os.getpid())]
+    return [pid for pid in _listing("") if _proc(f"{pid}/stat").rpartition(")")[2].split()[1:2] == me]
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def command_line(pid: int) -> str:
+    return _proc(f"{pid}/cmdline").replace("\0", " ").strip()
+
+
+def other_threads() -> list[str]:
+    """The names of this process's threads but the first, native ones included."""
+    return [_proc(f"self/task/{task}/comm").strip() for task in _listing("self/task") if task != os.getpid()]
+
+
+def descriptors() -> dict[int, str]:
+    """What each open descriptor leads to."""
+    found = {}
+    for descriptor in _listing("self/fd"):
+        with suppress(OSError):
+            found[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
+    return found
+
+
+def shared_memory() -> set[str]:
+    """The writable mappings that forks would share."""
+    return {line for line in _proc("self/maps").splitlines() if " rw-s " in line}
+
+
+def cgroup_cores() -> float | None:
+    """The tightest CPU quota on this process's control group or any above it."""
+    limits = []
+    group = _proc("self/cgroup").partition("0::")[2].strip()
+    folders = [
+        f"/sys/fs/cgroup{'/'.join(group.split('/')[: depth + 1])}" for depth in range(group.count("/") + 1)
+    ]
+    version_1 = [f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]
+    for paths in [*([f"{folder}/cpu.max"] for folder in folders), version_1]:
+        with suppress(ValueError):
+            quota, period = (int(word) for path in paths for word in _read(path).split())
+            limits += [quota / period] if quota > 0 else []
+    return min(limits, default=None)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    return max(1, min(cores, round(cgroup_cores() or cores)))
