@@ -1,0 +1,213 @@
+"""The share of suite time that selection keeps, over the real commits of any git repository."""
+
+import argparse
+import ast
+import fnmatch
+import json
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from benchmarks import suites
+from benchmarks.selecting import WORK, Copy, Steps
+from testrunner.cli import memory, tracing
+from testrunner.cli.workspace import Workspace
+from testrunner.config import Config
+from testrunner.impact import changed, trace
+from testrunner.impact.outline import outline
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.impact.trace import Recording, Role, Traces
+from testrunner.impact.tree import Tree, state_of
+from testrunner.impact.verdicts import Judge, Knowledge
+from testrunner.model import Job
+
+MODULES_IN_A_STEP = 20
+METHOD = """\
+A code commit is a first-parent commit that changes more than comments and docstrings in a Python file
+under {folders}. The suite was recorded {recordings} time(s): at the newest of every {every} such commits.
+Approximation: for each commit, that recording is carried to the commit's parent by function name. A function
+that the recording never saw counts as run by every job that ran anything in its file, and a module that it
+never saw has no trace and the median time. Tests are not run at each commit."""
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
+    parser.add_argument("repository", type=Path)
+    parser.add_argument("--name", help="for the copy and the saved steps (default: the folder's)")
+    parser.add_argument("--tests", nargs="+", default=[], metavar="PATH", help="default: the whole suite")
+    parser.add_argument("--python", type=Path, help="an interpreter with the project's dependencies")
+    parser.add_argument("--head", default="HEAD", help="the newest commit")
+    parser.add_argument("--commits", type=int, default=100, help="how many code commits")
+    parser.add_argument("--record-every", type=int, default=25, metavar="N", help="1 approximates least")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show each commit")
+    options = parser.parse_args(argv)
+    name = options.name or options.repository.resolve().name
+    copy = Copy(WORK / f"replay-{name}", tuple(options.tests), options.python)
+    if not copy.root.exists():
+        subprocess.run(["git", "clone", "-q", "--shared", options.repository, copy.root], check=True)
+        (copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
+    replay = Replay(copy, Steps(f"replay-{name}"))
+    head = copy.git("rev-parse", "origin/HEAD" if options.head == "HEAD" else options.head)
+    folders = sorted({path.partition("/")[0] for path in replay.record(head).recordings[0].loaded})
+    commits = replay.steps.get(
+        f"{options.commits} commits to {head}", lambda: replay.code_commits(head, folders, options.commits)
+    )
+    rows = []
+    for start in range(0, len(commits), options.record_every):
+        traces = replay.record(commits[start] if start else head)
+        for commit in commits[start : start + options.record_every]:
+            rows.append(shares := replay.measure(commit, traces))
+            if options.verbose:
+                print(f"{sum(shares.values()):4.0%} {copy.git('log', '-1', '--format=%h %s', commit)[:70]}")
+                print(f"       {replay.costliest[:300]}", flush=True)
+    recordings = len(range(0, len(commits), options.record_every))
+    print(
+        METHOD.format(folders=", ".join(folders), recordings=recordings, every=options.record_every),
+        end="\n\n",
+    )
+    report(name, rows)
+
+
+def report(name: str, rows: list[dict[Ground, float]]) -> None:
+    def mean(grounds) -> str:
+        return f"{statistics.mean(sum(row.get(ground, 0) for ground in grounds) for row in rows):.1%}"
+
+    totals = [sum(row.values()) for row in rows]
+    suites.print_table(
+        [
+            "repository",
+            "commits",
+            "suite time selected, mean",
+            "median",
+            "its own file changed or it ran changed code",
+        ],
+        [[name, len(rows), mean(Ground), f"{statistics.median(totals):.1%}", mean([Ground.OWN, Ground.RAN])]],
+    )
+    suites.print_table(
+        ["ground", "mean share"], [[g, mean([g])] for g in Ground if any(g in row for row in rows)]
+    )
+
+
+class Replay:
+    def __init__(self, copy: Copy, steps: Steps) -> None:
+        self.copy, self.steps = copy, steps
+        self.costliest = ""  # the reason behind most of the last commit's selection
+        self._outlines: dict[str, tuple] = {}
+
+    def _switch(self, commit: str) -> Tree:
+        self.copy.git("checkout", "-q", "-f", "--detach", commit)
+        self.copy.git("clean", "-q", "-f", "-d")
+        return Tree(self.copy.root)
+
+    def code_commits(self, head: str, folders: list[str], count: int) -> list[str]:
+        """Newest first."""
+        tree, found = Tree(self.copy.root), []
+        for commit in self.copy.git(
+            "rev-list", "--first-parent", "--min-parents=1", head, "--", *folders
+        ).split():
+            listing = self.copy.git(
+                "diff", "--name-only", "--no-renames", f"{commit}^", commit, "--", *folders
+            )
+            paths = [path for path in listing.splitlines() if path.endswith(".py")]
+            before, after = (changed.contents_at(tree, each, paths) for each in (f"{commit}^", commit))
+            if any(_code(before.get(path, b"")) != _code(after.get(path, b"")) for path in paths):
+                found.append(commit)
+            if len(found) == count:
+                break
+        return found
+
+    def record(self, commit: str) -> Traces:
+        """Each commit's traces are kept under a history key of their own."""
+        self._switch(commit)
+        key = ("--history-key", commit)
+        listed = self.steps.get(
+            f"list {commit}", lambda: self.copy.runner(*self.copy.paths, "--dry-run", "--json").stdout
+        )
+        modules = sorted(job["module"] for job in json.loads(listed)["jobs"])
+        for start in range(0, len(modules), MODULES_IN_A_STEP):
+            some = modules[start : start + MODULES_IN_A_STEP]
+            self.steps.get(
+                f"record {commit} {start}",
+                lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error"),
+            )
+        workspace = Workspace(self.copy.root, Config(history_key=commit))
+        traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+        self._outlines.update(traces.outlines)
+        return traces
+
+    def measure(self, commit: str, traces: Traces) -> dict[Ground, float]:
+        """The share of suite time that is selected on each ground."""
+        parent = self._switch(f"{commit}^")
+        carried = tuple(self._carry(recording, parent) for recording in traces.recordings)
+        outlines = {r.files[path]: self._outlines[r.files[path]] for r in carried for path in r.loaded}
+        tree, base = self._switch(commit), self.copy.git("rev-parse", f"{commit}^")
+        seconds = {t.id.rpartition(" ")[0]: t.seconds for r in traces.recordings for t in r.traces if t.id}
+        typical, homes = statistics.median(seconds.values()), {module.partition("/")[0] for module in seconds}
+        new = (
+            path
+            for path in fnmatch.filter(tree.sources, "*/test_*.py")
+            if path not in traces.recordings[0].files
+        )
+        seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
+        seconds = {module: value for module, value in seconds.items() if module in tree.sources}
+        question = Question(
+            tree, self.copy.root / ".testrunner", list(map(Job, seconds)), changed.since(tree, base), base
+        )
+        judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines), carried[0].packages))
+        everything = judge.why_everything()
+        grounds, reasons = defaultdict(float), defaultdict(float)
+        for module, verdict in judge.verdicts().items():
+            # Where everything runs, the jobs that ran the changed code are still counted as such.
+            direct = verdict.reason.startswith((Ground.OWN, Ground.RAN))
+            reason = Ground.EVERYTHING.because(everything) if everything and not direct else verdict.reason
+            if everything or verdict.runs:
+                share = seconds[module] / sum(seconds.values())
+                grounds[next(ground for ground in Ground if reason.startswith(ground))] += share
+                reasons[reason] += share
+        self.costliest = max(reasons, key=reasons.get, default="")
+        return grounds
+
+    def _carry(self, recording: Recording, tree: Tree) -> Recording:
+        files, loaded, ran = tree.tracked, {}, {}
+        for path in recording.loaded.keys() & files.keys():
+            if files[path] not in self._outlines:
+                self._outlines[files[path]] = outline(tree.read(path)) or ()
+            then, masks = self._outlines[recording.files[path]], recording.ran.get(path, {})
+            by_name, anything = dict.fromkeys((part.name for part in then), 0), 0
+            for index, mask in masks.items():
+                by_name[then[index].name] |= int(mask, 16)
+                anything |= int(mask, 16)
+            bodies = (
+                (i, part) for i, part in enumerate(self._outlines[files[path]]) if part.role is Role.BODY
+            )
+            ran[path] = (
+                masks
+                if files[path] == recording.files[path]
+                else {i: f"{by_name.get(part.name, anything):x}" for i, part in bodies}
+            )
+            loaded[path] = recording.loaded[path]
+        touched = {
+            access: (state_of(tree, access, ()), jobs) for access, (_, jobs) in recording.touched.items()
+        }
+        return replace(recording, files=dict(files), loaded=loaded, ran=ran, touched=touched)
+
+
+def _code(source: bytes) -> str:
+    """Its syntax tree without docstrings."""
+    try:
+        module = ast.parse(source)
+    except SyntaxError:
+        return repr(source)
+    for node in ast.walk(module):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.dump(module)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

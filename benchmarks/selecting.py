@@ -1,0 +1,93 @@
+"""What the selection benchmarks share: a git copy of a suite, the runner's commands in it, and saved steps."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import suites
+
+WORK = suites.WORK / "selection"
+# Put before every command, as in STEP_PREFIX="nice -n 19", on a machine that is shared.
+PREFIX = shlex.split(os.environ.get("STEP_PREFIX", ""))
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A checkout that a benchmark may change. `paths` are the tests to run; none means all."""
+
+    root: Path
+    paths: tuple[str, ...] = ()
+    python: Path | None = None  # the default is that of `suites`
+
+    def git(self, *args: str) -> str:
+        identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid"]
+        done = subprocess.run(["git", *identity, *args], cwd=self.root, check=True, capture_output=True)
+        return done.stdout.decode(errors="replace").strip()
+
+    def execute(self, command: list, **env: str) -> subprocess.CompletedProcess:
+        # The copy's own code must win over any installed one.
+        source = {"PYTHONPATH": str(self.root / "src")} if (self.root / "src").is_dir() else {}
+        environment = suites.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **source) | env
+        command = [*PREFIX, *suites.offline(command)]
+        return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True)
+
+    def runner(self, *args: object) -> subprocess.CompletedProcess:
+        done = self.execute([self.python or suites.python(), suites.REPOSITORY / "run_tests.py", *args])
+        if done.returncode not in (0, 1, 5):
+            sys.exit(
+                f"testrunner {' '.join(map(str, args))} failed in {self.root}:\n{done.stdout}{done.stderr}"
+            )
+        return done
+
+    def run(self, *args: object) -> dict[str, tuple[bool, float]]:
+        """For each module that ran: whether it failed, and its seconds."""
+        report = self.root.with_name(f"{self.root.name}-report")
+        self.runner(*args, "--report-dir", report)
+        failures = {"failed", "errored", "crashed", "timed out"}
+        return {
+            result["job"]["module"]: (
+                any(case["outcome"] in failures for case in result["cases"]),
+                sum(attempt["seconds"] for attempt in result["attempts"]),
+            )
+            for result in json.loads((report / "run.json").read_text())["results"]
+            if result.get("attempts")
+        }
+
+    def select(self, base: str) -> dict[str, str]:
+        """The modules that the changes since `base` select, each with its reason, in starting order."""
+        listing = json.loads(self.runner(*self.paths, "--changed-since", base, "--dry-run", "--json").stdout)
+        return {job["module"]: job["reason"] for job in listing["jobs"]}
+
+
+def copy_of(name: str, purpose: str, whole: bool = False) -> Copy:
+    """A suite as a git repository with one commit, made on first use and otherwise restored."""
+    copy = Copy(WORK / f"{purpose}-{name}", () if whole else tuple(suites.SUITES[name].paths.split()))
+    if not (copy.root / ".git").exists():
+        clutter = shutil.ignore_patterns("__pycache__", ".testrunner", ".git", ".*_cache", ".coverage*")
+        shutil.copytree(suites.checkout(name), copy.root, ignore=clutter, dirs_exist_ok=True)
+        copy.git("init", "-q", "-b", "main")
+        (copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n.testmondata*\n")
+        copy.git("add", "-A")
+        copy.git("commit", "-q", "-m", "Import the suite")
+    copy.git("checkout", "-q", "--", ".")
+    return copy
+
+
+class Steps:
+    """Results that are saved one by one, so that a long benchmark resumes where it stopped."""
+
+    def __init__(self, name: str) -> None:
+        self._path = WORK / f"{name}.json"
+        self.done: dict = json.loads(self._path.read_text()) if self._path.exists() else {}
+
+    def get(self, key: str, compute):
+        if key not in self.done:
+            self.done[key] = compute()
+            self._path.with_suffix(".tmp").write_text(json.dumps(self.done))
+            self._path.with_suffix(".tmp").replace(self._path)
+        return self.done[key]

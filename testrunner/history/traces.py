@@ -1,0 +1,59 @@
+"""Where traces are kept in a store.
+
+Each writer joins its own traces with all that it can read, and names the objects that it took in. So a
+reader needs only the newest object, and one more for each writer that worked at the same time.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from os import urandom
+
+import msgspec
+
+from testrunner.files import slug
+from testrunner.history import packing
+from testrunner.history.store import BadRecord, Store, StoreError
+from testrunner.model import Value
+
+KEPT = 64  # objects of one history key
+_END_OF_TIME_MS = 10**13 - 1
+
+
+class Bundle(Value, frozen=True):
+    version: int  # of `traces`
+    includes: tuple[str, ...]  # the keys of the objects that it makes needless
+    traces: msgspec.Raw
+
+
+def read(store: Store, history_key: str, version: int, note: Callable[[str], object]) -> dict[str, Bundle]:
+    """The bundles that no newer one includes, by key. An unusable one only costs its traces."""
+    bundles: dict[str, Bundle] = {}
+    included: set[str] = set()
+    for key in store.list(_folder(history_key), KEPT):
+        try:
+            bundle = None if key in included else packing.load(store, key, Bundle, version)
+        except BadRecord as error:
+            note(f"Skipped stored traces: {error}")
+            continue
+        if bundle and bundle.version == version:
+            bundles[key] = bundle
+            included.update(bundle.includes)
+    return bundles
+
+
+def write(
+    store: Store, history_key: str, version: int, traces: bytes, joined: dict[str, Bundle], tidy: bool
+) -> None:
+    """`traces` is JSON, and holds all of `joined`. With `tidy`, those objects are then deleted."""
+    folder, content = _folder(history_key), msgspec.Raw(traces)
+    includes = sorted({key for name, bundle in joined.items() for key in (name, *bundle.includes)})[:KEPT]
+    data = packing.pack(Bundle(version, tuple(includes), content))
+    store.put(f"{folder}{_END_OF_TIME_MS - int(time.time() * 1000):013d}-{urandom(4).hex()}.json.gz", data)
+    with suppress(StoreError):  # a bucket may leave deleting to its lifecycle rule
+        for key in joined if tidy else store.list(folder, 2 * KEPT)[KEPT:]:
+            store.delete(key)
+
+
+def _folder(history_key: str) -> str:
+    return f"traces/{slug(history_key)}/"

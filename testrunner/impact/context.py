@@ -1,0 +1,46 @@
+"""What a trace is valid for beyond the checkout: the installed packages, and how the job was run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from testrunner.impact.tree import digest
+from testrunner.model import Job
+
+
+def packages(top: Path) -> str:
+    """A digest of the interpreter's version and each installed package's, read without importing any."""
+    found = set()
+    for folder in filter(os.path.isdir, sys.path):
+        if not Path(folder).resolve().is_relative_to(top) or "-packages" in folder:
+            for name in os.listdir(folder):
+                if (
+                    name.endswith((".dist-info", ".egg-info"))
+                    and (origin := _origin(Path(folder, name), top)) is not None
+                ):
+                    found.add(name + origin)
+    return digest(repr((sys.version_info[:3], sorted(found))).encode())
+
+
+def _origin(metadata: Path, top: Path) -> str | None:
+    """The commit of a package from version control. None for the project's own, which the trace covers."""
+    with suppress(OSError, ValueError, KeyError):
+        source = msgspec.json.decode((metadata / "direct_url.json").read_bytes())
+        if f"{source['url']}/".startswith(f"{top.as_uri()}/"):
+            return None
+        return str(source["vcs_info"]["commit_id"])
+    return ""
+
+
+def trace_id(job: Job, arguments: Sequence[str]) -> str:
+    """Traces of one job are kept apart by all that can change which cases it has, or what they run."""
+    rules = job.settings
+    how = (rules.framework, rules.env, rules.args, rules.cwd, rules.setup, rules.drop_args, rules.gpus)
+    ranks = (rules.launch, rules.backend, rules.init_method, rules.world_size)
+    return (
+        f"{job.key} {digest(msgspec.json.encode((job.modules, how, ranks, arguments), order='sorted'))[:8]}"
+    )

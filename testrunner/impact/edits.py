@@ -1,0 +1,97 @@
+"""What differs in meaning between two versions of a Python file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from testrunner.impact.trace import Outline, Part, Role
+from testrunner.impact.tree import ABSENT, Tree
+
+
+@dataclass(frozen=True)
+class Edit:
+    new: Outline
+    bodies: dict[int, int]  # index in the old outline of each changed body -> its line now
+    removed: frozenset[int]  # indexes in the old outline of the other parts that are gone or moved
+    added: tuple[Part, ...]
+
+
+def compare(old: Outline, new: Outline) -> Edit:
+    before, after = _bodies(old), _bodies(new)
+    bodies = {
+        index: after.get(part.name, [part])[0].line
+        for index, part in enumerate(old)
+        if part.role is Role.BODY
+        and [each.digest for each in before[part.name]] != [each.digest for each in after.get(part.name, ())]
+    }
+    # What runs on import is compared in order, since a later statement sees the work of earlier ones.
+    olds = [index for index, part in enumerate(old) if part.role is not Role.BODY]
+    news = [part for part in new if part.role is not Role.BODY]
+    matcher = SequenceMatcher(
+        None, [old[index].digest for index in olds], [part.digest for part in news], False
+    )
+    removed: list[int] = []
+    added: list[Part] = []
+    for verb, start, end, new_start, new_end in matcher.get_opcodes():
+        if verb != "equal":
+            removed += olds[start:end]
+            added += news[new_start:new_end]
+    return Edit(new, bodies, frozenset(removed), tuple(added))
+
+
+def _bodies(parts: Outline) -> dict[str, list[Part]]:
+    """A name may have several, such as a property's getter and setter."""
+    named: dict[str, list[Part]] = {}
+    for part in parts:
+        if part.role is Role.BODY:
+            named.setdefault(part.name, []).append(part)
+    return named
+
+
+class Versions:
+    """The outlines of files as they were recorded and as they are now, each made and searched once."""
+
+    def __init__(self, tree: Tree, recorded: Mapping[str, Outline]) -> None:
+        self.tree = tree
+        self.recorded = recorded
+        self._current: dict[str, Outline | None] = {}
+        self._edits: dict[tuple[str, str], Edit] = {}
+        self._texts: dict[str, str] = {}
+        self._mentions: dict[str, dict[str, list[int]]] = {}
+
+    def now(self, path: str) -> Outline | None:
+        """None for a file that is gone or does not compile."""
+        value = self.tree.fingerprint(path)
+        if value in self.recorded:
+            return self.recorded[value]
+        if value != ABSENT and value not in self._current:
+            from testrunner.impact.outline import outline
+
+            self._current[value] = outline(self.tree.read(path), check=True)
+        return self._current.get(value)
+
+    def edit(self, path: str, old: str) -> Edit | None:
+        """From the version with the fingerprint `old` to the present one, where both can be understood."""
+        new = self.now(path)
+        if new is None or old not in self.recorded:
+            return None
+        if (path, old) not in self._edits:
+            self._edits[path, old] = compare(self.recorded[old], new)
+        return self._edits[path, old]
+
+    def mentioning(self, name: str) -> dict[str, list[int]]:
+        """For each recorded version, its parts in which some word ends in `name`."""
+        if not self._texts:
+            self._texts = {value: "".join(map(_words, parts)) for value, parts in self.recorded.items()}
+        if name not in self._mentions:
+            word = f"{name} "
+            self._mentions[name] = {
+                value: [index for index, part in enumerate(self.recorded[value]) if word in _words(part)]
+                for value, text in self._texts.items()
+                if word in text
+            }
+        return self._mentions[name]
+
+
+def _words(part: Part) -> str:
+    return f"{part.name.replace('.', ' ')} {part.uses} {part.calls} "

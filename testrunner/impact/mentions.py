@@ -1,0 +1,187 @@
+"""One walk over a piece of code, which gives a digest of its meaning and the names that it may use.
+
+The names are words of these forms:
+
+    name        a variable                      .name       an attribute, or a string that spells a name
+    top:name    an attribute of something imported from the package `top`, which may not be the project's
+    =name       an imported thing that is passed on whole: if it is a module, any of its names may be used
+    @name       a step in the name of something that it imports
+    !word       what one of the first three forms names is changed in place
+    ?globals    any name of its own file        ?modules    any name of any module        ?docs   docstrings
+"""
+
+import ast
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+GLOBALS, MODULES, DOCS = "?globals", "?modules", "?docs"
+
+_SIGNS = {
+    **dict.fromkeys(["globals", "eval", "__globals__"], GLOBALS),
+    **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc", "help"], DOCS),
+}
+_IMPORTERS = {"import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"}
+_MUTATOR = re.compile(
+    r"(append|add|update|set|insert|extend|register|pop|remove|discard|clear|connect|define)"
+)
+_NAME_PATH = re.compile(r"[^\W\d]\w*(?:[.:,] ?\w+)*|(?:\.\w+)+")
+_MEANINGLESS = {"ctx", "kind", "type_comment"}
+_FIELDS: dict[type, tuple[str, ...]] = {}
+
+Aliases = Mapping[
+    str, tuple[str, str]
+]  # imported variable -> its top package (none if relative), its own name
+
+
+def fingerprint(shape: object) -> int:
+    data = repr(shape).encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
+
+
+def aliases_of(node: ast.Import | ast.ImportFrom) -> dict[str, tuple[str, str]]:
+    if isinstance(node, ast.ImportFrom):
+        top = "" if node.level else (node.module or "").partition(".")[0]
+        return {alias.asname or alias.name: (top, alias.name) for alias in node.names}
+    steps = [(alias.asname, alias.name.split(".")) for alias in node.names]
+    return {name or path[0]: (path[0], path[-1] if name else path[0]) for name, path in steps}
+
+
+def last_name(node: ast.AST) -> str:
+    """The name that a decorator, base or callee ends in: `c` for `a.b.c(...)` and for `a.c[...]`."""
+    while isinstance(node, ast.Call | ast.Subscript):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else "?"
+
+
+class Walk:
+    """`shape` holds all of the code that has meaning, and `words` what it mentions."""
+
+    def __init__(self, nodes: Iterable[Any], aliases: Aliases) -> None:
+        self.shape: list[object] = []
+        self.words: set[str] = set()
+        self._aliases = aliases
+        self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
+        self._run(list(nodes)[::-1])
+
+    def _run(self, stack: list[Any]) -> None:
+        note, push = self.shape.append, stack.append
+        while stack:
+            node = stack.pop()
+            kind = type(node)
+            if kind is ast.Name:
+                note(node.id)
+                self._variable(node.id, whole=True)
+            elif kind is ast.Constant:
+                value = node.value
+                note((hex(value), 0) if type(value) is int else (value,))
+                if type(value) is str and len(value) < 200:
+                    self._string(value)
+            elif kind is ast.Attribute:
+                push(self._chain(node))
+            elif kind is list:
+                note(len(node))
+                stack += node[::-1]
+            elif isinstance(node, ast.AST):
+                note(kind.__name__)
+                if kind in _SPECIAL:
+                    _SPECIAL[kind](self, node)
+                if kind not in _FIELDS:
+                    _FIELDS[kind] = tuple(field for field in node._fields if field not in _MEANINGLESS)[::-1]
+                for field in _FIELDS[kind]:
+                    push(getattr(node, field, None))
+            else:
+                note(node)
+
+    def _variable(self, name: str, whole: bool) -> None:
+        self.words.add(name)
+        if whole and name in self._aliases:
+            self.words.add(f"={self._aliases[name][1]}")
+        if name in _SIGNS:
+            self.words.add(_SIGNS[name])
+
+    def _string(self, text: str) -> None:
+        if _NAME_PATH.fullmatch(text):
+            names = re.findall(r"\w+", text)
+            self.words.update(f".{name}" for name in names)
+            self.words.update(_SIGNS[name] for name in names if name.startswith("__") and name in _SIGNS)
+        elif "{" in text:
+            self.words.update(re.findall(r"\.[^\W\d]\w*(?=[.!:}\[])", text))  # as in "{0.name}".format
+
+    def _chain(self, node: ast.expr) -> ast.expr | None:
+        """Note `a.b.c`. Returns what it starts from, where that is more than a variable."""
+        names = []
+        while isinstance(node, ast.Attribute):
+            names.append(node.attr)
+            node = node.value
+        self.shape.append(names)
+        self.words.update(_SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "help"))
+        if isinstance(node, ast.Name) and node.id in self._aliases:
+            top, own = self._aliases[node.id]
+            self.words.update(f"{top}:{name}" for name in names)
+            passed = next((name for name in (*names, own) if name not in ("__dict__", "__all__")), own)
+            self.words.add(f"={passed}")
+            if (own, names[-1]) == ("sys", "modules"):
+                self.words.add(MODULES)
+        else:
+            self.words.update(f".{name}" for name in names)
+        if not isinstance(node, ast.Name):
+            return node
+        self.shape.append(node.id)
+        self._variable(node.id, whole=False)
+        return None
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        local = aliases_of(node)
+        self._aliases = {**self._aliases, **local}
+        self.words.update(f"{top}:{name}" for top, name in local.values())
+        modules = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+        self.words.update(f"@{step}" for module in modules for step in module.split(".") if step)
+
+    def _call(self, node: ast.Call) -> None:
+        name, first = last_name(node.func), node.args[0] if node.args else None
+        if name in _IMPORTERS:
+            literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
+            self.words.add(f"={literal.rpartition('.')[2]}" if isinstance(literal, str) else MODULES)
+        elif name in ("setattr", "delattr") and first:
+            self._write(first)
+        elif isinstance(node.func, ast.Attribute) and _MUTATOR.match(name):
+            self._write(node.func.value)
+
+    def _assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) -> None:
+        for target in node.targets if isinstance(node, ast.Assign | ast.Delete) else [node.target]:
+            if isinstance(target, ast.Subscript | ast.Attribute):
+                self._write(target.value)
+            elif isinstance(target, ast.Name) and isinstance(node, ast.Assign):
+                self._values[target.id] = node.value
+
+    def _global(self, node: ast.Global) -> None:
+        self.words.update(f"!{name}" for name in node.names)
+
+    def _write(self, node: ast.expr) -> None:
+        """Note what holds the changed object, looking through one local variable."""
+        if isinstance(node, ast.Name) and node.id in self._values:
+            self.words.add(f"!{node.id}")
+            node = self._values[node.id]
+        while isinstance(node, ast.Subscript) or (
+            isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+        ):
+            node = node.value if isinstance(node, ast.Subscript) else node.func.value  # type: ignore[attr-defined]
+        if isinstance(node, ast.Name | ast.Attribute):
+            root: ast.expr = node
+            while isinstance(root, ast.Attribute):
+                root = root.value
+            if alias := self._aliases.get(getattr(root, "id", "")):
+                self.words.add(f"!{alias[0]}:{alias[1] if root is node else last_name(node)}")
+            else:
+                self.words.add(f"!{'' if root is node else '.'}{last_name(node)}")
+
+
+_SPECIAL: dict[type, Any] = {
+    ast.Import: Walk._import,
+    ast.ImportFrom: Walk._import,
+    ast.Call: Walk._call,
+    ast.Global: Walk._global,
+    **dict.fromkeys([ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete], Walk._assign),
+}

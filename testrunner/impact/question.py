@@ -1,0 +1,105 @@
+"""The question that selection answers: these jobs, these changes, and what is known about each file."""
+
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from testrunner.impact.graph import Graph, facts_of
+from testrunner.impact.kinds import Kind, kind_of
+from testrunner.impact.modules import INIT, Modules, folders_above
+from testrunner.impact.tree import Tree, is_within
+from testrunner.model import Job
+
+_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")
+_TEST_FOLDER = re.compile(r"(^|/)tests?/")
+# Such a hook acts on all tests, even from a conftest in another folder.
+_SESSION_HOOK = re.compile(rb"def pytest_(collection_\w+|itemcollected|configure|session\w+|addoption)\b")
+
+
+@dataclass(frozen=True)
+class Question:
+    tree: Tree
+    state: Path  # for caches
+    jobs: Sequence[Job]
+    changed: Sequence[str]
+    merge_base: str = ""  # empty where a list names the changes
+    ignore: tuple[str, ...] = ()
+    arguments: Sequence[str] = ()  # what every job's pytest gets
+    outputs: Sequence[str] = ()  # files and folders that the runner itself reads or writes
+
+    def ignores(self, path: str) -> bool:
+        return is_within(path, self.outputs) or self.matches(self.ignore, path)
+
+    def matches(self, patterns: tuple[str, ...], path: str) -> bool:
+        """Patterns are those of .gitignore, from the project's root."""
+        return bool(patterns) and _matcher(patterns, self.tree.prefix)(path)
+
+    def paths_of(self, job: Job) -> list[str]:
+        return [self.tree.path_of(module) for module in job.modules]
+
+    def is_declared(self, path: str) -> bool:
+        """Whether it is a test module, or some rule lists it under `inputs`."""
+        return path in self._test_modules or any(self.matches(inputs, path) for inputs in self._inputs)
+
+    def kind(self, path: str) -> Kind:
+        in_package = any(folder + INIT in self.tree.sources for folder in folders_above(path)[1:])
+        return kind_of(path, self.tree.prefix, in_package or bool(_TEST_FOLDER.search(path)))
+
+    def is_among_tests(self, path: str) -> bool:
+        return posixpath.dirname(path) in self._test_folders or bool(
+            _TEST_FOLDER.search(path.removeprefix(self.tree.prefix))
+        )
+
+    def has_session_hooks(self, path: str) -> bool:
+        is_ours = path.startswith(self.tree.prefix) and posixpath.basename(path) == "conftest.py"
+        return is_ours and bool(_SESSION_HOOK.search(self.tree.read(path)))
+
+    def configuration_naming(self, path: str) -> str:
+        """A build or CI file that mentions `path`, and so may make something of it before the tests run."""
+        name = re.compile(rb"(?<![\w.-])%b\b" % re.escape(posixpath.basename(path).encode(errors="replace")))
+        return next((file for file, text in self.configuration.items() if name.search(text)), "")
+
+    @cached_property
+    def configuration(self) -> dict[str, bytes]:
+        others = (
+            path
+            for path in sorted(self.tree.tracked)
+            if kind_of(path, self.tree.prefix, False) is Kind.CONFIGURATION
+        )
+        return {path: self.tree.read(path) for path in others}
+
+    @cached_property
+    def gone(self) -> list[str]:
+        return [path for path in self.changed if path.endswith(".py") and path not in self.tree.sources]
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules([*self.tree.sources, *self.gone])
+
+    @cached_property
+    def graph(self) -> Graph:
+        further = [path for path in self._test_modules if path not in self.tree.sources]
+        return Graph(facts_of(self.tree, self.state, further), self.gone)
+
+    @cached_property
+    def _test_modules(self) -> set[str]:
+        return {path for job in self.jobs for path in self.paths_of(job)}
+
+    @cached_property
+    def _test_folders(self) -> set[str]:
+        return {posixpath.dirname(path) for path in self.tree.sources if _TEST_FILE.search(path)}
+
+    @cached_property
+    def _inputs(self) -> set[tuple[str, ...]]:
+        return {job.settings.inputs for job in self.jobs}
+
+
+@cache
+def _matcher(patterns: tuple[str, ...], prefix: str) -> Callable[[str], bool]:
+    from pathspec import GitIgnoreSpec
+
+    spec = GitIgnoreSpec.from_lines(patterns)
+    return lambda path: spec.match_file(posixpath.relpath(f"/{path}", f"/{prefix}"))

@@ -1,0 +1,117 @@
+"""Judging jobs by the import graph, where no trace can."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from testrunner import git
+from testrunner.impact import changed as changed_files
+from testrunner.impact.kinds import Kind
+from testrunner.impact.modules import folders_above
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.model import Job
+
+_PLUGIN = re.compile(r"""(?:(?<![\w-])-p|SETTINGS_MODULE|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
+_ENTRY_POINTS = re.compile(r"pytest11\W*((?:.*=.*\n)+)")
+
+
+class Static:
+    def __init__(self, question: Question, changed: Sequence[str]) -> None:
+        self._question = question
+        self._changed = changed
+
+    def reason(self, job: Job) -> str:
+        """Why the changes may affect the job; nothing if they cannot."""
+        own = self._question.paths_of(job)
+        for path in own:
+            if path in self._meaningful:
+                return Ground.OWN.because(path)
+        chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
+        if not chains:
+            return ""
+        chain = min(chains, key=len)
+        return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
+
+    def unknown(self, path: str) -> str:
+        """Why a changed Python file that no trace holds may affect tests in a way that no import shows."""
+        question, graph = self._question, self._question.graph
+        if path not in self._meaningful or question.is_declared(path) or path in self._imported_by_tests:
+            return ""
+        if path in question.gone:
+            existed = question.merge_base or git.ask(
+                question.tree.top, "rev-list", "-1", "HEAD", "--", f":(literal){path}"
+            )
+            return "" if existed else f"{path} is listed, but is no file of this checkout or its history"
+        if question.is_among_tests(path):
+            return ""
+        chains = graph.reaching({path: ()}, computed=False)
+        for file in sorted(chains):
+            user = file if file in question.configuration else question.configuration_naming(file)
+            if user:
+                return f"{path} changed, and {user} may use it"
+        return ""
+
+    @cached_property
+    def _imported_by_tests(self) -> set[str]:
+        roots = {root for job in self._question.jobs for root in self._roots(job)}
+        return self._question.graph.reached_from(roots, computed=False)
+
+    @cached_property
+    def _meaningful(self) -> set[str]:
+        """The changed modules, less those where only comments or formatting differ from the merge base."""
+        from testrunner.impact.outline import outline, same_meaning
+
+        question, tree = self._question, self._question.tree
+        modules = {path for path in self._changed if path in question.graph.modules.paths}
+        if question.merge_base:
+            old = changed_files.contents_at(tree, question.merge_base, sorted(modules & tree.sources.keys()))
+            modules -= {path for path in old if same_meaning(outline(old[path]), outline(tree.read(path)))}
+        return modules
+
+    @cached_property
+    def _chains(self) -> dict[str, tuple[str, ...]]:
+        question = self._question
+        starts: dict[str, tuple[str, ...]] = {}
+        for path in self._changed:
+            loosely = question.kind(path) is not Kind.PYTHON
+            for file in question.graph.naming(path, loosely=loosely):
+                if loosely or not path.endswith("__init__.py"):
+                    starts.setdefault(file, (f"{path}, named in {file}",))
+        return question.graph.reaching(starts | {path: (path,) for path in self._meaningful})
+
+    def _roots(self, job: Job) -> list[str]:
+        """The files that are loaded for a job without any import."""
+        own, rules = self._question.paths_of(job), job.settings
+        conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
+        packages = [init for path in own for init in self._question.modules.packages_above(path)]
+        named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
+        return [*own, *conftests, *packages, *named, *self._plugins]
+
+    @cached_property
+    def _plugins(self) -> list[str]:
+        question = self._question
+        texts = [
+            text.decode(errors="replace")
+            for path, text in question.configuration.items()
+            if path.count("/") <= question.tree.prefix.count("/")
+        ]
+        texts += [
+            " ".join(question.arguments),
+            *(
+                f"{name}={value}"
+                for name, value in os.environ.items()
+                if name.startswith(("PYTEST_PLUGINS", "DJANGO_"))
+            ),
+        ]
+        found = [
+            match for text in texts for pattern in (_PLUGIN, _ENTRY_POINTS) for match in pattern.findall(text)
+        ]
+        values = [re.sub(r"[\w.-]+\s*=", " ", match) for match in found]
+        conftests = filter(question.has_session_hooks, question.tree.sources)
+        return [*self._named_in(re.findall(r"[\w.]+", " ".join(values))), *conftests]
+
+    def _named_in(self, words: Iterable[str]) -> list[str]:
+        names = (word.rpartition("=")[2].removesuffix(".py").replace("/", ".").strip(".") for word in words)
+        return [path for name in names if name for path in self._question.modules.holding(name, "")]

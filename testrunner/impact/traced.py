@@ -1,0 +1,127 @@
+"""Judging the jobs of one recording: does anything that they touched differ now?"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from posixpath import basename, dirname
+
+from testrunner.impact.edits import Versions
+from testrunner.impact.kinds import Kind
+from testrunner.impact.modules import INIT, dotted, stem
+from testrunner.impact.names import Reach
+from testrunner.impact.program import Program
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.impact.trace import Recording, Role
+from testrunner.impact.tree import state_of
+
+_VERBS = {"read": "it read", "listed": "it listed", "looked": "it looked for"}
+
+
+class Traced:
+    def __init__(self, question: Question, recording: Recording, versions: Versions) -> None:
+        self.recording = recording
+        self._question = question
+        self._program = Program(recording, versions, question.modules)
+        for path in list(filter(question.ignores, self._program.edits)):
+            del self._program.edits[path]
+
+    @cached_property
+    def differing(self) -> list[str]:
+        """The files that are not as they were recorded, whether or not the change under test did that."""
+        tree, then = self._question.tree, self.recording.files
+        paths = {path for path, _ in then.items() ^ (tree.tracked | tree.sources).items()}
+        return sorted(
+            p for p in paths if then.get(p, "") != tree.fingerprint(p) and not self._question.ignores(p)
+        )
+
+    def explains(self, path: str) -> bool:
+        """Whether some job was seen to use this file, or to list the folder that it was added to."""
+        touched = self.recording.touched
+        listed = path not in self.recording.files and f"listed:{dirname(path) or '.'}" in touched
+        return (
+            listed
+            or path in self.recording.loaded
+            or f"read:{path}" in touched
+            or f"looked:{path}" in touched
+        )
+
+    def edited_meaning(self, path: str) -> bool:
+        if path not in self._program.edits:
+            return False
+        edit = self._program.edits[path]
+        return edit is None or bool(edit.bodies or edit.removed or edit.added)
+
+    def canaries(self) -> dict[str, int]:
+        """The files whose top level changed, each with the jobs that load it."""
+        edits = self._program.edits.items()
+        return {
+            path: self._program.loaders(path)
+            for path, edit in edits
+            if edit and (edit.removed or edit.added)
+            if any(
+                part.role is not Role.DOCSTRING
+                for part in (*edit.added, *map(self._program.old(path).__getitem__, edit.removed))
+            )
+        }
+
+    def reasons(self, wanted: int, changed: Sequence[str], pinned: Mapping[str, str]) -> dict[int, str]:
+        """Why each of the `wanted` jobs that must run does. `pinned` has the states that shards agreed on."""
+        question, program = self._question, self._program
+        reach = Reach(program, wanted, self._supports_tests)
+        listed_only = [] if question.merge_base else sorted(set(changed) - {*self.differing})
+        live = {*changed, *(dirname(path) or "." for path in changed)}
+        for access, (then, jobs) in self.recording.touched.items():
+            how, _, path = access.partition(":")
+            now = (
+                pinned[access]
+                if access in pinned and path not in live
+                else state_of(question.tree, access, question.outputs)
+            )
+            if (now != then or (path in listed_only and how == "read")) and not question.ignores(path):
+                reach.select(int(jobs, 16), Ground.READ, (f"{_VERBS[how]} {path}",))
+        for path in listed_only:  # the list says that it changed, and nothing shows how
+            reach.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
+        for path in sorted(
+            {*self.differing, *listed_only, *(p for p in changed if p not in question.tree.tracked)}
+        ):
+            if question.kind(path) is not Kind.PYTHON:
+                self._to_namers(reach, path)
+            elif path not in self.recording.files:
+                self._to_seekers(reach, path)
+            if question.has_session_hooks(path) and (
+                path not in self.recording.loaded or self.edited_meaning(path)
+            ):
+                reach.select(~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",))
+        return reach.reasons
+
+    def _to_namers(self, reach: Reach, path: str) -> None:
+        """Native code opens files unseen, but some Python file then names them."""
+        for file in self._question.graph.naming(path, loosely=False):
+            reach.select(self._program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
+
+    def _to_seekers(self, reach: Reach, path: str) -> None:
+        """A new Python file can answer an import that failed before, or that found another file."""
+        program, chain = self._program, (f"{path} is new",)
+        if basename(path) in (INIT, "conftest.py"):
+            folder = path.removesuffix(basename(path))
+            for file in self.recording.loaded:
+                reach.select(program.loaders(file) if file.startswith(folder) else 0, Ground.LOADS, chain)
+        for module, jobs in self.recording.missing.items():
+            if f".{module}." in f".{dotted(path)}.":
+                reach.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
+        for site in program.mentioning(stem(path)):
+            if site.part.role is Role.IMPORT:
+                seeks = path in program.targets(site.path, site.part)
+            else:
+                seeks = f"@{stem(path)}" in site.part.uses.split()
+            if seeks:
+                users = program.runners(site) if site.part.role is Role.BODY else program.loaders(site.path)
+                reach.select(users, Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
+
+    def _supports_tests(self, path: str) -> bool:
+        """pytest uses the top-level names of tests, conftests and plugins without anyone naming them."""
+        return self._question.is_among_tests(path) or any(
+            part.name.startswith("pytest_")
+            or (part.role is Role.IMPORT and part.calls.split()[0] == "pytest")
+            for part in self._program.new(path)
+        )

@@ -1,0 +1,100 @@
+"""Whose a file is, and on whose behalf the current call is made."""
+
+import os
+import sys
+from os import getcwd, lstat, readlink  # bound now: tests mock `os`, and the tracer wraps `lstat`
+from os.path import dirname, isabs, join, normpath, sep, split
+from stat import S_ISLNK
+from types import FrameType
+
+PROJECT, STANDARD, PYTEST, RUNNER, LIBRARY, LOOSE = (
+    "project",
+    "standard",
+    "pytest",
+    "runner",
+    "library",
+    "loose",
+)
+
+_STANDARD_LIBRARY = dirname(os.__file__) + sep
+_WORKER = dirname(__file__) + sep
+_INSTALLED = {"site-packages", "dist-packages"}
+_PYTEST = {"_pytest", "pluggy", "coverage"}
+_NOT_INPUTS = {".git", ".testrunner", "__pycache__", ".pytest_cache", ".hypothesis", *_INSTALLED}
+_MAX_LINKS = 40
+
+
+class Places:
+    def __init__(self, root: str) -> None:
+        top = root = os.path.realpath(root)
+        while not os.path.exists(join(top, ".git")) and dirname(top) != top:
+            top = dirname(top)
+        self.top = root if dirname(top) == top else top
+        self._environment = os.path.realpath(sys.prefix) + sep
+        self._folders: dict[str, str] = {}
+        self._sources: dict[str, tuple[str, str]] = {}
+
+    def inside(self, path: str) -> str | None:
+        """The path from the repository's top, with links to folders resolved; None for any other file."""
+        folder, name = split(normpath(path if isabs(path) else join(getcwd(), path)))
+        real = join(self._real(folder), name)
+        if real == self.top:
+            return "."
+        if not real.startswith(self.top + sep):
+            return None
+        if real.startswith(self._environment) and not (self.top + sep).startswith(self._environment):
+            return None
+        steps = real[len(self.top) + 1 :].split(sep)
+        return "/".join(steps) if _NOT_INPUTS.isdisjoint(steps) else None
+
+    def source(self, filename: str) -> tuple[str, str]:
+        """Who owns the code of this file, and for the project's own code its path."""
+        if filename not in self._sources:
+            self._sources[filename] = self._classify(filename)
+        return self._sources[filename]
+
+    def caller(self, frame: FrameType | None) -> tuple[str, set[str]]:
+        """The owner of the nearest frame outside the standard library, and the functions up to there."""
+        between: set[str] = set()
+        while frame:
+            owner = self.source(frame.f_code.co_filename)[0]
+            if owner != STANDARD:
+                return owner, between
+            between.add(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+            frame = frame.f_back
+        return STANDARD, between
+
+    def project_files(self, frame: FrameType | None) -> tuple[str, ...]:
+        """The project's files on the stack, nearest first."""
+        files: dict[str, None] = {}
+        while frame:
+            files[self.source(frame.f_code.co_filename)[1]] = None
+            frame = frame.f_back
+        return tuple(filter(None, files))
+
+    def _classify(self, filename: str) -> tuple[str, str]:
+        if filename.startswith("<"):
+            return (STANDARD if filename.startswith("<frozen") else LOOSE), ""
+        if filename.startswith(_WORKER):
+            # The worker is project code too where this project tests itself.
+            return RUNNER, self.inside(filename) or ""
+        steps = filename.split(sep)
+        if not _INSTALLED.isdisjoint(steps):
+            return (LIBRARY if _PYTEST.isdisjoint(steps) else PYTEST), ""
+        if filename.startswith(_STANDARD_LIBRARY):
+            return STANDARD, ""
+        path = self.inside(self._real(join(getcwd(), filename)))
+        return (PROJECT, path) if path else (LOOSE, "")
+
+    def _real(self, path: str, links: int = _MAX_LINKS) -> str:
+        """`os.path.realpath`, which would call the wrapped and perhaps mocked `os.lstat`."""
+        if path not in self._folders:
+            parent, name = split(path)
+            real = normpath(join(self._real(parent, links), name)) if name else path
+            try:
+                if links and S_ISLNK(lstat(real).st_mode):
+                    real = self._real(normpath(join(dirname(real), readlink(real))), links - 1)
+            except (OSError, ValueError):
+                return real
+            self._folders[path] = real
+        return self._folders[path]
