@@ -26,7 +26,7 @@ def answer(history: History, question: Question, source: str, charts: bool) -> A
         case "trend":
             points = statistics.timelines(history)
             table = statistics.slowdowns(points)
-            remark = _no_trend(points) if table.empty else "`git log COMMITS` lists the suspects."
+            remark = _no_trend(points) if table.empty else "Give a range to git log to list its commits."
             series = _series(points, table) if charts else []
     return Answer(question, source, list(table.columns), _rows(table), len(table), remark, series)
 

@@ -21,7 +21,7 @@ PARSERS = {
     (): "options.run_parser",
     ("plan",): "plan.plan_parser",
     ("merge",): "merge.merge_parser",
-    ("why",): "why.why_parser",
+    ("why",): "options.run_parser",
     ("stats",): "stats.stats_parser",
     ("stats", "import"): "stats_import.import_parser",
     ("completion",): "completion.completion_parser",

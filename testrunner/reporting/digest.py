@@ -184,5 +184,5 @@ def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
         instrumented=any(record.instrumented for record in records),
         signal=0,  # a cancelled shard is a gap, which fails the merge
         problems=(*gaps, *faults),
-        may_be_empty=any(each.step in ("impact", "platform", "backend") for each in omissions),
+        may_be_empty=any(each.step in ("impact", "platform") for each in omissions),
     )

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from testrunner.reporting.text import duration, inline
 
 RED, GREEN, YELLOW, CYAN, BOLD, DIM = "1;31", "1;32", "1;33", "36", "1", "2"
 LABEL_WIDTH = 8
+LONGEST_REASON = 160
 INDENT = "    "
 STATUS_LABELS = {
     "passed": ("PASS", GREEN),
@@ -45,8 +47,9 @@ def write(lines: Sequence[str]) -> None:
 class Style:
     """Formats lines. It makes the names that it takes from jobs and cases inert; other text must be so."""
 
-    def __init__(self, color: bool) -> None:
+    def __init__(self, color: bool, width: int = 0) -> None:
         self.color = color
+        self.width = width  # 0 where lines are not wrapped
 
     @classmethod
     def for_stdout(cls) -> "Style":
@@ -57,7 +60,8 @@ class Style:
             import colorama  # pytest depends on it there
 
             colorama.just_fix_windows_console()
-        return cls(not os.environ.get("NO_COLOR") and (on_terminal() or bool(os.environ.get("FORCE_COLOR"))))
+        color = not os.environ.get("NO_COLOR") and (on_terminal() or bool(os.environ.get("FORCE_COLOR")))
+        return cls(color, shutil.get_terminal_size().columns if on_terminal() else 0)
 
     def paint(self, text: str, code: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if self.color else text
@@ -72,10 +76,16 @@ class Style:
     def counts(self, counts: Counter[str]) -> str:
         return digest.describe(counts, lambda text, status: self.paint(text, STATUS_LABELS[status][1]))
 
-    def case(self, job: Job, case: CaseResult, explain: bool = True) -> str:
-        label, code = STATUS_LABELS[digest.status(case)]
-        why = self.aside(digest.reason(case)) if explain else ""
-        return self.line(label, code, digest.case_name(job, case) + why, case.seconds)
+    def case(self, job: Job, case: CaseResult, explain: bool = True, label: str = "") -> str:
+        """With the start of its reason, which moves to a line of its own where the terminal is narrow."""
+        usual, code = STATUS_LABELS[digest.status(case)]
+        name, why = digest.case_name(job, case), digest.reason(case) if explain else ""
+        longest = LONGEST_REASON
+        if why and 0 < self.width < len(f"{usual:>{LABEL_WIDTH}} [ 0.00s] {name}  {why[:longest]}"):
+            name += "\n" + " " * (LABEL_WIDTH - 1)
+            longest = max(40, self.width - LABEL_WIDTH - 1)
+        short = why if len(why) <= longest else f"{why[: longest - 3]}..."
+        return self.line(label or usual, YELLOW if label else code, name + self.aside(short), case.seconds)
 
     def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str = "") -> list[str]:
         """All about a case that failed; for a flaky one, about its last failed try."""

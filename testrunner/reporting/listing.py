@@ -60,7 +60,7 @@ def _listing(
     work = duration(sum(job.estimate for job in runnable))
     left_out = len(omissions) + len(jobs) - len(runnable)
     totals = f"{plural(len(runnable), 'job')} with about {work} of work, {left_out:,} left out"
-    basis = style.aside(inline(f"estimates: {plan.basis}")) if plan.basis else ""
+    basis = style.aside(inline(f"sharded by {plan.basis}")) if len(plan.shards) > 1 else ""
     return [*text, style.line("Dry run", BOLD, totals + basis)]
 
 

@@ -88,8 +88,7 @@ def frame(now: Snapshot, style: Style, width: int, height: int, ascii_only: bool
     left = "" if now.left is None else f", about {rough_duration(max(1, now.left))} left"
     room = width - lines.LABEL_WIDTH - len(" [      ] ") - len("^C")
     length = min(40, room - len(f" {now.jobs}/{now.jobs} jobs, about 00m00s left"))
-    finished = now.elapsed / (now.elapsed + now.left) if now.left else now.done / max(1, now.jobs)
-    filled = int(length * finished)
+    filled = length * now.done // max(1, now.jobs)
     full, empty = "=-" if ascii_only else "━─"
     code = RED if any(now.counts[status] for status in digest.FAILING) else GREEN
     bar = f"{style.paint(full * filled, code)}{style.paint(empty * (length - filled), DIM)} "

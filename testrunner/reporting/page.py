@@ -77,7 +77,7 @@ def _job(result: JobResult) -> Data:
 def _attempt(attempt: Attempt) -> Data:
     facts = [
         digest.PURPOSES[attempt.purpose],
-        attempt.note and f"spawned: {attempt.note}",
+        attempt.note and f"{'started cold' if attempt.forked else 'spawned'}: {attempt.note}",
         attempt.ending,
         *(f"ended leftover {process}" for process in attempt.leftovers),
     ]

@@ -7,7 +7,7 @@ from testrunner import events
 from testrunner.model import Job, Value
 from testrunner.reporting import digest
 
-PRIOR_SECONDS = 5.0  # how much evidence it takes to distrust the estimates
+PRIOR = 0.05  # the share of all estimated work that counts as evidence that the estimates are right
 
 
 class Activity(Value, frozen=True):
@@ -37,7 +37,7 @@ class Progress:
         self._running: dict[tuple[str, int], Activity] = {}
         self._waiting = sum(map(self._load, started.jobs))
         self._spent: dict[str, float] = {}  # by the ended attempts of each unfinished job that has started
-        self._estimated = self._measured = PRIOR_SECONDS
+        self._estimated = self._measured = max(0.01, PRIOR * sum(job.estimate for job in started.jobs))
 
     def _load(self, job: Job) -> float:
         return 0.0 if job.skip else job.estimate * digest.core_share(job, self._cores)
@@ -70,11 +70,12 @@ class Progress:
 
     def _left(self, running: list[Activity], now: float) -> float | None:
         """What remains of the estimates, corrected by how those of the finished jobs turned out."""
-        pace = self._measured / self._estimated
         jobs = {activity.job.id: activity.job for activity in running}
-        due = {name: job.estimate * pace - self._spent.get(name, 0.0) for name, job in jobs.items()}
+        spent = {name: self._spent.get(name, 0.0) for name in jobs}
         for activity in running:
-            due[activity.job.id] -= now - activity.since
+            spent[activity.job.id] += now - activity.since
+        pace = self._measured / self._estimated
+        due = {name: job.estimate * pace - spent[name] for name, job in jobs.items()}
         spread = self._waiting * pace + sum(
             max(0.0, due[name]) * digest.core_share(job, self._cores) for name, job in jobs.items()
         )

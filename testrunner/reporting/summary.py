@@ -12,12 +12,10 @@ from testrunner.reporting.text import duration, inline, plural
 
 MOST_FAILURES = 20
 MOST_REASONS = 5
-LONGEST_REASON = 120
 
 
 def of_run(style: Style, record: RunRecord, report_dir: Path, notes: Sequence[str]) -> list[str]:
-    text = [style.paint("-" * lines.LABEL_WIDTH, DIM), *_findings(style, record)]
-    text += [style.line("Note", CYAN, inline(note)) for note in notes]
+    text = _findings(style, record, notes)
     if hint := hints.hint(record):
         text.append(style.line("Hint", CYAN, hint))
     return text + _verdict(style, record, report_dir)
@@ -37,24 +35,20 @@ def print_merged(
         planned = digest.expected_seconds([result.job for result in record.results], record.cores)
         counts = style.counts(digest.tally_run(record)) + style.aside(f"planned {duration(planned)}")
         text.append(style.line("Shard", BOLD, "{}/{}  ".format(*record.shard) + counts, record.seconds))
-    text += [style.paint("-" * lines.LABEL_WIDTH, DIM), *_findings(style, merged)]
-    text += [style.line("Note", CYAN, inline(note)) for note in notes]
-    lines.write(text + _verdict(style, merged, report_dir))
+    lines.write(text + _findings(style, merged, notes) + _verdict(style, merged, report_dir))
 
 
-def _findings(style: Style, record: RunRecord) -> list[str]:
+def _findings(style: Style, record: RunRecord, notes: Sequence[str]) -> list[str]:
     failures = digest.failures(record)
-    text = []
-    for result, case in failures[:MOST_FAILURES]:
-        why = digest.reason(case)
-        short = why if len(why) <= LONGEST_REASON else f"{why[: LONGEST_REASON - 3]}..."
-        text.append(style.case(result.job, case, explain=False) + style.aside(short))
+    text = [style.paint("-" * lines.LABEL_WIDTH, DIM)]
+    text += [style.case(result.job, case) for result, case in failures[:MOST_FAILURES]]
     if len(failures) > MOST_FAILURES:
         text.append(style.line("", DIM, f"and {len(failures) - MOST_FAILURES:,} more, in the report"))
     text += [style.line("NOT RUN", YELLOW, why) for why in digest.reasons_not_run(record)[:MOST_REASONS]]
     leaky = sum(any(attempt.leftovers for attempt in result.attempts) for result in record.results)
     if leaky:
         text.append(style.line("LEAK", YELLOW, f"{plural(leaky, 'job')} left processes, which were ended"))
+    text += [style.line("Note", CYAN, inline(note)) for note in notes]
     return text + [style.line("Problem", RED, problem) for problem in digest.problems(record)]
 
 

@@ -121,7 +121,8 @@ def as_csv(answer: Answer) -> bytes:
 
 def as_page(answer: Answer) -> bytes:
     title, cells = VIEWS[answer.question]
-    measure = {"flaky": "rate", "trend": "after"}.get(answer.question, "seconds")
+    bars = {"flaky": ("Flakes", "flakes"), "trend": ("Change", "ratio")}
+    bar_heading, measure = bars.get(answer.question, ("Time", "seconds"))
     steps: dict[str, list[Row]] = {}
     for row in answer.rows if answer.question == "trend" else ():
         ends = {
@@ -135,6 +136,7 @@ def as_page(answer: Answer) -> bytes:
         "source": inline(answer.source),
         "remarks": [inline(text) for text in (_cut(answer), answer.remark) if text],
         "headings": list(cells),
+        "bars": bar_heading,
         "rows": [
             {"cells": [cell(row) for cell in cells.values()], "size": row[measure]} for row in answer.rows
         ],

@@ -63,8 +63,7 @@ class Terminal:
             case events.CaseFinished(job, case, will_retry=False):
                 return self._case(job, case)
             case events.CaseFinished(job, case):
-                text = digest.case_name(job, case) + aside(digest.reason(case))
-                return [line("RETRY", YELLOW, text, case.seconds)]
+                return [self._style.case(job, case, label="RETRY")]
             case events.RunStarted(jobs, cores) if jobs:
                 return [line("Starting", GREEN, f"{plural(len(jobs), 'job')} on {plural(cores, 'core')}")]
             case events.AttemptStarted(job, attempt, purpose):
@@ -99,7 +98,8 @@ class Terminal:
         line, aside = self._style.line, self._style.aside
         text = []
         if self._verbose and attempt.note:
-            text.append(line("SPAWN", CYAN, inline(job.id) + aside(inline(attempt.note))))
+            label = "COLD" if attempt.forked else "SPAWN"
+            text.append(line(label, CYAN, inline(job.id) + aside(inline(attempt.note))))
         for process in attempt.leftovers:
             text.append(line("LEAK", YELLOW, inline(job.id) + aside(f"ended leftover {inline(process)}")))
         return text

@@ -11,7 +11,7 @@ from testrunner import cli
 def suite(project):
     names = [
         "tests/test_nn.py",
-        "tests/dist/test_c10d.py",
+        "tests/deep/test_c10d.py",
         "tests/helper.py",
         "env/lib/test_no.py",
         "env/pyvenv.cfg",
@@ -34,8 +34,8 @@ def suite(project):
         ("completion z", ["zsh"]),
         ("test_n", ["test_nn"]),
         ("why test_c", ["test_c10d"]),
-        ("-v -x test_nn tests/d", ["tests/dist/"]),
-        ("--shard 1 2 tests/dist/", ["tests/dist/test_c10d.py"]),
+        ("-v -x test_nn tests/d", ["tests/deep/"]),
+        ("--shard 1 2 tests/deep/", ["tests/deep/test_c10d.py"]),
         ("--shard 1 t", []),
         ("--times t", []),
         ("-- --cont", []),
@@ -48,8 +48,8 @@ def test_candidates(suite, monkeypatch, capsys, line, expected):
 
 
 ASKING = {
-    "bash": 'eval "$(testrunner completion bash)"; COMP_WORDS=(testrunner -v test_); COMP_CWORD=2; _testrunner; '
-    """eval "printf '%s\\n' ${COMPREPLY[*]}" """,
+    "bash": 'eval "$(testrunner completion bash)"; COMP_WORDS=(testrunner -v test_); COMP_CWORD=2; '
+    """_testrunner; eval "printf '%s\\n' ${COMPREPLY[*]}" """,
     "zsh": "compdef() { }; compadd() { shift ${@[(i)--]}; print -rl -- $@ }; "
     'eval "$(testrunner completion zsh)"; words=(testrunner -v test_); CURRENT=3; _testrunner',
     "fish": "testrunner completion fish | source; complete -C 'testrunner -v test_'",

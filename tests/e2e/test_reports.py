@@ -91,7 +91,7 @@ def test_dry_run_lists_jobs_and_omissions(project):
     rule = '[[tool.testrunner.rule]]\nmatch = ["test_a.py"]\nserial = true\n'
     project.write({"pyproject.toml": rule, "test_a.py": "def test_a(): assert 0", "test_b.py": ""})
     listing = project.run("--dry-run", "-v", "-x", "test_b")
-    assert re.search(r"RUN \[.*\] test_a.py\n +serial = true\n +OMIT test_b.py  \w", listing.stdout)
+    assert re.search(r"RUN \[.*\] test_a.py\n +serial = true\n +OMIT test_b.py  --exclude", listing.stdout)
     document = json.loads(project.run("--dry-run", "--json", "-x", "test_b").stdout)
     assert [(job["id"], job["settings"]["serial"]) for job in document["jobs"]] == [("test_a.py", True)]
     assert [(each["name"], each["step"]) for each in document["omissions"]] == [("test_b.py", "exclude")]

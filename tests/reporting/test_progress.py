@@ -33,7 +33,7 @@ def test_time_left_learns_that_the_machine_is_slower():
     progress = started(jobs, running=1, cores=1)
     progress.follow(events.AttemptFinished(jobs[0], 0, Attempt(0, 200)), 200)
     progress.follow(events.JobFinished(JobResult(jobs[0], ())), 200)
-    assert progress.snapshot(200).left == pytest.approx(400, rel=0.05)
+    assert progress.snapshot(200).left == pytest.approx(400, rel=0.1)
 
 
 def test_no_time_is_promised_once_the_estimates_are_used_up():

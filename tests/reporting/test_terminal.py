@@ -7,6 +7,7 @@ from records import HOSTILE, case, record, result
 from testrunner import events
 from testrunner.model import Attempt, Outcome, Piece, RankReport
 from testrunner.reporting import digest, summary
+from testrunner.reporting.lines import Style
 from testrunner.reporting.terminal import Terminal
 
 
@@ -102,7 +103,14 @@ def test_the_summary_stays_short(show):
     text = show(result(*(case(f"a.py::t{index}", "failed", reason="x" * 999) for index in range(50))))
     ending = text.partition("--------\n")[2]
     assert "and 30 more" in ending
-    assert len(ending) < 4000
+    assert len(ending) < 5000
+
+
+def test_a_narrow_terminal_gives_the_reason_a_line_of_its_own():
+    failed = result(case("tests/test_losses.py::test_smoothing", "failed", reason="assert " + "x" * 70))
+    narrow, wide = (Style(False, width).case(failed.job, failed.cases[0]).splitlines() for width in (60, 200))
+    assert [len(line) for line in narrow] == [54, 60]
+    assert len(wide) == 1
 
 
 def test_an_empty_and_an_interrupted_run(show):

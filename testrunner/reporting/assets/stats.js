@@ -8,7 +8,7 @@ function ranking() {
   const most = largest(data.rows.map((row) => row.size));
   const figures = data.headings.slice(0, -1).map((heading, index) => [heading, "number", (row) => row.cells[index]]);
   const name = [data.headings.at(-1), "name", (row) => row.cells.at(-1)];
-  return table([name, ...figures, ["", "chart", (row) => meter(row.size, most)]], data.rows, 50);
+  return table([name, ...figures, [data.bars, "chart", (row) => meter(row.size, most)]], data.rows, 50);
 }
 
 function chart({ name, commits, seconds, steps }) {
