@@ -63,6 +63,7 @@ def _job(result: JobResult) -> Data:
     job = result.job
     return {
         "name": inline(job.id),
+        "label": inline(job.id.removeprefix(job.module.rpartition("/")[0] + "/")),
         "estimate": round(job.estimate, 3),
         "seconds": round(sum(attempt.seconds for attempt in result.attempts), 3),
         "status": digest.job_status(digest.tally(result.cases)),

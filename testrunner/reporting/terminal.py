@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from msgspec.structs import replace
+
 from testrunner import events
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, RunRecord
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Outcome, Purpose, RunRecord
 from testrunner.reporting import digest, lines, summary
 from testrunner.reporting.lines import BOLD, CYAN, GREEN, STATUS_LABELS, YELLOW, Style
 from testrunner.reporting.text import inline, plural, rough_duration
@@ -16,13 +18,13 @@ if TYPE_CHECKING:
 
 class Terminal:
     """A listener that prints a line for each job and all about each failure. `interactive` says that
-    the jobs own the terminal, so that nothing may be redrawn."""
+    the jobs own the terminal: then nothing is redrawn, and a job's cases are shown once it has ended."""
 
     def __init__(
         self, *, verbose: int, interactive: bool, rerun: digest.Rerun, notes: Sequence[str] = ()
     ) -> None:
         self._verbose = verbose
-        self._animated = lines.on_terminal() and not interactive
+        self._interactive = interactive
         self._rerun = rerun
         self._notes = notes
         self._style = Style.for_stdout()
@@ -41,7 +43,7 @@ class Terminal:
     def __call__(self, event: events.Event) -> None:
         if self._live:
             self._live.follow(event)
-        elif self._animated and isinstance(event, events.RunStarted):
+        elif isinstance(event, events.RunStarted) and lines.on_terminal() and not self._interactive:
             from testrunner.reporting.live import LiveDisplay
 
             self._live = LiveDisplay(self._style, event)
@@ -61,7 +63,7 @@ class Terminal:
         line, aside = self._style.line, self._style.aside
         match event:
             case events.CaseFinished(job, case, will_retry=False):
-                return self._case(job, case)
+                return [] if self._interactive else self._case(job, case)
             case events.CaseFinished(job, case):
                 return [self._style.case(job, case, label="RETRY")]
             case events.RunStarted(jobs, cores) if jobs:
@@ -90,6 +92,8 @@ class Terminal:
         if not (failed or self._verbose):
             return []
         self._shown.setdefault(job.id, set()).add(case.id)
+        if self._interactive and case.outcome is Outcome.FAILED and not case.ranks:
+            case = replace(case, detail="", output="")  # the job has printed them itself
         if failed and (self._verbose or digest.status(case) != "quarantined"):
             return self._style.failure(job, case, self._purposes.get(job.id, ()), self._rerun(job, case))
         return [self._style.case(job, case)]

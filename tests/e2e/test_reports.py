@@ -75,6 +75,11 @@ def test_a_log_has_plain_lines_and_commands_that_rerun_each_failure(project):
     assert again.stdout.splitlines()[-1].endswith("] 1 failed")
 
 
+def test_without_capture_a_traceback_is_not_printed_twice(project):
+    run = project.write({"test_a.py": "def test_a():\n    assert 1 == 2"}).run("-s")
+    assert (run.stdout.count(">       assert 1 == 2"), run.stdout.count("Rerun")) == (1, 1)
+
+
 def test_a_terminal_that_lacks_a_character_gets_it_spelled_out(project):
     run = project.write({"test_a.py": "def test_é(): assert 0"}).run(env={"PYTHONIOENCODING": "ascii"})
     assert (run.code, r"test_\xe9" in run.stdout) == (1, True)

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Attempt, Omission, Outcome, RankReport
+from testrunner.model import Attempt, Omission, Outcome, Piece, RankReport
 from testrunner.reporting import folder, tables
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -133,6 +133,11 @@ def test_a_merge_shows_each_shard_against_its_plan(visit, tmp_path):
     assert [width / widths[0] for width in widths] == pytest.approx([1, 2, 4], rel=0.01)
 
 
+def test_a_bar_is_labelled_with_its_file_and_piece(report):
+    page = report(result(case("tests/a.py::t"), variant="gloo", piece=Piece(1, 2, ())))
+    assert page.locator(".bar").inner_text() == "a.py@gloo (1/2)"
+
+
 def test_light_and_dark(report):
     page = report()
     brightness = {}
@@ -149,7 +154,7 @@ def test_a_large_run_draws_little_and_finds_everything(report):
     page = report(result(*(case(f"a.py::t{n}", "passed" if n % 100 else "failed") for n in range(100_000))))
     assert page.evaluate("document.querySelectorAll('*').length") < 1000
     page.locator("#cases .more").click()
-    assert len(listed(page)) == 50
+    assert len(listed(page)) == 30
     page.get_by_label("Search cases").fill("t99999")
     assert listed(page) == ["a.py::t99999"]
 

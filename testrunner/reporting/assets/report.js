@@ -114,7 +114,7 @@ function bar(job, attempt, row, end) {
     top: `calc(${row} * var(--lane))`,
     height: `calc(${attempt.cores} * var(--lane) - 3px)`,
   };
-  const label = attempt.seconds > end / 25 && job.name.replace(/^[^@]*\//, "");
+  const label = attempt.seconds > end / 25 && job.label;
   const attributes = { type: "button", tabindex: -1, title: text, "aria-label": text, style: place };
   return el(`button.bar.${tone(job.status)}`, { ...attributes, onclick: () => showCases({ job }) }, label);
 }
@@ -141,11 +141,13 @@ function timeline() {
   }
   const ticks = [0, 1, 2, 3, 4].map((tick) => el("span", {}, tick ? duration((end * tick) / 4) : "0"));
   const caption = el("p.caption.quiet", {}, "Each row is a core and each bar a process. Choose a bar to list its cases.");
+  const keys = [["good", "passed"], ["warn", "flaky or unfinished"], ["bad", "failed"]];
+  const legend = el("div.quiet", {}, keys.map(([kind, text]) => el(`span.key.${kind}`, {}, text)));
   const explain = ({ target }) => target.title && caption.replaceChildren(target.title);
   return el("div.card.timeline", { onfocusin: explain, onmouseover: explain },
     [...machines].map(([name, attempts]) => track(name, attempts, end)),
     el("div.track", {}, el("div"), el("div.axis.quiet", {}, ticks)),
-    caption,
+    el("div.foot", {}, caption, legend),
   );
 }
 
@@ -225,7 +227,7 @@ function listCases() {
     sharded && ["Shard", "number", (each) => number(each.job.shard.index)],
     ["Time", "number", (each) => duration(each.seconds)],
   ];
-  caseTable.replaceChildren(table(columns.filter(Boolean), found.sort(orders[order.value]), 25));
+  caseTable.replaceChildren(table(columns.filter(Boolean), found.sort(orders[order.value]), 15));
 }
 
 function showCases({ job = null, status = null, text = "" }) {
