@@ -15,6 +15,7 @@ from testrunner.history import packing, runs, summary
 from testrunner.history.runs import StoredRun
 from testrunner.history.store import FolderStore, Store, StoreError, open_store
 from testrunner.model import RunRecord, Timings, Value
+from testrunner.reporting.text import inert
 
 LOCAL_RUNS = 1000
 LOCAL_BYTES = 200 * 2**20
@@ -41,7 +42,7 @@ _connect = cache(open_store)
 
 
 def warn(sentence: str) -> None:
-    print(f"warning: {sentence}", file=sys.stderr)
+    print(f"warning: {inert(sentence)}", file=sys.stderr)
 
 
 def recall(workspace: Workspace, options: Options) -> Timings:
@@ -144,7 +145,8 @@ def _borrow(workspace: Workspace) -> Timings:
         return copy.timings
     timings = copy.timings if copy else Timings()
     try:
-        timings = summary.read(_connect(url, workspace.root), workspace.history_key, warn).timings
+        store = open_store(url, workspace.root, patient=False)
+        timings = summary.read(store, workspace.history_key, warn).timings
     except StoreError as error:
         warn(f"Ordering the work without the shared history: {error}")
     if remote:

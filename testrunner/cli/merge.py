@@ -6,7 +6,7 @@ from pathlib import Path
 from testrunner.cli import memory
 from testrunner.cli.options import Parser
 from testrunner.cli.workspace import Workspace
-from testrunner.errors import ExitCode, RunnerError
+from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.history import runs
 from testrunner.planning.sharding import fingerprint
 from testrunner.reporting import folder, github, merge, summary
@@ -35,6 +35,8 @@ def main(arguments: list[str]) -> int:
     options = merge_parser().parse_intermixed_args(arguments)
     workspace = Workspace.open()
     report_dir = options.report_dir or workspace.state / "merged"
+    if report_dir.resolve() in [path.resolve() for path in options.folders]:
+        raise UsageError(f"{report_dir} is both read and written. Give another --report-dir.")
     reports, problems = _read(options.folders, report_dir)
     if not reports:
         raise NothingToMerge(f"every shard is missing. {' '.join(problems)}")

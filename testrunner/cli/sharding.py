@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -69,9 +68,8 @@ def snapshot(
         wanted = {name for job in found.selection.jobs for name in (job.key, *job.modules)}
         if known := {key: timing for key, timing in stored.items() if key in wanted}:
             timings, basis = Timings(known), f"the history of {workspace.history_key} in {store.url}"
-    default = workspace.root / workspace.config.times_file
-    if not timings.jobs and (options.times or default.exists()):
-        timings, basis = _read_times(options.times or default, workspace, found, notes)
+    if not timings.jobs and (options.times or (workspace.root / workspace.config.times_file).exists()):
+        timings, basis = _read_times(workspace, options, found, notes)
     evidence = changes.gather(workspace, options, shared=shared)
     return Pin(pins.VERSION, timings, evidence, cores, basis, tuple(notes))
 
@@ -158,12 +156,15 @@ def _require_committed(workspace: Workspace) -> None:
         )
 
 
-def _read_times(path: Path, workspace: Workspace, found: "Found", notes: list[str]) -> tuple[Timings, str]:
+def _read_times(
+    workspace: Workspace, options: Options, found: "Found", notes: list[str]
+) -> tuple[Timings, str]:
     """The timings, and their origin in words."""
     from testrunner.history import formats, times
     from testrunner.history.names import Names
 
-    name = str(path.relative_to(workspace.root) if path.is_relative_to(workspace.root) else path)
+    path = options.times or workspace.root / workspace.config.times_file
+    name = str(options.times or workspace.config.times_file)
     names = Names(
         {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
     )
@@ -172,6 +173,9 @@ def _read_times(path: Path, workspace: Workspace, found: "Found", notes: list[st
     except formats.NamesNoModules as error:
         notes.append(f"Skipped the times file: {error}")
         return Timings(), "the source"
-    if warning := times.mismatch(sheet, names, name):
+    timings = times.timings_of(sheet, names)
+    # With selectors, discovery may have seen only a few of the project's modules.
+    telling = not (options.selectors or options.include) or (options.times and not timings.jobs)
+    if telling and (warning := times.mismatch(sheet, names, name)):
         notes.append(warning)
-    return times.timings_of(sheet, names), f"{name} ({sheet.table})" if sheet.table else name
+    return timings, f"{name} ({sheet.table})" if sheet.table else name

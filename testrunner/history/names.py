@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from unicodedata import normalize
 
 
 class Names:
@@ -10,7 +11,7 @@ class Names:
     def __init__(self, modules: Iterable[str]) -> None:
         self._places: dict[str, dict[str, str]] = {}  # end of a path -> the folder before it -> module
         for module in modules:
-            stem = module.removesuffix(".py")
+            stem = _stem(module)
             for tail in _tails(stem):
                 self._places.setdefault(tail, {})[stem.removesuffix(tail)] = module
 
@@ -36,10 +37,14 @@ class Names:
         return matched
 
     def _candidates(self, name: str) -> dict[str, str]:
-        stem = name.replace("\\", "/").removeprefix("./").removesuffix(".py")
+        stem = _stem(name)
         if stem.startswith("/") or stem[1:3] == ":/":
             return next((self._places[t] for t in _tails(stem) if "" in self._places.get(t, ())), {})
         return self._places.get(stem, {})
+
+
+def _stem(name: str) -> str:
+    return normalize("NFC", name).replace("\\", "/").removeprefix("./").removesuffix(".py")
 
 
 def _tails(path: str) -> Iterator[str]:

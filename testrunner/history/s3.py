@@ -22,16 +22,18 @@ CONNECTIONS = 16
 class S3Store:
     """Without credentials its requests are anonymous, which a public bucket allows."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patient: bool) -> None:
         self.url = url.rstrip("/")
-        self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self._bucket, _, prefix = url.removeprefix("s3://").rstrip("/").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        if not url.removeprefix("s3://").partition("/")[0]:
+        if not self._bucket:
             raise UsageError(f"the store {url} names no bucket. Write s3://bucket/prefix.")
         config = Config(
             connect_timeout=CONNECT_SECONDS, read_timeout=READ_SECONDS, max_pool_connections=CONNECTIONS
         )
-        if "AWS_MAX_ATTEMPTS" not in os.environ:
+        if not patient:
+            config = config.merge(Config(retries={"total_max_attempts": 1}))
+        elif "AWS_MAX_ATTEMPTS" not in os.environ:
             config = config.merge(Config(retries={"mode": "standard", "total_max_attempts": ATTEMPTS}))
         with self._failing_to("open", ""):
             session = boto3.Session()

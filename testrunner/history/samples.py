@@ -63,7 +63,8 @@ class Samples(Struct, omit_defaults=True):
         if not rows and not job.digest and job.seconds and not job.filtered:
             self.total = _with(self.total, grade, job.seconds)
         if ran:
-            settled = {job.module, *(row[0] for row in ran)}
+            # A module's own failure, such as a failed import, is over once any of its cases has run.
+            settled = {name for row in ran for name in (row[0], row[0].partition("::")[0])}
             self.failed = [case for case in self.failed if case not in settled]
             self.failed += [row[0] for row in ran if row[1].is_failure]
         if defining and job.digest and job.collected:

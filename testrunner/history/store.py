@@ -39,14 +39,14 @@ class Store(Protocol):
     def delete(self, key: str) -> None: ...
 
 
-def open_store(url: str, root: Path) -> Store:
-    """The store at `s3://bucket/prefix`, or in a folder, which may be relative to `root`."""
+def open_store(url: str, root: Path, patient: bool = True) -> Store:
+    """The store at `s3://bucket/prefix`, or in a folder from `root`. Only a patient one retries requests."""
     if url.startswith("s3://"):
         try:
             from testrunner.history.s3 import S3Store
         except ImportError as error:
             raise missing_extra("An s3:// store", "s3", "boto3") from error
-        return S3Store(url)
+        return S3Store(url, patient)
     if "://" in url:
         raise UsageError(f"the store {url} is of an unknown kind. Give a folder or s3://bucket/prefix.")
     return FolderStore(root / os.path.expanduser(url))

@@ -4,6 +4,7 @@ The summary is only a cache. It lists the recent runs that it includes, and ever
 lacks, so nothing is lost when several writers replace it at once.
 """
 
+import time
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -24,7 +25,8 @@ FORGOTTEN_SECONDS = 180 * 86400
 
 
 class Entry(Value, frozen=True):
-    updated: float
+    started: float  # of its latest run
+    updated: float  # when that run was added, which for an import is much later
     samples: Raw  # of Samples, decoded only for the jobs that a new run holds
 
 
@@ -54,30 +56,29 @@ def write(store: Store, history_key: str, summary: Summary, compress: bool = Tru
 
 def extend(summary: Summary, oldest_first: Iterable[StoredRun]) -> Summary:
     changed: dict[str, Samples] = {}
-    updated = {key: entry.updated for key, entry in summary.jobs.items()}
-    included = dict.fromkeys(summary.included)
+    latest = {key: entry.started for key, entry in summary.jobs.items()}
+    included, now = set(summary.included), time.time()
     for run in oldest_first:
         if runs.key_of(run) in included:
             continue
-        included[runs.key_of(run)] = None
+        included.add(runs.key_of(run))
         for job, rows in run.by_job():
-            if run.started < updated.get(job.key, 0.0) - LATE_SECONDS:
+            if run.started < latest.get(job.key, 0.0) - LATE_SECONDS:
                 continue
             if job.key not in changed:
                 changed[job.key] = _samples(summary.jobs.get(job.key))
             changed[job.key].add(run, job, rows)
-            updated[job.key] = max(run.started, updated.get(job.key, 0.0))
+            latest[job.key] = max(min(run.started, now), latest.get(job.key, 0.0))
     if not changed:
         return summary
 
     jobs, timings, failed = dict(summary.jobs), dict(summary.timings.jobs), dict(summary.timings.failed)
     for key, samples in changed.items():
-        jobs[key] = Entry(updated[key], Raw(msgspec.json.encode(samples)))
+        jobs[key] = Entry(latest[key], now, Raw(msgspec.json.encode(samples)))
         failed[key] = tuple(samples.failed)
         if timing := samples.timing():
             timings[key] = timing
-    horizon = max(updated[key] for key in changed) - FORGOTTEN_SECONDS
-    jobs = {key: entry for key, entry in jobs.items() if entry.updated >= horizon}
+    jobs = {key: entry for key, entry in jobs.items() if now - entry.updated < FORGOTTEN_SECONDS}
     return Summary(
         VERSION,
         tuple(sorted(included)[:LISTED]),

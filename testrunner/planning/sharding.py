@@ -8,7 +8,7 @@ so that every machine computes the same.
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class _Item(NamedTuple):
     ticks: int  # on its own, `overhead` included
     width: int  # cores that it holds
     overhead: int = 0
-    cases: Sequence[tuple[str, int]] = ()  # none where it cannot be split
+    cases: Mapping[str, float] = {}  # their seconds; none where it cannot be split
     span: int = 0  # its least duration on a machine that may spread its cases over cores
     named: tuple[str, ...] = ()  # the cases of a piece that was cut off
 
@@ -137,22 +137,29 @@ def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
 
 
 def _item(job: Job, timings: Timings, cores: int) -> _Item:
-    settings, ticks = job.settings, max(1, round(job.estimate * _TICKS))
+    settings, ticks = job.settings, max(1, _ticks(job.estimate))
     ranks = (settings.world_size or USUAL_WORLD_SIZE) if settings.distributed else 1
     width = cores if settings.serial else min(cores, max(settings.cpus, ranks))
     timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
     if not timing or timing.whole or not job.splittable or job.select or job.deselect or job.batched:
         return _Item(job, ticks, width, span=ticks)
-    cases = [(case, round(seconds * _TICKS)) for case, seconds in timing.cases.items()]
+    cases = timing.cases
     if job.piece:
         named = set(job.piece.cases)
-        cases = [case for case in cases if (case[0] in named) != job.piece.rest]
-    return _portion(_Item(job, ticks, width, round(timing.overhead * _TICKS)), ticks, cases)
+        cases = {case: seconds for case, seconds in cases.items() if (case in named) != job.piece.rest}
+    return _portion(_Item(job, ticks, width, _ticks(timing.overhead)), ticks, cases)
 
 
-def _portion(item: _Item, ticks: int, cases: Sequence[tuple[str, int]]) -> _Item:
-    span = item.overhead + max(cost for _, cost in cases) if len(cases) > 1 else ticks
-    return item._replace(ticks=ticks, cases=cases if len(cases) > 1 else (), span=min(span, ticks))
+def _portion(item: _Item, ticks: int, cases: Mapping[str, float]) -> _Item:
+    if len(cases) < 2:
+        return item._replace(ticks=ticks, cases={}, span=ticks)
+    return item._replace(
+        ticks=ticks, cases=cases, span=min(ticks, item.overhead + _ticks(max(cases.values())))
+    )
+
+
+def _ticks(seconds: float) -> int:
+    return round(seconds * _TICKS)
 
 
 def _longest(shards: list[_Shard]) -> int:
@@ -178,19 +185,17 @@ def _pack(items: Sequence[_Item], count: int, cores: int, limit: int, split: boo
 
 def _cut(item: _Item, room: int) -> tuple[_Item, _Item] | None:
     """The cases that fit in `room`, and the others. Neighbours stay together, as they share fixtures."""
-    taken, left, ticks = [], [], item.overhead
-    for case in item.cases:
-        if ticks + case[1] <= room:
-            taken.append(case)
-            ticks += case[1]
+    taken, left, ticks = {}, {}, item.overhead
+    for case, seconds in item.cases.items():
+        if ticks + _ticks(seconds) <= room:
+            taken[case] = seconds
+            ticks += _ticks(seconds)
         else:
-            left.append(case)
+            left[case] = seconds
     if not left or ticks <= 2 * item.overhead:
         return None
-    rest = max(item.ticks - ticks, sum(cost for _, cost in left)) + item.overhead
-    return _portion(item, ticks, taken)._replace(named=tuple(case for case, _ in taken)), _portion(
-        item, rest, left
-    )
+    rest = item.overhead + max(item.ticks - ticks, sum(map(_ticks, left.values())))
+    return _portion(item, ticks, taken)._replace(named=tuple(taken)), _portion(item, rest, left)
 
 
 def _jobs_of(shards: list[_Shard]) -> Shards:

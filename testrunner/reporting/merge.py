@@ -94,7 +94,8 @@ def _account(key: str, results: list[JobResult], digest: Digest, proof: Proof) -
     if not any(result.collected for result in results) or any(map(_stopped_early, results)):
         return
     ran = [case.id for case in rest.cases] if len(results) == 1 else _cases_of_pieces(results)
-    if twice := [case for case, count in Counter(ran).items() if count > 1]:
+    # Ids that differ only in a secret are equal once it is masked.
+    if twice := [case for case, count in Counter(ran).items() if count > 1 and "***" not in case]:
         proof.problems.append(f"{key}: {len(twice)} of its cases ran more than once, such as {twice[0]}.")
     elif len({result.digest for result in results}) > 1:
         # Ids that change from process to process all fall to the rest, whose collection is then the proof.
@@ -116,6 +117,6 @@ def _stopped_early(result: JobResult) -> bool:
 
 def _cases_of_pieces(results: list[JobResult]) -> list[str]:
     """Without the entries for a module or class that failed or was skipped whole, which every piece repeats."""
-    cases = [case for result in results for case in result.cases if case.id not in result.job.modules]
-    unpassed = Counter(case.id for case in cases if not case.outcome.has_usable_duration)
-    return [case.id for case in cases if unpassed[case.id] < len(results)]
+    unpassed = [{case.id for case in r.cases if not case.outcome.has_usable_duration} for r in results]
+    repeated = set.intersection(*unpassed) | set(results[0].job.modules)
+    return [case.id for result in results for case in result.cases if case.id not in repeated]

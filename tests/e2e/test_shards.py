@@ -152,6 +152,7 @@ def test_exported_times_decide_shards_only_once_they_are_committed(project):
     assert set(json.loads((project.root / "stats/test-times.json").read_text())["job_times"]) == set(SUITE)
     refused = project.run("--shard", 1, 2)
     assert (refused.code, "--times stats/test-times.json" in refused.stderr) == (2, True)
+    assert "match this project" not in project.run("tests/test_a.py", "--dry-run").output
     project.commit()
     assert "tests/test_d.py" in project.run("--shard", 1, 2).modules
     (project.root / "stats/test-times.json").unlink()
@@ -169,6 +170,12 @@ def test_a_plan_is_followed_only_where_it_accounts_for_every_module(project):
     assert "--shard I 3" in project.run("--plan", "p", "--shard", 1, 2).stderr
     stale = project.write({"tests/test_new.py": ""}).run("--plan", "p", "--shard", 1, 3)
     assert (stale.code, "tests/test_new.py" in stale.stderr) == (2, True)
+
+
+def test_a_plan_carries_its_selectors_and_insists_on_its_filter(project):
+    project.write(SUITE).run("plan", "tests/test_b.py", "-k", "it", "--shards", 1, "-o", "p")
+    assert project.run("--plan", "p", "-k", "it").modules == {"tests/test_b.py"}
+    assert "other -k or -m" in project.run("--plan", "p").stderr
 
 
 def test_two_runs_at_once_and_a_damaged_record_leave_the_local_history_whole(project):

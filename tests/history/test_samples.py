@@ -1,7 +1,9 @@
 """What a series of runs adds up to, and which runs must not spoil it."""
 
+import time
+
 import pytest
-from made_up_runs import DAY, record, result
+from made_up_runs import DAY, START, record, result
 
 from testrunner.history import runs, summary
 from testrunner.model import Job, Outcome, Piece, Timing
@@ -97,6 +99,16 @@ def test_a_failure_is_remembered_until_the_case_passes_or_is_gone():
     assert timings(failing, run(1, {"b": 1.0})).failed == {}
 
 
-def test_old_runs_and_long_unseen_modules_drop_out():
+def test_an_old_run_is_ignored_and_one_from_a_wrong_clock_blocks_nothing(monkeypatch):
     assert timings(run(9 * DAY), run(0, {"a": 1.0})).jobs == timings(run(0)).jobs
-    assert list(timings(run(0), record(result("test_new.py", NORMAL), at=200 * DAY)).jobs) == ["test_new.py"]
+    monkeypatch.setattr(time, "time", lambda: START + 2)
+    assert timings(run(900 * DAY, {"a": 1.0}), run(1), run(2)).jobs == timings(run(0)).jobs
+
+
+def test_a_module_is_forgotten_half_a_year_after_it_was_last_added(monkeypatch):
+    known = summary.extend(summary.Summary(summary.VERSION), [runs.condense(run(0))])
+    other = [runs.condense(record(result("test_new.py", NORMAL), at=200 * DAY))]
+    assert list(summary.extend(known, other).timings.jobs) == [MODULE, "test_new.py"]
+    later = time.time() + 200 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert list(summary.extend(known, other).timings.jobs) == ["test_new.py"]
