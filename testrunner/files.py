@@ -1,4 +1,4 @@
-"""Reading the files that users hand us, and writing ours so that no reader sees half of one."""
+"""Files and their names: reading what users hand us, writing ours whole, and matching paths."""
 
 import os
 import re
@@ -48,3 +48,19 @@ def slug(name: str) -> str:
     return (
         f"{re.sub(r'[^A-Za-z0-9_.@-]+', '-', name)[-100:].lstrip('.-')}-{zlib.crc32(os.fsencode(name)):08x}"
     )
+
+
+def glob_pattern(glob: str) -> re.Pattern[str]:
+    """`*` and `?` stay within a folder, `**` crosses folders, and a folder stands for all that is in it."""
+    parts = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    tokens = re.findall(r"\*\*/?|\[[^]/]+\]|.", glob.rstrip("/"))
+    pieces = (
+        t.replace("[!", "[^").replace("\\", "\\\\")
+        if len(t) > 2 and t[0] == "["
+        else parts.get(t, re.escape(t))
+        for t in tokens
+    )
+    try:
+        return re.compile("".join(pieces) + "(?:/.*)?")
+    except re.error as error:
+        raise UsageError(f"{glob!r} is not a valid glob: {error.msg}. Correct its brackets.") from error

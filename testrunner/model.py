@@ -180,7 +180,6 @@ class Plan(Value, frozen=True):
     basis: str = ""  # what the estimates came from, in words
     commit: str = ""
     history_key: str = ""
-    hash_seed: int = 0  # all pieces of a module collect under one seed
 
 
 class Outcome(StrEnum):

@@ -85,7 +85,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),
         may_be_empty=shard is not None or _explains_emptiness(omissions, results),
     )
-    notes = []
+    notes: list[str] = []
     if options.coverage or any(host.artifacts.rglob("coverage.*")):
         from testrunner.cli import coverage
 

@@ -27,6 +27,7 @@ from testrunner.execution.tasks import (
     Stop,
     Task,
 )
+from testrunner.execution.verdicts import INTERRUPTED
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
@@ -246,7 +247,7 @@ class Dispatcher:
         return names
 
     def _close(self, ledger: Ledger) -> None:
-        reason = "the run was interrupted" if self._stop.requested else self._halted
+        reason = INTERRUPTED if self._stop.requested else self._halted
         result = ledger.close(f"the run ended early: {self.error}" if self.error else reason)
         result = replace(result, cases=tuple(map(self._policy.masker.case, result.cases)))
         self._results[ledger.job.id] = result

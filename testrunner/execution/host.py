@@ -99,10 +99,7 @@ class Host:
     def _ask(self, kind: orders.Question, settings: Settings) -> Supervisor:
         with self._folder() as folder:
             recipe = self._recipe(settings, {})
-            needs = self._warmth.needs_of(recipe) if kind == "probe" else {}
-            supervisor, _ = self._supervise(
-                Order(kind, folder), settings, recipe, needs, lambda _: None, Stop()
-            )
+            supervisor, _ = self._supervise(Order(kind, folder), settings, recipe, {}, lambda _: None, Stop())
             words = [
                 f"{result.reason}\n{result.detail}\n{result.output}" for result in supervisor.conclude("")
             ]
@@ -119,7 +116,9 @@ class Host:
 
     def would_wait(self, task: Task) -> bool:
         needs = self._needs(task.job)
-        return _may_fork(task.settings) and self._warmth.would_wait(self._recipe(task.settings, needs), needs)
+        return _may_fork(task.settings) and self._warmth.would_wait(
+            self._recipe(task.settings, needs), task.job.modules
+        )
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         job, settings, began = task.job, task.settings, time.monotonic()
@@ -144,7 +143,7 @@ class Host:
             if results := supervisor.conclude(job.module):
                 report(Finished(tuple(results)))
             if start.chain and states[0].finished and task.purpose == "first":
-                self._warmth.learn(recipe, start, job.module, states[0].finished.imports, settings.timeout)
+                self._warmth.learn(recipe, start, job.module, states[0].finished.imports)
             odd = next(
                 (
                     state.status

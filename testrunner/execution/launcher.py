@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,12 +28,14 @@ _BOOTSTRAP = (
 class Process:
     """A running job, seen through its keeper."""
 
-    def __init__(self, control: socket.socket, keeper: "subprocess.Popen[bytes] | None" = None) -> None:
+    def __init__(self, control: socket.socket, release: Callable[[bool], None]) -> None:
+        """`release` takes the keeper back when the job is over, and is told whether it is still alive."""
         self.pid = 0  # stays 0 if the server died before it could fork
         self.status: int | None = None
         self.leftovers: list[str] = []
         self._control = control
-        self._keeper = keeper
+        self._release = release
+        self._kept = True
 
     def fileno(self) -> int:
         return self._control.fileno()
@@ -46,6 +48,7 @@ class Process:
     def _listen(self) -> None:
         message = protocol.receive(self._control)
         if message is None:  # the keeper was killed, and the job with it
+            self._kept = False
             self.signal(signal.SIGKILL)
             message = {"status": -signal.SIGKILL}
         self.pid = message.get("pid", self.pid)
@@ -67,9 +70,7 @@ class Process:
         self.kill()
         while self.status is None:
             self._listen()
-        self._control.close()
-        if self._keeper:
-            self._keeper.wait()
+        self._release(self._kept)
 
 
 class UnkeptProcess(Process):
@@ -140,4 +141,9 @@ def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:
             pass_fds=[descriptor for descriptor in (theirs.fileno(), boot.requests) if descriptor >= 0],
             start_new_session=True,
         )
-        return Process(ours, keeper)
+
+    def release(_: bool) -> None:
+        ours.close()
+        keeper.wait()
+
+    return Process(ours, release)

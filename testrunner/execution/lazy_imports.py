@@ -1,8 +1,7 @@
 """Remembering which libraries each module imports while it runs, so that servers can have them ready."""
 
 import threading
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from testrunner.model import Value
 
 _VERSION = 1
 _MOST_MODULES = 20_000
-HEAVY = 60  # an import that brings in this many modules is worth waiting for
 
 
 class _Stored(Value, frozen=True):
@@ -34,9 +32,6 @@ class LazyImports:
 
     def of(self, module: str) -> Mapping[str, int]:
         return self._modules.get(module, {})
-
-    def users(self, modules: Iterable[str]) -> Counter[str]:
-        return Counter(name for module in modules for name in self.of(module))
 
     def learn(self, module: str, imports: Mapping[str, int]) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from testrunner.execution import launcher, rendezvous
 from testrunner.execution.tasks import Stop
-from testrunner.execution.verdicts import describe_status
+from testrunner.execution.verdicts import INTERRUPTED, describe_status
 from testrunner.model import CaseResult, Outcome, Settings
 from testrunner.worker import system
 from testrunner.worker.journal import clipped_file
@@ -56,7 +56,7 @@ class Prerequisites:
             status = process.status
             process.close()
             if status is None and stop.requested:
-                return CaseResult("", Outcome.NOT_RUN, reason="interrupted")
+                return CaseResult("", Outcome.NOT_RUN, reason=INTERRUPTED)
             if status != 0:
                 fate = "timed out" if status is None else describe_status(status)
                 return CaseResult(

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from testrunner.execution import launcher
@@ -27,6 +27,19 @@ _LONGEST_IMPORT = 300.0
 class Server:
     requests: socket.socket
     reads: Mapping[str, str | None]
+    idle: list[socket.socket] = field(default_factory=list)  # its keepers that are between jobs
+
+    def connect(self) -> socket.socket:
+        """The socket to a new fork. If the server is dead, that socket is at its end."""
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(OSError):
+            socket.send_fds(self.requests, [b"."], [theirs.fileno()])
+        return ours
+
+    def close(self) -> None:
+        self.requests.close()
+        while self.idle:
+            self.idle.pop().close()
 
     def clash(self, env: Mapping[str, str]) -> str:
         """A variable of a job that the server's imports saw with another value, if there is one."""
@@ -71,14 +84,29 @@ class Chain:
 
     def fork(self, order: Order, *, cold: bool) -> Process:
         """`cold` asks for the first server, whose forks are where a fresh interpreter would be."""
-        return Process(self._ask({"order": vars(order)}, cold=cold))
+        with self._sending:
+            server = self._base if cold else self._tip
+            assert server is not None
+            channel = server.idle.pop() if server.idle else server.connect()
+
+        def release(alive: bool) -> None:
+            with self._sending:
+                if alive and server.requests.fileno() >= 0:
+                    server.idle.append(channel)
+                else:
+                    channel.close()
+
+        _send(channel, {"order": vars(order)})
+        return Process(channel, release)
 
     def extend(self, request: Extension, timeout: float) -> None:
         """Import the steps that are safe, and leave out the others."""
         steps, left_out = request.steps, set[str]()
         with self._growing:
             while steps and self._tip and len(left_out) < _MOST_HAZARDS and not self.abandoned:
-                channel = self._ask(vars(replace(request, steps=steps)), cold=False)
+                with self._sending:
+                    channel = self._tip.connect()
+                _send(channel, vars(replace(request, steps=steps)))
                 loaded = self._await(channel, timeout, steps)
                 if loaded is None:
                     channel.close()
@@ -94,19 +122,8 @@ class Chain:
                 with self._sending:
                     retired, self._tip = self._tip, Server(channel, {**loaded.reads, **self._tip.reads})
                     if retired is not self._base:
-                        retired.requests.close()
+                        retired.close()
                 steps = steps[loaded.done :]
-
-    def _ask(self, request: dict[str, object], *, cold: bool) -> socket.socket:
-        """If the server is dead, the socket that comes back is at its end."""
-        ours, theirs = socket.socketpair()
-        with suppress(OSError):
-            with theirs, self._sending:
-                server = self._base if cold else self._tip
-                assert server is not None
-                socket.send_fds(server.requests, [b"."], [theirs.fileno()])
-            protocol.send(ours, request)
-        return ours
 
     def _await(self, channel: socket.socket, timeout: float, steps: list[str]) -> Loaded | None:
         """None if the server ended before any step could be to blame."""
@@ -134,8 +151,9 @@ class Chain:
         """Let the servers exit. The jobs that they forked go on."""
         self.abandoned = True
         with self._starting, self._growing, self._sending:
-            for channel in {self._requests, self._tip.requests if self._tip else self._requests}:
-                channel.close()
+            self._requests.close()
+            for server in filter(None, (self._base, self._tip)):
+                server.close()
 
     def kill(self) -> None:
         self.abandoned = True
@@ -145,3 +163,8 @@ class Chain:
         self.kill()
         self.retire()
         self._process.close()
+
+
+def _send(channel: socket.socket, request: dict[str, object]) -> None:
+    with suppress(OSError):  # reading from the channel will show that it has ended
+        protocol.send(channel, request)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from testrunner.execution.journals import ProcessState, Verdict
 from testrunner.model import CaseResult, Outcome, RankReport
 
+INTERRUPTED = "the run was interrupted"
 _NO_TESTS = 5
 _OUTER_FRAMES = re.compile(
     r'(?m)(?:^  File "(?:<string>|[^"\n]*[/\\](?:_pytest|pluggy|testrunner[/\\]worker)[/\\][^"\n]*)".*\n)++(?!  File)'
@@ -153,7 +154,7 @@ def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: f
         return Verdict(
             case, Outcome.ERRORED, "the session ended during this case", left.log, left.captured, seconds
         )
-    return _stopped(case, left, "interrupted" if cause is Cause.INTERRUPTED else state.stopped)
+    return _stopped(case, left, INTERRUPTED if cause is Cause.INTERRUPTED else state.stopped)
 
 
 def _outside_cases(

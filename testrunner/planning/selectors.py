@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from testrunner.errors import UsageError, suggestion
+from testrunner.files import glob_pattern
 
 _TEST_FOLDER = re.compile(r"tests?|testing|tests?_.*|.*_tests?")
 
@@ -16,22 +17,6 @@ _TEST_FOLDER = re.compile(r"tests?|testing|tests?_.*|.*_tests?")
 class Match:
     modules: tuple[str, ...]
     case: str = ""  # a node id within the one module
-
-
-def glob_pattern(glob: str) -> re.Pattern[str]:
-    """`*` and `?` stay within a folder, `**` crosses folders, and a folder stands for all that is in it."""
-    parts = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    tokens = re.findall(r"\*\*/?|\[[^]/]+\]|.", glob.rstrip("/"))
-    pieces = (
-        t.replace("[!", "[^").replace("\\", "\\\\")
-        if len(t) > 2 and t[0] == "["
-        else parts.get(t, re.escape(t))
-        for t in tokens
-    )
-    try:
-        return re.compile("".join(pieces) + "(?:/.*)?")
-    except re.error as error:
-        raise UsageError(f"{glob!r} is not a valid glob: {error.msg}. Correct its brackets.") from error
 
 
 class Selectors:

@@ -14,6 +14,9 @@ _CHANGES_IMPORTS = re.compile(rb"environ|setenv|putenv|sys\.modules|sys\.path|sy
 # torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}
+_CHANGES_STATE = re.compile(
+    rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
+)
 _HARMLESS_CALLS = re.compile(
     r"sys\.path\.\w+|pytest\.\w+|warnings\.\w+|logging\.\w+|print|(contextlib\.)?suppress"
 )
@@ -34,7 +37,7 @@ def read(text: bytes) -> Source:
     early = {step.partition(":")[0] for step in top.imports}
     return Source(
         cases=sum(_count(function) for function in _functions(tree) if function.name.startswith("test")),
-        order_dependent=bool(_ORDERING.search(text)) or _passes_state(tree),
+        order_dependent=bool(_ORDERING.search(text)) or _passes_state(tree, text),
         imports=tuple(dict.fromkeys(top.imports)),
         late_imports=tuple(sorted({step.partition(":")[0] for step in late} - early)),
         tampers=top.tampers,
@@ -135,7 +138,7 @@ def _count(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
     return prod(len(getattr(mark.args[1], "elts", "xx")) or 1 for mark in marks if len(mark.args) > 1)
 
 
-def _passes_state(tree: ast.Module) -> bool:
+def _passes_state(tree: ast.Module, text: bytes) -> bool:
     """Whether a case can see what an earlier one changed: a global, a class's attribute or a wide fixture."""
     functions = list(_functions(tree))
     shared = {"cls", "self.__class__", "request.cls"}
@@ -161,6 +164,10 @@ def _passes_state(tree: ast.Module) -> bool:
         for k in getattr(d, "keywords", ())
         if k.arg == "scope"
     }
+    # Walking every function is slow, so the text must first show a line that could change one of these.
+    suspects = {name.rpartition(".")[2].encode() for name in (*shared, *wide)} | {b"global", b"type"}
+    if not any(suspects.intersection(re.findall(rb"\w+", line)) for line in _CHANGES_STATE.findall(text)):
+        return False
     for function in functions:
         if re.match(r"set_?up_?(class|module)", function.name, re.IGNORECASE) or function.name in wide:
             continue

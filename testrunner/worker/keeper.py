@@ -10,8 +10,8 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from testrunner.worker import protocol, system
 
@@ -26,46 +26,65 @@ def fork_kept(control: socket.socket, scratch: str, requests: socket.socket | No
 
     With `requests` the child is a server, and the jobs that it has forked go on when it dies.
     """
+    if keep_one(control, scratch, requests):
+        os._exit(0)
+
+
+def keep_one(control: socket.socket, scratch: str, requests: socket.socket | None = None) -> bool:
+    """Fork. Returns False in the child at once, and True in the keeper when nothing of the child is left."""
     system.adopt_orphans()
     keeper = os.getpid()
-    if child := os.fork():
-        if requests:
-            requests.close()
-        _keep(child, control, scratch, server=requests is not None)
-    control.close()
-    os.setsid()
-    system.die_with(keeper)
-
-
-def _keep(child: int, control: socket.socket, scratch: str, server: bool) -> NoReturn:
+    child = os.fork()
+    if not child:
+        control.close()
+        os.setsid()
+        system.die_with(keeper)
+        return False
+    if requests:
+        requests.close()
     try:
-        wake, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-        _tell(control, pid=child)
-        statuses: dict[int, int] = {}
-        asked = False
-        while not asked:
-            _reap(statuses)
-            if child in statuses and not server:
-                break
-            ready = select.select([control.fileno(), wake], [], [])[0]
-            asked = control.fileno() in ready
-            if wake in ready:
-                os.read(wake, 4096)
-        leftovers = [] if asked else _await_stragglers(wake, statuses)
-        _kill_all(child, statuses)
-        _tell(control, status=statuses[child], leftovers=leftovers)
-        if asked and protocol.receive(control) is None:
-            import shutil
-
-            shutil.rmtree(scratch, ignore_errors=True)
+        with _woken_by_children() as wake:
+            _keep(child, control, wake, scratch, server=requests is not None)
     except BaseException:
         sys.excepthook(*sys.exc_info())
-    finally:
-        os._exit(0)
+        os._exit(1)
+    return True
+
+
+@contextmanager
+def _woken_by_children() -> Iterator[int]:
+    """A descriptor that becomes readable when a child ends. The next child inherits none of this."""
+    wake, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    earlier_wakeup = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    earlier_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    yield wake
+    signal.signal(signal.SIGCHLD, earlier_handler or signal.SIG_DFL)
+    signal.set_wakeup_fd(earlier_wakeup)
+    os.close(wake)
+    os.close(wakeup)
+
+
+def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: bool) -> None:
+    _tell(control, pid=child)
+    statuses: dict[int, int] = {}
+    asked = False
+    while not asked:
+        _reap(statuses)
+        if child in statuses and not server:
+            break
+        ready = select.select([control.fileno(), wake], [], [])[0]
+        asked = control.fileno() in ready
+        if wake in ready:
+            os.read(wake, 4096)
+    abandoned = asked and protocol.receive(control) is None
+    leftovers = [] if asked else _await_stragglers(wake, statuses)
+    _kill_all(child, statuses)
+    _tell(control, status=statuses[child], leftovers=leftovers)
+    if abandoned:
+        import shutil
+
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _tell(control: socket.socket, **message: object) -> None:

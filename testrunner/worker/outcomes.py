@@ -47,9 +47,7 @@ class Outcomes:
             if report.skipped:
                 self._progress.outside_cases(name, "skipped", _skip_reason(report))
             else:
-                text = report.longreprtext
-                errors = [line[1:] for line in text.splitlines() if line.startswith("E ")]
-                self._progress.outside_cases(name, "errored", (errors or [text])[-1], text, _output(report))
+                self._progress.outside_cases(name, "errored", *_failure(report), _output(report))
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -98,11 +96,10 @@ class Outcomes:
         note = self._progress.note
         subtest = hasattr(report, "context")
         if report.failed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            text = report.longreprtext
+            reason, text = _failure(report)
             title = f"{report.head_line}\n" if subtest else ""
             outcome = "failed" if report.when == "call" else "errored"
-            note(outcome, crash.message if crash else text, title + text, _output(report))
+            note(outcome, reason, title + text, _output(report))
         elif subtest:
             return
         elif report.skipped:
@@ -131,6 +128,14 @@ class Outcomes:
         self._progress.outside_cases(
             self._job.order.modules[0], "errored", "internal error in pytest", str(excrepr)
         )
+
+
+def _failure(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
+    """The one-line reason, and pytest's own account."""
+    text = str(report.longrepr).strip("\n")
+    errors = [line[1:] for line in text.splitlines() if line.startswith("E ")]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return crash.message if crash else (errors or [text])[-1], text
 
 
 def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:

@@ -1,6 +1,5 @@
 """Importing, in a server, what its jobs will need, one watched step at a time."""
 
-import gc
 import os
 import sys
 import time
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from testrunner.worker import origins
 from testrunner.worker.hazards import Watch
 from testrunner.worker.inheritance import Inheritance
-from testrunner.worker.protocol import Extension, Loaded
+from testrunner.worker.protocol import Extension, Loaded, package_of
 
 if TYPE_CHECKING:
     import pytest
@@ -42,22 +41,17 @@ def extend(
                 hazard = watch.hazard() or failure
                 if hazard or unwanted:
                     watch.discard()
-                    tainted = watch.culprits | unwanted or {_package(step)}
+                    tainted = watch.culprits | unwanted or {package_of(step)}
                     instead = [name for name in new if _is_candidate(name, tainted, step)]
                     reason = f"{step.partition(':')[0]} {hazard}"
                     return Loaded(done, hazard=reason, instead=instead, expected=not hazard)
-                inheritance.preloaded.update(map(_package, new))
+                inheritance.preloaded.update(map(package_of, new))
             done += 1
             if time.monotonic() - start > CHECKPOINT_SECONDS and done < len(request.steps):
                 break
     inheritance.reads.update(watch.reads)
     inheritance.assumed = request.assume
-    gc.freeze()
     return Loaded(done, reads=watch.reads)
-
-
-def _package(step: str) -> str:
-    return step.partition(":")[0].partition(".")[0]
 
 
 def _import(step: str, config: "pytest.Config | None", request: Extension) -> str:

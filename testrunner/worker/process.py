@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NoReturn
 
 from testrunner.worker import origins, system, warm_spawn
@@ -35,17 +36,17 @@ class JobProcess:
         """`inheritance` is None in a fresh interpreter."""
         self.order = order
         self.root = boot.root
-        self.interactive = boot.interactive
+        self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
         self.journal = Journal(order.files.journal)
         self.began = real.clock()
         self._instruments = instruments
         self._forked = inheritance is not None
-        self._inherited = set(sys.modules) if self._forked else set()
+        self._inherited = len(sys.modules)
         self._late = LateImports()
         self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.environ.update(order.env)
-        if (self._forked or boot.under_mpi) and not boot.interactive:
-            self._take_own_log(boot)
+        if not self.interactive:
+            self._take_own_log()
         self._check = StalenessCheck(inheritance) if inheritance and inheritance.preloaded else None
         if self._forked:
             reseed()
@@ -57,13 +58,15 @@ class JobProcess:
             warm_spawn.install(order, boot)
         instruments.enter(order)
 
-    def _take_own_log(self, boot: Boot) -> None:
-        if boot.under_mpi:
+    def _take_own_log(self) -> None:
+        if self._forked:  # the server may have kept copies of its streams
+            streams = system.descriptors()
+            for target in {streams[1], streams[2]}:
+                redirect(target, self.order.files.log)
+        else:
             with open(self.order.files.log, "ab") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
-        else:
-            redirect(system.descriptors()[1], self.order.files.log)
 
     def watch_for_faults(self) -> None:
         with suppress(OSError):  # a test may have closed the descriptor
@@ -88,7 +91,7 @@ class JobProcess:
         # The interpreter's own exit would spend far longer taking apart what the server imported.
         sys.modules["threading"]._shutdown()
         atexit._run_exitfuncs()
-        own = [name for name in list(sys.modules) if name not in self._inherited]
+        own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - self._inherited)))
         paths = {name: path for name in own if not origins.is_library(path := origins.file_of(name))}
         self._instruments.finish()
         _finalise(list(paths))
@@ -103,7 +106,7 @@ class JobProcess:
 
 def _finalise(modules: list[str]) -> None:
     """Drop the data of the job's own modules, so that `__del__` runs and open files are flushed."""
-    for name in reversed(modules):
+    for name in modules:
         namespace = getattr(sys.modules.get(name), "__dict__", {})
         for key, value in list(namespace.items()):
             kind = type(value)

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from testrunner.worker import cases
+from testrunner.worker.claims import Claim
 from testrunner.worker.journal import clip, first_line
 from testrunner.worker.lockstep import Lockstep
 from testrunner.worker.process import JobProcess
 from testrunner.worker.unmocked import real
-
-if TYPE_CHECKING:
-    from testrunner.worker.claims import Claim
 
 FAILURES = ("failed", "errored")
 
@@ -68,8 +65,6 @@ class Progress:
         return dict(run) if not self._lockstep or self._lockstep.agree_on(digest) else {}
 
     def _share(self, count: int, digest: str) -> range:
-        from testrunner.worker.claims import Claim
-
         order = self._order
         share = Claim(order.helps, digest).cut(order.cut) if order.helps else range(count)
         self._claim = Claim(order.claim, digest)

@@ -126,6 +126,10 @@ class Loaded:
     expected: bool = False  # the hazard is no news to the user
 
 
+def package_of(step: str) -> str:
+    return step.partition(":")[0].partition(".")[0]
+
+
 def send(channel: socket.socket, message: dict[str, Any]) -> None:
     channel.sendall(json.dumps(message).encode() + b"\n")
 

@@ -7,9 +7,10 @@ import gc
 import os
 import random
 import socket
+import weakref
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from testrunner.worker import keeper, preload, protocol
 from testrunner.worker.hazards import Watch
@@ -30,9 +31,9 @@ def serve(
 ) -> tuple[Order, Inheritance]:
     """Announce `loaded` and serve. Returns only in the process of a job."""
     inheritance = Inheritance()
-    gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
     while True:
         if not loaded.hazard:
+            _settle()
             instruments.checkpoint()
         with suppress(ConnectionError):
             protocol.send(requests, vars(loaded))
@@ -40,14 +41,28 @@ def serve(
             os._exit(0)
         seeded = random.getstate() if Watch.seeded_random else None  # a fork reseeds `random`
         requests = _fork_for_next(requests)
-        request = protocol.receive(requests) or os._exit(0)
-        if "order" in request:
-            keeper.fork_kept(requests, boot.scratch)
+        request = _next_request(requests)
+        while "order" in request and keeper.keep_one(requests, boot.scratch):
+            request = _next_request(requests)  # a keeper serves job after job, which halves the forks
         if seeded:
             random.setstate(seeded)
         if "order" in request:
             return Order(**request["order"]), inheritance
         loaded = preload.extend(Extension(**request), config, inheritance, partial(_announce, requests))
+
+
+def _next_request(requests: socket.socket) -> dict[str, Any]:
+    while (request := protocol.receive(requests)) is not None:
+        if request:  # an empty one asks to kill a job that has ended meanwhile
+            return request
+    os._exit(0)
+
+
+def _settle() -> None:
+    gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
+    # Finalizers of the server's objects are not each job's to run: torch's take 40 ms to unregister operators.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def _announce(requests: socket.socket, step: int) -> None:

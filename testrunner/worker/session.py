@@ -12,13 +12,14 @@ from typing import NoReturn
 
 import pytest
 
-from testrunner.worker import server, system
+from testrunner.worker import probe, server, system
 from testrunner.worker.hazards import Watch
 from testrunner.worker.instruments import Instruments
 from testrunner.worker.outcomes import Outcomes
 from testrunner.worker.process import JobProcess, redirect
 from testrunner.worker.protocol import Boot, Loaded
 from testrunner.worker.scope import Scope
+from testrunner.worker.shortcuts import Shortcuts
 from testrunner.worker.survey import Survey
 
 # Options that would start a nested pool, or make each job write or read one shared file.
@@ -47,6 +48,7 @@ def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoRe
 
     def fork_job(config: pytest.Config) -> JobProcess:
         watch.__exit__()
+        config.pluginmanager.register(Shortcuts(config))
         if hazard := watch.hazard():
             watch.discard()
         loaded = Loaded(reads=watch.reads, hazard=f"a conftest or plugin {hazard}" if hazard else "")
@@ -85,6 +87,8 @@ class Gate:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
         job = self.job = self._obtain_job(config)
+        if job.order.kind == "probe":
+            job.end(probe.run(job))
         for old, path in zip(self._captures, job.order.files.captures, strict=False):
             redirect(old, path, os.O_RDWR)
         _adjust(config, job)
