@@ -13,11 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks import suites
-from benchmarks.selecting import WORK, Copy, Steps
-from testrunner.cli import memory, tracing
-from testrunner.cli.workspace import Workspace
-from testrunner.config import Config
-from testrunner.impact import changed, trace
+from benchmarks.selecting import WORK, Copy, Steps, traces_in
+from testrunner.impact import changed
 from testrunner.impact.outline import outline
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
@@ -135,8 +132,7 @@ class Replay:
                 f"record {commit} {start}",
                 lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error"),
             )
-        workspace = Workspace(self.copy.root, Config(history_key=commit))
-        traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+        traces = traces_in(self.copy, commit)
         self._outlines.update(traces.outlines)
         return traces
 

@@ -10,10 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import suites
+from testrunner.cli import memory, tracing
+from testrunner.cli.workspace import Workspace
+from testrunner.config import Config
+from testrunner.impact import trace
 
 WORK = suites.WORK / "selection"
 # Put before every command, as in STEP_PREFIX="nice -n 19", on a machine that is shared.
 PREFIX = shlex.split(os.environ.get("STEP_PREFIX", ""))
+_CANNOT_START = "pytest cannot start here"  # the change broke the root conftest, so the whole run is red
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Copy:
 
     def runner(self, *args: object) -> subprocess.CompletedProcess:
         done = self.execute([self.python or suites.python(), suites.REPOSITORY / "run_tests.py", *args])
-        if done.returncode not in (0, 1, 5):
+        if done.returncode not in (0, 1, 5) and _CANNOT_START not in done.stderr:
             sys.exit(
                 f"testrunner {' '.join(map(str, args))} failed in {self.root}:\n{done.stdout}{done.stderr}"
             )
@@ -47,7 +52,8 @@ class Copy:
     def run(self, *args: object) -> dict[str, tuple[bool, float]]:
         """For each module that ran: whether it failed, and its seconds."""
         report = self.root.with_name(f"{self.root.name}-report")
-        self.runner(*args, "--report-dir", report)
+        if self.runner(*args, "--report-dir", report).returncode == 2:
+            return {}
         failures = {"failed", "errored", "crashed", "timed out"}
         return {
             result["job"]["module"]: (
@@ -60,8 +66,10 @@ class Copy:
 
     def select(self, base: str) -> dict[str, str]:
         """The modules that the changes since `base` select, each with its reason, in starting order."""
-        listing = json.loads(self.runner(*self.paths, "--changed-since", base, "--dry-run", "--json").stdout)
-        return {job["module"]: job["reason"] for job in listing["jobs"]}
+        done = self.runner(*self.paths, "--changed-since", base, "--dry-run", "--json")
+        if done.returncode:
+            return {".": _CANNOT_START}
+        return {job["module"]: job["reason"] for job in json.loads(done.stdout)["jobs"]}
 
 
 def copy_of(name: str, purpose: str, whole: bool = False) -> Copy:
@@ -76,6 +84,16 @@ def copy_of(name: str, purpose: str, whole: bool = False) -> Copy:
         copy.git("commit", "-q", "-m", "Import the suite")
     copy.git("checkout", "-q", "--", ".")
     return copy
+
+
+def traces_in(copy: Copy, history_key: str | None = None) -> trace.Traces:
+    workspace = Workspace(copy.root, Config(history_key=history_key))
+    return trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+
+
+def cpu_seconds() -> float:
+    """Of all the commands that have ended so far."""
+    return os.times().children_user + os.times().children_system
 
 
 class Steps:

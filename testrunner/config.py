@@ -72,6 +72,7 @@ class Config(Table, frozen=True, kw_only=True):
     quarantine: str | None = None
     shard_cores: Positive | None = None
     cluster_env: tuple[str, ...] = ()
+    cluster_wait: Seconds = 60.0
     rule: tuple[Rule, ...] = ()
 
 

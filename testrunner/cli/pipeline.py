@@ -36,6 +36,10 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
     changed = _changed_files(workspace)
     timings = memory.recall(workspace, options)
 
+    if options.coverage:
+        from testrunner.cli import coverage
+
+        coverage.check(workspace)
     found = discovery.discover(workspace, options, host)
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan = sharding.make_plan(workspace, options, found, shard[1] if shard else None)

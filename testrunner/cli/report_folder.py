@@ -18,6 +18,8 @@ def prepare(state: Path, run_id: str, given: Path | None) -> Path:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         for name in _OURS:
             (folder / name).unlink(missing_ok=True)
+        for path in folder.glob("coverage/testrunner.*"):
+            path.unlink()
     except OSError as error:
         raise UsageError(
             f"cannot use {folder} for reports: {error.strerror}. Give another --report-dir."

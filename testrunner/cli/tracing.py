@@ -71,7 +71,9 @@ def store(
 
     told = arguments(options)
     started = [result for result in record.results if result.attempts]
-    results = [result for result in started if not (result.job.select or result.job.deselect)]
+    results = [
+        result for result in started if not (result.job.select or result.job.deselect or result.job.rerun)
+    ]
     if options.last_failed or _STATEFUL.intersection(told) or not results:
         return ["Recorded no traces: only a module that runs whole gives one."] if started else []
     tree = Tree(workspace.root)

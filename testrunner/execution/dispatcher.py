@@ -124,15 +124,17 @@ class Dispatcher:
         if not any(slot.lanes for slot in free.values()):
             return False
         work = self._waiting_work + sum(holder.remaining for holder in running)
-        fair_share = work / sum(machine.cores for machine in machines.values())
+        cores = sum(machine.cores for machine in machines.values())
+        self.cores, fair_share = max(self.cores, cores), work / cores
         for run in (
             sorted(self._running, key=lambda run: -run.pace.remaining(now)) if self._policy.may_split else ()
         ):
-            lanes = free[run.slot.machine].lanes[: len(run.slot.lanes)] if run.slot.machine in free else ()
+            spot = max(free.values(), key=lambda slot: len(slot.lanes))
+            lanes = spot.lanes[: len(run.slot.lanes)]
             if len(lanes) == len(run.slot.lanes) and (cut := run.pace.cut(fair_share, now)) is not None:
                 task = run.ledger.issue("help", helps=run.task.number, cut=cut)
                 run.pace.helper = task.number
-                self._start(task, Slot(run.slot.machine, lanes), helps=run)
+                self._start(task, Slot(spot.machine, lanes), helps=run)
                 return True
         # One task waiting for a server's imports is enough: its core is the one that does them.
         one_waits = any(self._executor.would_wait(run.task) for run in self._running)
@@ -190,8 +192,8 @@ class Dispatcher:
             case FixtureCost(seconds, shared):
                 run.pace.startup += seconds
                 run.pace.shared_setup += seconds * shared
-            case Remark(text):
-                self._tell(events.Notice(self._policy.masker.text(text), verbose=True))
+            case Remark(text, verbose):
+                self._tell(events.Notice(self._policy.masker.text(text), verbose))
             case Ending():
                 self._release(run, None)
                 self._end(run, news, now)

@@ -28,6 +28,7 @@ class Invocation(Value, frozen=True):
     pdb: bool = False
     trace: bool = False
     coverage: bool = False
+    pytest_cov: bool = False  # the survey found that pytest's own options ask for coverage
     hash_seed: int = 1
 
     @property
@@ -56,7 +57,11 @@ def recipe(
         alone = settings.serial and not settings.distributed
         env["OMP_NUM_THREADS"] = str(max(cores, settings.cpus) if alone else settings.cpus)
     args = pytest_arguments(settings, invocation) if settings.framework == "pytest" else []
-    wanted = {"trace": invocation.trace, "coverage": invocation.coverage and settings.coverage}
+    wanted = {
+        "trace": invocation.trace,
+        "coverage": invocation.coverage and settings.coverage,
+        "no coverage": invocation.pytest_cov and not settings.coverage,
+    }
     instruments = tuple(name for name, on in wanted.items() if on)
     env_items = tuple(sorted(env.items()))
     return Recipe(

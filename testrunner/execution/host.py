@@ -22,6 +22,7 @@ from testrunner.execution.lazy_imports import LazyImports
 from testrunner.execution.preloads import Needs, Preloads
 from testrunner.execution.prerequisites import Prerequisites
 from testrunner.execution.servers import Chain
+from testrunner.execution.spawning import Spawner
 from testrunner.execution.supervisor import Supervisor, launcher_log
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
 from testrunner.execution.verdicts import describe_status
@@ -45,15 +46,17 @@ class Host:
         defaults: Settings,
         sources: Mapping[str, Source],
         cores: int,
+        environ: Mapping[str, str] = os.environ,
     ) -> None:
         """`defaults` are the settings of a job that no rule matches. Call `close` when done."""
         self._root = root
-        self._invocation = invocation
-        self._defaults = defaults
+        self.invocation = invocation
+        self.defaults = defaults
         self.sources = sources
         self._cores = cores
-        self._scratch = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
-        self.artifacts = self._scratch / "artifacts"
+        self._environ = environ
+        self.scratch = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
+        self.artifacts = self.scratch / "artifacts"
         self.artifacts.mkdir()
         self._numbers = itertools.count()
         self._failure = ""  # why the last question got no answer
@@ -61,20 +64,23 @@ class Host:
         self._survey = Survey(())
         self._conftests: list[str] = []
         self._preloads = Preloads(root, sources, self._survey)
-        self._prerequisites = Prerequisites(root, self._scratch)
+        self._prerequisites = Prerequisites(root, self.scratch, environ)
         self._warmth = Warmth(self._start_chain, LazyImports(cache / "lazy-imports.json"))
         if _may_fork(defaults):
             self._warmth.open(self._recipe(defaults, {}))
+        self._spawner = Spawner(root, self.scratch, sources)
 
     def survey(self, drop_args: Sequence[str] = ()) -> Survey:
         """Ask pytest for the project's test modules."""
-        supervisor = self._ask("survey", msgspec.structs.replace(self._defaults, drop_args=tuple(drop_args)))
+        supervisor = self._ask("survey", msgspec.structs.replace(self.defaults, drop_args=tuple(drop_args)))
         state = supervisor.states[0]
         if state.answer is None or not state.finished or state.finished.status not in (0, 1, 2, _NO_TESTS):
             raise UsageError(
                 f"pytest cannot start here. `python -m pytest --collect-only` will fail too:\n{self._failure}"
             )
         self._survey = msgspec.convert(state.answer, Survey)
+        pytest_cov = any(self.artifacts.glob("coverage.*"))
+        self.invocation = msgspec.structs.replace(self.invocation, pytest_cov=pytest_cov)
         self._preloads = Preloads(self._root, self.sources, self._survey)
         self._warmth.surveyed(self._survey, state.finished.imports)
         return self._survey
@@ -88,13 +94,13 @@ class Host:
 
     @cached_property
     def hardware(self) -> Hardware:
-        answer = self._ask("probe", self._defaults).states[0].answer
+        answer = self._ask("probe", self.defaults).states[0].answer
         if answer is None:
             raise RunnerError(f"cannot ask torch for its backends and GPUs:\n{self._failure}")
         unavailable = dict(answer["unavailable"])
         if not rendezvous.find_program(rendezvous.mpiexec_name()):
             unavailable["mpiexec"] = f"{rendezvous.mpiexec_name()} is not on PATH"
-        return Hardware(environment.visible_gpus(answer["gpus"], os.environ), unavailable)
+        return Hardware(environment.visible_gpus(answer["gpus"], self._environ), unavailable)
 
     def _ask(self, kind: orders.Question, settings: Settings) -> Supervisor:
         with self._folder() as folder:
@@ -128,16 +134,14 @@ class Host:
                 return Ending(stopped=failure.reason)
             needs = self._needs(job)
             recipe = self._recipe(settings, needs)
-            order = orders.for_task(task, self._invocation, self._survey, self._root, folder, self._scratch)
-            env = environment.gpu_variables(slot.gpus, os.environ)
+            order = orders.for_task(task, self.invocation, self._survey, self._root, folder, self.scratch)
+            env = environment.gpu_variables(slot.gpus, self._environ)
             if settings.distributed:
                 env |= environment.distributed_variables(
                     settings, folder, held.enter_context(rendezvous.reserved_port())
                 )
             order = replace(order, env=env, conftests=self._conftests)
-            if recipe.instruments:
-                order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
-                os.makedirs(order.artifacts, exist_ok=True)
+            order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
             supervisor, start = self._supervise(order, settings, recipe, needs, report, stop)
             states = supervisor.states
             if results := supervisor.conclude(job.module):
@@ -173,7 +177,7 @@ class Host:
     ) -> tuple[Supervisor, Start]:
         """Run the order, starting over if the server has died or proves too warm for it."""
         cold = ""
-        timeout = float("inf") if self._invocation.pdb else settings.timeout
+        timeout = float("inf") if self.invocation.pdb else settings.timeout
         under_mpi = environment.under_mpi(settings)
         for round_ in itertools.count():
             start = Start(None)
@@ -214,24 +218,24 @@ class Host:
     def _start_chain(self, recipe: Recipe, bare: bool) -> Chain:
         boot, env = self._boot(recipe)
         boot = replace(boot, pytest_args=None if bare else self._pytest_args(recipe))
-        log = str(self._scratch / f"server-{next(self._numbers)}.log")
+        log = str(self.scratch / f"server-{next(self._numbers)}.log")
         return Chain(boot, self._root / recipe.cwd, env, log, self._remarks.append)
 
     def _boot(self, recipe: Recipe) -> tuple[Boot, dict[str, str]]:
-        env = {**os.environ, **dict(recipe.env)}
+        env = {**self._environ, **dict(recipe.env)}
         seeded = env.get("PYTHONHASHSEED", "").isdigit()
         boot = Boot(
             root=str(self._root),
-            scratch=str(self._scratch),
+            scratch=str(self.scratch),
             hidden_env=[] if seeded else ["PYTHONHASHSEED"],
-            interactive=self._invocation.interactive,
+            interactive=self.invocation.interactive,
             instruments=list(recipe.instruments),
             artifacts=str(self.artifacts),
         )
-        return boot, env if seeded else {**env, "PYTHONHASHSEED": str(self._invocation.hash_seed)}
+        return boot, env if seeded else {**env, "PYTHONHASHSEED": str(self.invocation.hash_seed)}
 
     def _pytest_args(self, recipe: Recipe) -> list[str]:
-        targets = [str(self._root / target) for target in self._invocation.targets]
+        targets = [str(self._root / target) for target in self.invocation.targets]
         if recipe.cwd or recipe.anchor:  # pytest's defaults depend on where it starts, and yield to any path
             targets = [*self._survey.targets, *([str(self._root / recipe.anchor)] if recipe.anchor else [])]
         return [f"--rootdir={self._root}", *recipe.args, *targets]
@@ -245,17 +249,17 @@ class Host:
 
     def _recipe(self, settings: Settings, needs: Mapping[str, Needs]) -> Recipe:
         anchor = next((need.anchor for need in needs.values() if settings.framework == "pytest"), "")
-        return environment.recipe(settings, self._invocation, anchor, self._cores, os.environ)
+        return environment.recipe(settings, self.invocation, anchor, self._cores, self._environ)
 
     @contextmanager
     def _folder(self) -> Iterator[str]:
-        folder = self._scratch / str(next(self._numbers))
+        folder = self.scratch / str(next(self._numbers))
         try:
             folder.mkdir()
             yield str(folder)
         except OSError as error:
             raise RunnerError(
-                f"cannot run a job: {error}. Check the free space in {self._scratch.parent}."
+                f"cannot run a job: {error}. Check the free space in {self.scratch.parent}."
             ) from error
         finally:
             _remove(folder)
@@ -263,14 +267,16 @@ class Host:
     def abandon(self) -> None:
         """Stop every wait for a warm server."""
         self._warmth.abandon()
+        self._spawner.interrupt()
 
     def wind_down(self) -> None:
         """Start ending the servers, so that `close` need not wait for them."""
         self._warmth.kill()
 
     def close(self) -> None:
+        self._spawner.close()
         self._warmth.close()
-        _remove(self._scratch)
+        _remove(self.scratch)
 
 
 def _may_fork(settings: Settings) -> bool:

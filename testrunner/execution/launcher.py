@@ -21,7 +21,7 @@ from testrunner.worker.protocol import Boot
 # The checkout need not be installed, and the project's folder must not shadow what the worker imports.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import testrunner; del sys.path[0]; "
-    "from testrunner.worker.main import main; main()"
+    "from testrunner.worker.{} import main; main()"
 )
 
 
@@ -117,7 +117,12 @@ def python_command(boot: Boot) -> list[str]:
     descriptor, path = tempfile.mkstemp(".json", "boot-", boot.scratch)
     with open(descriptor, "w", encoding="utf-8") as stream:
         json.dump(vars(boot), stream)
-    return [sys.executable, "-c", _BOOTSTRAP, str(Path(testrunner.__file__).parent.parent), path]
+    return [*entry_command("main"), path]
+
+
+def entry_command(module: str) -> list[str]:
+    """Starts an interpreter at the `main` of one of the worker's modules."""
+    return [sys.executable, "-c", _BOOTSTRAP.format(module), str(Path(testrunner.__file__).parent.parent)]
 
 
 def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:

@@ -10,7 +10,7 @@ from testrunner.execution import environment
 from testrunner.execution.environment import Invocation
 from testrunner.execution.tasks import Task
 from testrunner.files import slug
-from testrunner.model import Settings, Survey
+from testrunner.model import Job, Settings, Survey
 from testrunner.worker import system
 from testrunner.worker.protocol import Order
 
@@ -25,7 +25,6 @@ def for_task(
     select = [list(ids) for ids in (job.select, job.rerun) if ids]
     if not script and (names := environment.unittest_names(invocation.passthrough)):
         select.append([f"{module}::{name.replace('.', '::')}" for module in job.modules for name in names])
-    claim = str(scratch / f"{slug(job.id)}.claim")
     shares = system.POSIX and job.splittable and task.purpose in ("first", "help")
     return Order(
         kind=settings.framework,
@@ -42,14 +41,18 @@ def for_task(
         only=task.only,
         expected=task.expected,
         limit=0 if task.list_only else 1 if settings.isolation == "case" else None,
-        claim=f"{claim}{task.number}" if shares else "",
-        helps="" if task.helps is None else f"{claim}{task.helps}",
+        claim=claim_path(scratch, job, task.number) if shares else "",
+        helps="" if task.helps is None else claim_path(scratch, job, task.helps),
         cut=task.cut,
         marked=task.marked,
         warm_spawn=system.CAN_FORK_WARM
         and settings.isolation == "fork"
-        and not (invocation.trace or invocation.coverage),
+        and not (invocation.trace or invocation.coverage or invocation.pytest_cov),
     )
+
+
+def claim_path(scratch: Path, job: Job, attempt: int) -> str:
+    return str(scratch / f"{slug(job.id)}.claim{attempt}")
 
 
 def rank_variables(order: Order, settings: Settings, rank: int = 0) -> dict[str, str]:

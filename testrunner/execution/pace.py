@@ -47,7 +47,14 @@ class Pace:
 
     def _work(self, start: int, end: int, now: float) -> float:
         typical = (self._spent + now - self._since) / (self._done + 1)
-        return self._before[end] - self._before[start] + typical * (self._unknown[end] - self._unknown[start])
+        known = (self._before[end] - self._before[start]) * self._slowness()
+        return known + typical * (self._unknown[end] - self._unknown[start])
+
+    def _slowness(self) -> float:
+        """How much longer than in earlier runs the cases take, as on a slow or busy machine."""
+        if self._unknown[self._done]:
+            return 1.0
+        return max(1.0, (self._spent + _LEAST_GAIN) / (self._before[self._done] + _LEAST_GAIN))
 
     def remaining(self, now: float) -> float:
         if self._collected is None:

@@ -20,7 +20,8 @@ from testrunner.worker.protocol import Boot
 class Prerequisites:
     """Each set of commands runs once. In a group, whose variants may build into one place, the last set counts."""
 
-    def __init__(self, root: Path, scratch: Path) -> None:
+    def __init__(self, root: Path, scratch: Path, environ: Mapping[str, str]) -> None:
+        self._environ = environ
         self._root = root
         self._scratch = scratch
         self._last: dict[Hashable, tuple[Hashable, CaseResult | None]] = {}
@@ -28,7 +29,7 @@ class Prerequisites:
 
     def check(self, settings: Settings, folder: str, stop: Stop) -> CaseResult | None:
         """The failure, still without a name, that keeps a job with these settings from running."""
-        env = {**os.environ, **settings.env}
+        env = {**self._environ, **settings.env}
         for program in settings.requires:
             if not rendezvous.find_program(program, env.get("PATH", "")):
                 return CaseResult("", Outcome.ERRORED, reason=f"it requires {program}, which is not on PATH")

@@ -65,9 +65,10 @@ class FixtureCost(Value, frozen=True, tag="fixture", tag_field="kind"):
 
 
 class Remark(Value, frozen=True, tag=True, tag_field="kind"):
-    """Something for the user to see under -v."""
+    """Something for the user to see."""
 
     text: str
+    verbose: bool = True  # only under -v
 
 
 Progress = Collected | Running | Finished | FixtureCost | Remark

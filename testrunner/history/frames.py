@@ -11,7 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from testrunner.history.runs import OUTCOMES, StoredRun
+from testrunner.model import Outcome
 
+FAILURES = [outcome for outcome in OUTCOMES if outcome.is_failure]
 RUN_COLUMNS = ["id", "started", "commit", "branch", "clean", "instrumented"]
 JOB_TYPES = {
     "run": "int32",
@@ -48,8 +50,8 @@ class History:
         sums[counts > 0] = np.add.reduceat(of_results, starts, dtype=np.float32)
         return sums
 
-    def has_outcome(self, wanted: Iterable[str]) -> NDArray[np.bool_]:
-        table: NDArray[np.bool_] = np.isin(OUTCOMES, list(wanted))
+    def has_outcome(self, wanted: list[Outcome]) -> NDArray[np.bool_]:
+        table: NDArray[np.bool_] = np.isin(OUTCOMES, wanted)
         return table[self.results["outcome"].to_numpy()]
 
 
@@ -121,7 +123,7 @@ def case_frame(history: History) -> pd.DataFrame:
 def job_frame(history: History) -> pd.DataFrame:
     """One row for each job of each run."""
     jobs = history.jobs
-    failed = history.sum_by_job(history.has_outcome(each for each in OUTCOMES if each.is_failure))
+    failed = history.sum_by_job(history.has_outcome(FAILURES))
     runs = pd.DataFrame(_looked_up(history.runs.rename(columns={"id": "run"}), jobs["run"].to_numpy()))
     own = jobs[["job", "module", "variant", "piece", "filtered", "seconds", "cases"]]
     return pd.concat([runs, own], axis=1).assign(failed=failed.astype(int))

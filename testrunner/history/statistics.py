@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from testrunner.history import steps
-from testrunner.history.frames import History
+from testrunner.history.frames import FAILURES, History
 from testrunner.history.runs import OUTCOMES
 from testrunner.model import Outcome
 
 RECENT = 10  # measurements whose median says how long something takes now
-FAILURES = [outcome for outcome in OUTCOMES if outcome.is_failure]
+CHUNK = 1_000_000  # results that are grouped at once, which bounds the memory
 USABLE = [outcome for outcome in OUTCOMES if outcome.has_usable_duration]
 CUT_SHORT = [Outcome.CRASHED, Outcome.TIMED_OUT, Outcome.NOT_RUN]
 TREND_COLUMNS = ["job", "before", "after", "ratio", "last_fast", "first_slow", "cases_before", "cases_after"]
@@ -29,12 +29,11 @@ def slowest_jobs(history: History) -> pd.DataFrame:
 def slowest_cases(history: History) -> pd.DataFrame:
     """Columns: case, variant, seconds, share, runs."""
     usable = history.has_outcome(USABLE) & history.for_each_result(_comparable(history.jobs, history))
-    recent = pd.DataFrame(history.results.iloc[:0])
-    # Newest first, a million rows at a time: sorting all the results at once would take a gigabyte.
-    for start in range(0, len(usable), 10**6):
-        part = history.results[start : start + 10**6]
+    recent = history.results[:0]
+    for start in range(0, len(usable), CHUNK):  # newest first
+        part = history.results[start : start + CHUNK]
         lacking = np.bincount(recent["case"], minlength=len(history.names)) < RECENT
-        wanted = part[usable[start : start + 10**6] & lacking[part["case"]]]
+        wanted = part[usable[start : start + CHUNK] & lacking[part["case"]]]
         recent = pd.concat([recent, wanted]).groupby("case").head(RECENT)
     table = recent.groupby("case").agg(seconds=("seconds", "median"), runs=("seconds", "size"))
     return _ranked(history.names[["case", "variant"]].join(table, how="inner"))

@@ -49,7 +49,10 @@ def write(
     folder, content = _folder(history_key), msgspec.Raw(traces)
     includes = sorted({key for name, bundle in joined.items() for key in (name, *bundle.includes)})[:KEPT]
     data = packing.pack(Bundle(version, tuple(includes), content))
-    store.put(f"{folder}{_END_OF_TIME_MS - int(time.time() * 1000):013d}-{urandom(4).hex()}.json.gz", data)
+    # Keys count down, and a bundle must be listed before those in it even if this machine's clock is behind.
+    earlier = (int(count) - 1 for key in joined if (count := key.removeprefix(folder)[:13]).isdecimal())
+    countdown = min([_END_OF_TIME_MS - int(time.time() * 1000), *earlier])
+    store.put(f"{folder}{countdown:013d}-{urandom(4).hex()}.json.gz", data)
     with suppress(StoreError):  # a bucket may leave deleting to its lifecycle rule
         for key in joined if tidy else store.list(folder, 2 * KEPT)[KEPT:]:
             store.delete(key)

@@ -175,7 +175,7 @@ class Walk:
             if alias := self._aliases.get(getattr(root, "id", "")):
                 self.words.add(f"!{alias[0]}:{alias[1] if root is node else last_name(node)}")
             else:
-                self.words.add(f"!{'' if root is node else '.'}{last_name(node)}")
+                self.words.update({f"!{last_name(root)}", f"!{'' if root is node else '.'}{last_name(node)}"})
 
 
 _SPECIAL: dict[type, Any] = {

@@ -90,7 +90,14 @@ class Reach:
 
     def _edited(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         if part.role is Role.DOCSTRING:
-            self._to_readers(DOCS, path, jobs, chain)
+            owner = part.name.rpartition(".")[2]
+            for site in self._program.saying(DOCS):
+                if (
+                    site.part.role is Role.BODY
+                    or site.path == path
+                    or f"{owner} " in f"{site.part.uses} " * bool(owner)
+                ):
+                    self._touch(site, jobs, chain)
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
         else:
@@ -142,16 +149,16 @@ class Reach:
         if not machinery:
             self.select(jobs, Ground.LOADS, chain)
         for writer in machinery:
-            for word in (word[1:] for word in writer.part.uses.split() if word.startswith("!")):
-                top, colon, name = word.lstrip(".").rpartition(":")
-                if colon and not program.is_ours(top):
+            for word in (word for word in writer.part.uses.split() if word.startswith("!")):
+                top, _, name = word.lstrip("!.").rpartition(":")
+                is_local = word == f"!{name}" and name not in program.names_in(writer.path, public=False)
+                if word == f"!.{name}" and writer.part.name.endswith((".__init__", ".__new__")):
+                    is_local = not program.is_variable(name)  # a field of the new object
+                if not program.is_ours(top):
                     self.select(jobs, Ground.LOADS, (*chain, f"the state of {top}"))
-                elif not name.startswith("__") and (
-                    word != name or name in program.names_in(writer.path, public=False)
-                ):
-                    for site in program.mentioning(name):
-                        uses = name in site.part.uses.split() or program.names_attribute(site.part, name)
-                        if uses and not (site in machinery and f"!{word}" in site.part.uses.split()):
+                elif not is_local and not name.startswith("__"):
+                    for site in program.users(name):
+                        if site not in machinery or word not in site.part.uses.split():
                             self._touch(site, jobs, (*chain, name))
 
     def _add_import(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
@@ -230,22 +237,17 @@ class Reach:
             elif site.path == path and part.role is Role.EXPORT:
                 if gone and part.name == name:
                     self._touch(site, jobs, chain, gone)
-            elif (site.path == path and name in part.uses.split()) or program.names_attribute(part, name):
+            elif (site.path == path and name in part.uses.split()) or program.may_get(part, path, name):
                 self._touch(site, jobs, chain, gone)
-        for site in program.star_importers(path) if name not in _ACT_UNNAMED else ():
+        for site in program.star_importers(path) if program.exports(path, name) else ():
             reached = jobs & program.loaders(site.path)
             if self._supports_tests(site.path):
                 self.select(reached, Ground.USES, (*chain, _label(site.path, site.part)))
             self._queue.append(Change(site.path, name, gone, reached, chain))
         if jobs := self._first_time(("whole", path), jobs):
-            for word in (f"={stem(path)}", MODULES, GLOBALS):
-                self._to_readers(word, path, jobs, chain)
-
-    def _to_readers(self, word: str, path: str, jobs: int, chain: Chain) -> None:
-        """Reach the code that may use anything in `path`, without naming it."""
-        for site in self._program.mentioning(word):
-            if word in site.part.uses.split() and (word != GLOBALS or site.path == path):
-                self._touch(site, jobs, chain)
+            own = (site for site in program.saying(GLOBALS) if site.path == path)
+            for site in (*program.saying(f"={stem(path)}"), *program.saying(MODULES), *own):
+                self._touch(site, jobs, chain)  # it may use anything in the file, without naming it
 
     def _touch(self, site: Site, jobs: int, chain: Chain, fails: bool = False) -> None:
         """An unchanged part uses something that changed."""

@@ -36,6 +36,8 @@ class Program:
         self.recording = recording
         self.versions = versions
         self.modules = modules
+        self._aliases: dict[str, set[str]] = {}
+        self._exports: dict[str, set[str]] = {}
         self.edits: dict[str, Edit | None] = {
             path: versions.edit(path, recording.files.get(path, ""))
             for path in sorted(recording.loaded)
@@ -79,6 +81,48 @@ class Program:
         return any(
             top == f".{name}" or (rest == name and self.is_ours(top.lstrip("!"))) for top, _, rest in words
         )
+
+    def may_get(self, part: Part, path: str, name: str) -> bool:
+        """Whether a part may get `name` from the module `path`, as an attribute or by a string."""
+        words = part.uses.split()
+        if f".{name}" in words:
+            return True
+        steps = {word.lstrip("@").rpartition(":")[2] for word in words}
+        return self.names_attribute(part, name) and not steps.isdisjoint(self._known_as(path))
+
+    def _known_as(self, path: str) -> set[str]:
+        if path not in self._aliases:
+            imports = (site for site in self.mentioning(stem(path)) if site.part.role is Role.IMPORT)
+            whole = (
+                site.part.name
+                for site in imports
+                if path in (self.submodules if " " in site.part.calls else self.origins)(site.path, site.part)
+            )
+            self._aliases[path] = {stem(path), *whole}
+        return self._aliases[path]
+
+    def exports(self, path: str, name: str) -> bool:
+        """Whether `import *` from the file gave or gives this name, if the file has it."""
+        if path not in self._exports:
+            parts = (*self.old(path), *self.new(path))
+            computed = any(part.role is not Role.EXPORT and "__all__" in part.uses.split() for part in parts)
+            self._exports[path] = {"*"} if computed else {p.name for p in parts if p.role is Role.EXPORT}
+        listed = self._exports[path]
+        return name != "__all__" and (name in listed or "*" in listed if listed else not name.startswith("_"))
+
+    def saying(self, word: str) -> list[Site]:
+        return [site for site in self.mentioning(word) if word in site.part.uses.split()]
+
+    def is_variable(self, name: str) -> bool:
+        """Whether some statement binds the name, in a module or a class."""
+        return any(_binds(site.part, name) for site in self.mentioning(name))
+
+    def users(self, name: str) -> Iterator[Site]:
+        """The parts of any file that use a variable or attribute of this name, other than to bind it."""
+        for site in self.mentioning(name):
+            uses = name in site.part.uses.split() or self.names_attribute(site.part, name)
+            if uses and not _binds(site.part, name):
+                yield site
 
     def origins(self, path: str, part: Part) -> list[str]:
         """The project's files that an import names."""
@@ -219,3 +263,7 @@ class Program:
                     queue += words
                     seen |= words
         return found
+
+
+def _binds(part: Part, name: str) -> bool:
+    return part.role is Role.STATEMENT and part.name.rpartition(".")[2] == name

@@ -86,10 +86,10 @@ def reason(case: CaseResult) -> str:
 
 def sections(case: CaseResult) -> list[Section]:
     """The tracebacks and output of one try: a section for each rank, the first real failure first."""
-    found = [
-        Section(f"rank {rank.rank}: {rank.outcome}", _block(rank.detail), _block(rank.output))
-        for rank in case.ranks
-    ]
+    found = []
+    for rank in case.ranks:
+        ending = "stopped" if rank.outcome is Outcome.NOT_RUN else rank.outcome
+        found.append(Section(f"rank {rank.rank}: {ending}", _block(rank.detail), _block(rank.output)))
     if not any(rank.detail and rank.detail in case.detail for rank in case.ranks):
         own = Section("", _block(case.detail), "" if case.ranks else _block(case.output))
         if own.detail or own.output:
@@ -150,7 +150,9 @@ def span(result: JobResult) -> float:
 
 def core_share(job: Job, cores: int) -> float:
     """The part of the machine that a job holds while it runs."""
-    return 1.0 if job.settings.serial else min(1.0, job.settings.cpus / cores)
+    settings = job.settings
+    processes = (settings.world_size or 1) if settings.distributed else 1
+    return 1.0 if settings.serial else min(1.0, settings.cpus * processes / cores)
 
 
 def expected_seconds(jobs: Sequence[Job], cores: int) -> float:

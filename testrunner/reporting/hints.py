@@ -16,7 +16,7 @@ Gains = Iterator[tuple[float, str]]  # seconds to gain, and how
 def hint(record: RunRecord) -> str:
     if record.signal or not record.results:
         return ""
-    gain, advice = max([(0.0, ""), *_long_job(record), *_shared_fixtures(record), *_spawned_jobs(record)])
+    gain, advice = max([(0.0, ""), *_long_job(record), *_shared_fixtures(record), *_cold_jobs(record)])
     if gain < max(LEAST_SECONDS, LEAST_SHARE * record.seconds):
         return ""
     return inline(f"{advice} That could save about {rough_duration(gain)}.")
@@ -54,20 +54,24 @@ def _shared_fixtures(record: RunRecord) -> Gains:
         )
 
 
-def _spawned_jobs(record: RunRecord) -> Gains:
+def _cold_jobs(record: RunRecord) -> Gains:
+    """Jobs that had to be spawned, or forked before the preloading."""
     start_up = 0.0
     causes: Counter[str] = Counter()
     for result in record.results:
-        spawned = {
+        cold = {
             index: attempt
             for index, attempt in enumerate(result.attempts)
-            if not attempt.forked and attempt.note and result.job.settings.isolation == "fork"
+            if attempt.note and result.job.settings.isolation == "fork"
         }
-        if spawned:
-            causes[next(iter(spawned.values())).note] += 1
-            start_up += sum(attempt.seconds for attempt in spawned.values())
-            start_up -= sum(case.seconds for case in result.cases if case.attempt in spawned)
+        if cold:
+            causes[next(iter(cold.values())).note] += 1
+            start_up += sum(attempt.seconds for attempt in cold.values())
+            start_up -= sum(case.seconds for case in result.cases if case.attempt in cold)
     if causes:
         cause = causes.most_common(1)[0][0].rstrip(".")
         jobs = plural(causes.total(), "job")
-        yield start_up / record.cores, f"{jobs} had to start a fresh interpreter: {cause}. Remove the cause."
+        yield (
+            start_up / record.cores,
+            f"{jobs} could not share the preloaded imports: {cause}. Remove the cause.",
+        )

@@ -87,7 +87,7 @@ class Style:
         short = why if len(why) <= longest else f"{why[: longest - 3]}..."
         return self.line(label or usual, YELLOW if label else code, name + self.aside(short), case.seconds)
 
-    def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str = "") -> list[str]:
+    def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str) -> list[str]:
         """All about a case that failed; for a flaky one, about its last failed try."""
         shown = case.earlier[-1] if case.flaky else case
         sections = digest.sections(shown)
@@ -102,9 +102,7 @@ class Style:
                     lines.append(INDENT + self.paint("--- output ---", DIM))
                 lines += [INDENT + line for line in section.output.splitlines()]
         lines += [self.line("Note", YELLOW, remark) for remark in digest.remarks(job, case, purposes)]
-        if rerun:
-            lines.append(self.line("Rerun", CYAN, inline(rerun)))
-        return [*lines, ""]
+        return [*lines, self.line("Rerun", CYAN, inline(rerun)), ""]
 
     def _traceback_line(self, line: str) -> str:
         if line.startswith("E "):

@@ -75,10 +75,8 @@ class Terminal:
                 if self._verbose > (purpose == "first"):
                     return [line("START", BOLD, inline(job.id) + aside(digest.PURPOSES[purpose]))]
             case events.CaseSlow(job, name, seconds):
-                text = digest.name_in_variant(name, job) + aside(
-                    f"still running after {rough_duration(seconds)}"
-                )
-                return [line("SLOW", YELLOW, text)]
+                how_long = aside(f"still running after {rough_duration(seconds)}")
+                return [line("SLOW", YELLOW, digest.name_in_variant(name, job) + how_long)]
             case events.AttemptFinished(job, _, attempt_summary):
                 return self._attempt(job, attempt_summary)
             case events.JobFinished(result):
@@ -119,7 +117,6 @@ class Terminal:
         elif result.attempts and (result.cases or self._verbose):
             counts = digest.tally(result.cases)
             label, code = STATUS_LABELS[digest.job_status(counts)]
-            text.append(
-                style.line(label, code, f"{inline(job.id)}  {style.counts(counts)}", digest.span(result))
-            )
+            named = f"{inline(job.id)}  {style.counts(counts)}"
+            text.append(style.line(label, code, named, digest.span(result)))
         return text

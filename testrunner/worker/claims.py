@@ -17,7 +17,7 @@ _LAYOUT = struct.Struct("16sqq")
 class Claim:
     def __init__(self, path: str, digest: str) -> None:
         self._path = path
-        self._digest = digest.encode()
+        self.digest = digest
 
     @contextmanager
     def _range(self) -> Iterator[list[int]]:
@@ -25,8 +25,8 @@ class Claim:
         try:
             real.lockf(descriptor, os.F_LOCK, 0)
             data = real.pread(descriptor, _LAYOUT.size, 0)
-            digest, *bounds = _LAYOUT.unpack(data) if data else (self._digest, 0, 0)
-            yield bounds if digest == self._digest else [0, 0]
+            digest, *bounds = _LAYOUT.unpack(data) if data else (self.digest.encode(), 0, 0)
+            yield bounds if digest == self.digest.encode() else [0, 0]
             real.pwrite(descriptor, _LAYOUT.pack(digest, *bounds), 0)
         finally:
             real.close(descriptor)
@@ -35,6 +35,12 @@ class Claim:
         """The owner always runs the first case itself."""
         with self._range() as bounds:
             bounds[:] = cases.start + 1, cases.stop
+
+    @classmethod
+    def existing(cls, path: str) -> "Claim":
+        """The claim as its owner offered it, for a go-between that has collected nothing."""
+        with open(path, "rb") as stream:
+            return cls(path, _LAYOUT.unpack(stream.read())[0].decode())
 
     def take_next(self) -> bool:
         with self._range() as bounds:

@@ -1,14 +1,12 @@
 """The observers that follow code from a server into its jobs: the tracer and coverage."""
 
-import importlib
-from typing import Protocol
+import os
+from typing import TYPE_CHECKING, Protocol
 
 from testrunner.worker.protocol import Boot, Order
 
-_CLASSES = {
-    "trace": ("testrunner.worker.tracer", "Tracer"),
-    "coverage": ("testrunner.worker.measure", "Measure"),
-}
+if TYPE_CHECKING:
+    from testrunner.worker.measure import CovOptions, Measure
 
 
 class Instrument(Protocol):
@@ -26,21 +24,52 @@ class Instrument(Protocol):
 
 class Instruments:
     def __init__(self, boot: Boot) -> None:
-        self._all: list[Instrument] = []
-        self._entered: list[Instrument] = []
-        for name in boot.instruments:
-            module, kind = _CLASSES[name]
-            self._all.append(getattr(importlib.import_module(module), kind)(boot.root, boot.artifacts))
+        self._boot = boot
+        self._folder = ""  # until this process is a job's
+        self._tracer: Instrument | None = None
+        self._measure: Measure | None = None
+        if "trace" in boot.instruments:
+            from testrunner.worker.tracer import Tracer
+
+            self._tracer = Tracer(boot.root, boot.artifacts)
+        if "coverage" in boot.instruments:
+            self._start_measuring(None)
+
+    @property
+    def _all(self) -> list[Instrument]:
+        """The tracer enters last and finishes first, so that it takes none of coverage's work for the job's."""
+        return [instrument for instrument in (self._measure, self._tracer) if instrument]
+
+    def pytest_plugin(self) -> object:
+        """The plugin through which pytest-cov's options start coverage, even without -c."""
+        from testrunner.worker.cov_plugin import CovPlugin
+
+        allowed = "no coverage" not in self._boot.instruments
+        return CovPlugin(self._start_measuring if allowed else None, measuring=self._measure is not None)
+
+    def _start_measuring(self, options: "CovOptions | None") -> "Measure":
+        from testrunner.worker.measure import Measure
+
+        if self._measure:
+            self._measure.discard()
+        self._measure = Measure(self._boot.root, self._boot.artifacts, options)
+        if self._folder:
+            self._enter(self._measure)
+        return self._measure
 
     def checkpoint(self) -> None:
         for instrument in self._all:
             instrument.checkpoint()
 
     def enter(self, order: Order) -> None:
-        self._entered = self._all if order.artifacts else []
-        for instrument in self._entered:
-            instrument.enter(order.artifacts)
+        self._folder = order.artifacts
+        for instrument in self._all if self._folder else ():
+            self._enter(instrument)
+
+    def _enter(self, instrument: Instrument) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        instrument.enter(self._folder)
 
     def finish(self) -> None:
-        for instrument in reversed(self._entered):
+        for instrument in reversed(self._all) if self._folder else ():
             instrument.finish()

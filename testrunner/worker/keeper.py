@@ -43,7 +43,7 @@ def keep_one(control: socket.socket, scratch: str, requests: socket.socket | Non
     if requests:
         requests.close()
     try:
-        with _woken_by_children() as wake:
+        with woken_by_children() as wake:
             _keep(child, control, wake, scratch, server=requests is not None)
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -52,7 +52,7 @@ def keep_one(control: socket.socket, scratch: str, requests: socket.socket | Non
 
 
 @contextmanager
-def _woken_by_children() -> Iterator[int]:
+def woken_by_children() -> Iterator[int]:
     """A descriptor that becomes readable when a child ends. The next child inherits none of this."""
     wake, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -66,11 +66,11 @@ def _woken_by_children() -> Iterator[int]:
 
 
 def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: bool) -> None:
-    _tell(control, pid=child)
+    tell(control, pid=child)
     statuses: dict[int, int] = {}
     asked = False
     while not asked:
-        _reap(statuses)
+        reap(statuses)
         if child in statuses and not server:
             break
         ready = select.select([control.fileno(), wake], [], [])[0]
@@ -79,20 +79,20 @@ def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: b
             os.read(wake, 4096)
     abandoned = asked and protocol.receive(control) is None
     leftovers = [] if asked else _await_stragglers(wake, statuses)
-    _kill_all(child, statuses)
-    _tell(control, status=statuses[child], leftovers=leftovers)
+    kill_all(child, statuses)
+    tell(control, status=statuses[child], leftovers=leftovers)
     if abandoned:
         import shutil
 
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _tell(control: socket.socket, **message: object) -> None:
+def tell(control: socket.socket, **message: object) -> None:
     with suppress(ConnectionError):
         protocol.send(control, message)
 
 
-def _reap(statuses: dict[int, int]) -> bool:
+def reap(statuses: dict[int, int]) -> bool:
     """Collect the children that have ended. Returns whether any is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -106,7 +106,7 @@ def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
     """Give what the job left a moment to end by itself, and name what does not."""
     start = time.monotonic()
     leftovers: list[str] = []
-    while _reap(statuses):
+    while reap(statuses):
         waited = time.monotonic() - start
         if waited > _SETTLE_SECONDS:
             commands = {pid: system.command_line(pid) for pid in system.children()}
@@ -122,11 +122,11 @@ def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
     return leftovers[:20]
 
 
-def _kill_all(child: int, statuses: dict[int, int]) -> None:
+def kill_all(child: int, statuses: dict[int, int]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child, signal.SIGKILL)
     deadline = time.monotonic() + 10  # a process stuck in a driver cannot be killed
-    while _reap(statuses) and time.monotonic() < deadline:
+    while reap(statuses) and time.monotonic() < deadline:
         for pid in {*system.children(), *({child} - statuses.keys())}:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)

@@ -2,14 +2,13 @@
 
 import os
 import re
-import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from testrunner.worker import cases
+from testrunner.worker import cases, marker
 from testrunner.worker.journal import clip
 from testrunner.worker.process import JobProcess
 from testrunner.worker.progress import Progress
@@ -78,8 +77,7 @@ class Outcomes:
 
     def _needs(self, item: pytest.Item) -> tuple[str, int] | None:
         """The backend and world size of a marked case, unless this process is one of its ranks."""
-        plugin = sys.modules.get("testrunner.worker.marker")
-        return plugin.ranks_wanted(item) if plugin and not self._job.order.marked else None
+        return None if self._job.order.marked else marker.ranks_wanted(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:

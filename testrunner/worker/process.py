@@ -5,7 +5,7 @@ import faulthandler
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NoReturn
@@ -39,7 +39,7 @@ class JobProcess:
         self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
         self.journal = Journal(order.files.journal)
         self.began = real.clock()
-        self._instruments = instruments
+        self.instruments = instruments
         self._forked = inheritance is not None
         self._inherited = len(sys.modules)
         self._late = LateImports()
@@ -88,20 +88,24 @@ class JobProcess:
         self.journal.write("finished", status=status, imports=self._late.libraries())
         if not self._forked:
             raise SystemExit(status)
-        # The interpreter's own exit would spend far longer taking apart what the server imported.
-        sys.modules["threading"]._shutdown()
-        atexit._run_exitfuncs()
-        own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - self._inherited)))
-        paths = {name: path for name in own if not origins.is_library(path := origins.file_of(name))}
-        self._instruments.finish()
-        _finalise(list(paths))
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            with suppress(Exception):
-                stream.flush()  # type: ignore[union-attr]
-        if any(not path.endswith(".py") for path in paths.values()):
-            system.libc().exit(status)  # runs the destructors of the project's native code
-        system.libc().fflush(None)
-        os._exit(status)
+        exit_quickly(status, self._inherited, self.instruments.finish)
+
+
+def exit_quickly(status: int, inherited: int, after_hooks: Callable[[], None] = lambda: None) -> NoReturn:
+    """The interpreter's own exit would spend far longer taking apart the `inherited` modules of a fork."""
+    sys.modules["threading"]._shutdown()
+    atexit._run_exitfuncs()
+    own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - inherited)))
+    paths = {name: path for name in own if not origins.is_library(path := origins.file_of(name))}
+    after_hooks()
+    _finalise(list(paths))
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    if any(not path.endswith(".py") for path in paths.values()):
+        system.libc().exit(status)  # runs the destructors of the project's native code
+    system.libc().fflush(None)
+    os._exit(status)
 
 
 def _finalise(modules: list[str]) -> None:

@@ -33,14 +33,14 @@ def serve(
     inheritance = Inheritance()
     while True:
         if not loaded.hazard:
-            _settle()
+            settle()
             instruments.checkpoint()
         with suppress(ConnectionError):
             protocol.send(requests, vars(loaded))
         if loaded.hazard:
             os._exit(0)
         seeded = random.getstate() if Watch.seeded_random else None  # a fork reseeds `random`
-        requests = _fork_for_next(requests)
+        requests = fork_for_next(requests)
         request = _next_request(requests)
         while "order" in request and keeper.keep_one(requests, boot.scratch):
             request = _next_request(requests)  # a keeper serves job after job, which halves the forks
@@ -58,7 +58,7 @@ def _next_request(requests: socket.socket) -> dict[str, Any]:
     os._exit(0)
 
 
-def _settle() -> None:
+def settle() -> None:
     gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
     # Finalizers of the server's objects are not each job's to run: torch's take 40 ms to unregister operators.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def _announce(requests: socket.socket, step: int) -> None:
     protocol.send(requests, {"step": step, "pid": os.getpid()})
 
 
-def _fork_for_next(requests: socket.socket) -> socket.socket:
+def fork_for_next(requests: socket.socket) -> socket.socket:
     """Returns only in a child, with the socket of the request that it is for."""
     while True:
         try:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import pytest
 
-from testrunner.worker import probe, server, system
+from testrunner.worker import marker, probe, server, system
 from testrunner.worker.hazards import Watch
 from testrunner.worker.instruments import Instruments
 from testrunner.worker.outcomes import Outcomes
@@ -40,7 +40,7 @@ _OVERRIDES = {
 
 
 def run(job: JobProcess) -> int:
-    return _main(job.order.args, Gate(lambda _: job))
+    return _main(job.order.args, Gate(lambda _: job), job.instruments)
 
 
 def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoReturn:
@@ -57,16 +57,16 @@ def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoRe
 
     gate = Gate(fork_job, watch)
     watch.__enter__()
-    status = _main(boot.pytest_args or [], gate)
+    status = _main(boot.pytest_args or [], gate, instruments)
     if gate.job:
         gate.job.end(status)
     os._exit(status)
 
 
-def _main(args: list[str], gate: "Gate") -> int:
+def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    return int(pytest.main(list(args), plugins=[gate]))
+    return int(pytest.main(list(args), plugins=[marker, gate, instruments.pytest_plugin()]))
 
 
 class Gate:

@@ -31,7 +31,7 @@ def test_a_session_fixture_that_every_module_pays():
 
 def test_jobs_that_had_to_be_spawned():
     text = hint(in_a_row(10, 4, forked=False, note="conftest.py starts a thread"))
-    assert "10 jobs had to start a fresh interpreter: conftest.py starts a thread." in text
+    assert "10 jobs could not share the preloaded imports: conftest.py starts a thread." in text
 
 
 def test_no_hint_where_little_is_to_be_gained():

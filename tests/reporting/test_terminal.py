@@ -87,9 +87,9 @@ def test_a_quarantined_failure_is_one_line(show):
 
 
 def test_the_first_real_failure_leads_the_ranks(show):
-    ranks = (RankReport(1, Outcome.FAILED, "E cause"), RankReport(0, Outcome.CRASHED, "waiting"))
+    ranks = (RankReport(1, Outcome.FAILED, "E cause"), RankReport(0, Outcome.NOT_RUN, "waiting"))
     text = show(result(case("a.py::t", "failed", detail="E cause", ranks=ranks), variant="gloo"))
-    assert "a.py::t@gloo\n    --- rank 1: failed ---\n    E cause\n    --- rank 0: crashed ---" in text
+    assert "a.py::t@gloo\n    --- rank 1: failed ---\n    E cause\n    --- rank 0: stopped ---" in text
 
 
 def test_a_failure_says_when_the_module_was_split(show):

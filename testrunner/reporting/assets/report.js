@@ -26,7 +26,7 @@ function tabPanel({ detail, output }) {
   const line = (text) => (marks[text.slice(0, 2)] ? el(marks[text.slice(0, 2)], {}, text) : text);
   return [
     detail && el("pre", { tabindex: 0 }, detail.split(/(?<=\n)/).map(line)),
-    output && [el("h4", {}, "Captured output"), el("pre", { tabindex: 0 }, output)],
+    output && [el("h4", {}, "Output"), el("pre", { tabindex: 0 }, output)],
     !detail && !output && el("p.quiet", {}, "No traceback and no output."),
   ];
 }
@@ -124,8 +124,11 @@ function track(name, attempts, end) {
   attempts.sort(([, a], [, b]) => a.lane - b.lane || a.start - b.start);
   const bars = attempts.map(([job, attempt]) => bar(job, attempt, attempt.lane, end));
   bars[0].tabIndex = 0;
+  const wait = attempts.reduce((least, [, attempt]) => Math.min(least, attempt.start), end);
+  const idle = { title: `Before the first job: ${duration(wait)}`, style: { width: percent(wait, end) } };
+  const startUp = el("div.start-up.quiet", idle, wait > end / 15 && "start-up");
   const area = { style: { height: `calc(${lanes} * var(--lane))` }, onkeydown: (event) => step(event, bars) };
-  return el(`div.track${lanes > 8 ? ".dense" : ""}`, {}, el("div.quiet", {}, name), el("div.lanes", area, bars));
+  return el(`div.track${lanes > 8 ? ".dense" : ""}`, {}, el("div.quiet", {}, name), el("div.lanes", area, startUp, bars));
 }
 
 function timeline() {

@@ -1,0 +1,180 @@
+"""Combining coverage data, writing the reports that a project asks for, and judging the total.
+
+A report folder's `coverage/` holds one run's data, with paths from the project's root so that shards from
+any checkout combine, and the options that it was measured with.
+"""
+
+import io
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from coverage import Coverage, CoverageData
+from coverage.exceptions import CoverageException, CoverageWarning, DataError, NoDataError
+from coverage.results import display_covered, should_fail_under
+
+from testrunner.errors import RunnerError
+from testrunner.files import write_atomically
+from testrunner.reporting import lines
+from testrunner.reporting.text import inert, plural
+from testrunner.worker.measure import REQUEST_VERSION, CovOptions, Request, in_project
+
+_DATA = "testrunner.data"
+_REQUEST = "testrunner.json"
+
+
+@dataclass
+class Findings:
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple[list[str], list[str]]:
+    """The notes and problems of all shards' coverage together."""
+    folders = [folder for folder in data_folders if (folder / _REQUEST).exists()]
+    if not folders:
+        return [], []
+    with collecting() as findings:
+        requests = [read_request(folder / _REQUEST) for folder in folders]
+        files = [folder / _DATA for folder in folders]
+        if lost := gather(files, requests, requests[0].options, report_dir):
+            raise DataError(f"{lost[0]} is missing or damaged. Run that shard again")
+        publish(root, report_dir, requests[0].options, findings, reports=True, judge=True)
+    return findings.notes, findings.problems
+
+
+@contextmanager
+def collecting() -> Iterator[Findings]:
+    """Turns coverage.py's warnings into notes and its errors into problems: the run still gets its report."""
+    findings = Findings()
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", CoverageWarning)
+        try:
+            yield findings
+        except (CoverageException, RunnerError, OSError) as error:
+            findings.problems.append(f"No coverage report: {error}")
+    findings.notes[:0] = dict.fromkeys(f"coverage.py: {warning.message}" for warning in warned)
+
+
+def read_request(path: Path) -> Request:
+    try:
+        request = msgspec.json.decode(path.read_bytes(), type=Request)
+    except msgspec.DecodeError as error:
+        raise DataError(f"{path} is damaged ({error}). Run that shard again") from error
+    if request.version != REQUEST_VERSION:
+        raise DataError(f"{path} comes from another version of testrunner. Use one version everywhere")
+    return request
+
+
+def gather(
+    files: Sequence[Path], requests: Sequence[Request], options: CovOptions, report_dir: Path
+) -> list[Path]:
+    """Join data files into the report folder's. Returns those that cannot be read."""
+    folder = report_dir / "coverage"
+    write_atomically(folder / _REQUEST, msgspec.json.encode(Request(REQUEST_VERSION, "", options)))
+    roots = sorted({os.path.join(r.root, "") for r in requests if r.root}, key=len, reverse=True)
+
+    def from_root(path: str) -> str:
+        inside = (path.removeprefix(root).replace(os.sep, "/") for root in roots if path.startswith(root))
+        return next(inside, path)
+
+    return _join(files, folder / _DATA, from_root)
+
+
+def _join(files: Sequence[Path], target: Path, map_path: Callable[[str], str]) -> list[Path]:
+    joined, unreadable = CoverageData(target), []
+    joined.erase()
+    joined.measured_contexts()  # creates the file, even if no job ran
+    for path in files:
+        part = CoverageData(path)
+        try:
+            path.stat()
+            part.read()
+        except (DataError, OSError):
+            unreadable.append(path)
+        else:
+            joined.update(part, map_path)
+        part.close()
+    joined.close()
+    return unreadable
+
+
+def publish(
+    root: Path, report_dir: Path, options: CovOptions, findings: Findings, *, reports: bool, judge: bool
+) -> None:
+    """Bring the report folder's data into the project's data file, and report on that."""
+    measured = (report_dir / "coverage" / _DATA).absolute()
+    with in_project(str(root)), tempfile.TemporaryDirectory() as scratch:
+        cov = options.configure()
+        cov.set_option("run:parallel", False)
+        cov.config.concurrency = []  # with multiprocessing, `erase` would take other tools' files too
+        if options.append:
+            cov.load()
+        else:
+            cov.erase()
+        here = Path(scratch, _DATA)
+        _join([measured], here, lambda path: os.path.normpath(root / path))
+        cov.combine([str(here)])  # applies the project's [paths] and relative_files
+        cov.save()
+        if reports:
+            _report(cov, options, findings, judge)
+
+
+def _report(cov: Coverage, options: CovOptions, findings: Findings, judge: bool) -> None:
+    if options.precision is not None:
+        cov.set_option("report:precision", options.precision)
+    cov.set_option("report:ignore_errors", True)  # tests run code from files that they then remove
+    precision = cov.config.precision
+    try:
+        total = cov.report(output_format="total", file=io.StringIO())
+    except NoDataError:
+        total = 0.0
+        findings.notes.append("Coverage measured no file. Check `source`, `include` and `omit`, or --cov.")
+    else:
+        written = [_write(cov, kind, place, options) for kind, place in options.reports.items()]
+        places = ", ".join(dict.fromkeys(filter(None, written)))
+        files = plural(len(cov.get_data().measured_files()), "file")
+        summary = f"Coverage is {display_covered(total, precision)}% of {files}"
+        findings.notes.append(f"{summary}: see {places}" if places else summary)
+    least = cov.config.fail_under if options.fail_under is None else options.fail_under
+    if judge and should_fail_under(total, least, precision):
+        findings.problems.append(
+            f"Coverage of {display_covered(total, precision)}% is under the required {least:g}%."
+        )
+
+
+def _write(cov: Coverage, kind: str, place: str | None, options: CovOptions) -> str:
+    """One of pytest-cov's kinds of report. Returns where it went, if to a file."""
+    config = cov.config
+    match kind:
+        case "term" | "term-missing" if kind == "term-missing" or "term-missing" not in options.reports:
+            table = io.StringIO()
+            skip_covered = "skip-covered" in options.reports.values()
+            cov.report(file=table, show_missing=kind != "term" or None, skip_covered=skip_covered or None)
+            lines.write(inert(table.getvalue()).splitlines())
+        case "html":
+            cov.html_report(directory=place)
+            return os.path.join(place or config.html_dir, "index.html")
+        case "xml":
+            cov.xml_report(outfile=place)
+            return place or config.xml_output
+        case "json":
+            cov.json_report(outfile=place)
+            return place or config.json_output
+        case "lcov":
+            cov.lcov_report(outfile=place)
+            return place or config.lcov_output
+        case "annotate":
+            cov.annotate(directory=place)
+            return place or "the .py,cover files"
+        case "markdown" | "markdown-append" if place:
+            with open(place, "w" if kind == "markdown" else "a", encoding="utf-8") as stream:
+                cov.report(file=stream, output_format="markdown")
+            return place
+    return ""

@@ -1,0 +1,41 @@
+"""Putting warm spawn in place in a job, at no cost until the job first spawns a child."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from testrunner.worker.protocol import Boot, Order
+
+SOCKET = "spawn.socket"  # in the run's scratch folder
+_POPEN = "multiprocessing.popen_spawn_posix"
+
+
+def install(order: Order, boot: Boot) -> None:
+    hook = _Hook([os.path.join(boot.root, module) for module in order.modules], boot.scratch)
+    if _POPEN in sys.modules:
+        hook.patch(sys.modules[_POPEN])
+    else:
+        sys.meta_path.insert(0, hook)
+
+
+class _Hook:
+    """A finder that waits for the module with which multiprocessing starts a fresh interpreter."""
+
+    def __init__(self, modules: list[str], scratch: str) -> None:
+        self._modules, self._scratch, self._job = modules, scratch, os.getpid()
+
+    def find_spec(self, name: str, path: Any, *_: object) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == _POPEN else None
+        if spec:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+            loader.exec_module = lambda module: (execute(module), self.patch(module))
+        return spec
+
+    def patch(self, module: ModuleType) -> None:
+        from testrunner.worker.spawn_caller import WarmPopen
+
+        attributes = {"job": self._job, "job_modules": self._modules, "scratch": self._scratch}
+        vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), attributes)
