@@ -89,7 +89,7 @@ class RankedCases:
 
 
 def _report(item: pytest.Item, result: CaseResult, when: _Phase) -> pytest.TestReport:
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
     report = pytest.TestReport(
         item.nodeid, item.location, keywords, "passed", None, when, duration=result.seconds
     )

@@ -73,7 +73,7 @@ class WarmPopen(popen_fork.Popen):
     def _pickle(self, process: Any) -> tuple[io.BytesIO, list[str]]:
         preparation, data = spawn.get_preparation_data(process._name), io.BytesIO()
         pickler = _Pickler(data)
-        context.set_spawning_popen(self)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             reduction.dump(preparation, data)
             pickler.dump(process)
@@ -131,4 +131,5 @@ class WarmPopen(popen_fork.Popen):
 def _close(keeper: socket.socket | None, *descriptors: int) -> None:
     if keeper:
         keeper.close()
-    util.close_fds(*descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from testrunner.worker import system
 from testrunner.worker.warm_spawn import SOCKET
@@ -57,7 +58,7 @@ def real_environment() -> dict[str, str]:
     """What a new process would get, which includes what native code has set behind `os.environ`."""
     import ctypes
 
-    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(system.libc(), "environ")
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(system.libc(), "environ")
     environment: dict[str, str] = {}
     for entry in entries if entries else ():
         if entry is None:

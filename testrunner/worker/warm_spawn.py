@@ -31,7 +31,12 @@ class _Hook:
         if spec:
             loader: Any = spec.loader
             execute = loader.exec_module
-            loader.exec_module = lambda module: (execute(module), self.patch(module))
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                self.patch(module)
+
+            loader.exec_module = execute_and_patch
         return spec
 
     def patch(self, module: ModuleType) -> None:
