@@ -95,7 +95,7 @@ def long_history(folder: Path, count: int) -> None:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(upload, range(count - 1)))
         plan_shards("summary lost", 8)
-        memory.share(open_store(bucket.url, root), [stored_run(durations, count)], print)
+        memory.share(open_store(bucket.url, root), [stored_run(durations, count)])
         plan_shards("as runs leave it", 16)
     print_table([f"store of {count} runs of {len(durations)} cases", "shard", "--dry-run", "requests"], rows)
 

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -41,14 +40,16 @@ def shared_store(workspace: Workspace) -> Store | None:
 _connect = cache(open_store)
 
 
+@cache
 def warn(sentence: str) -> None:
+    """Each sentence once, since a command may read the same history several times."""
     print(f"warning: {inert(sentence)}", file=sys.stderr)
 
 
 def recall(workspace: Workspace, options: Options) -> Timings:
     """Timings that only order work, so a history that cannot be read is no reason to stop."""
     try:
-        local = summary.read(local_store(workspace), workspace.history_key, warn).timings
+        local = summary.read(local_store(workspace), workspace.history_key, warn, repair=True).timings
     except StoreError as error:
         warn(f"Running without the local history: {error}")
         local = Timings()
@@ -65,38 +66,37 @@ def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[
     notes = try_to_keep(workspace, new)
     try:
         if workspace.config.store and workspace.feeds_history and (store := shared_store(workspace)):
-            share(store, new, notes.append)
+            share(store, new)
     except RunnerError as error:
         notes.append(f"The upload failed, so only this machine knows of this run: {error}")
     return notes
 
 
 def try_to_keep(workspace: Workspace, new: list[StoredRun]) -> list[str]:
-    notes: list[str] = []
     try:
-        keep_locally(workspace, new, notes.append)
+        keep_locally(workspace, new)
     except RunnerError as error:
-        notes.append(f"This run is missing from the local history: {error}")
-    return notes
+        return [f"This run is missing from the local history: {error}"]
+    return []
 
 
-def keep_locally(workspace: Workspace, new: list[StoredRun], note: Callable[[str], object]) -> None:
+def keep_locally(workspace: Workspace, new: list[StoredRun]) -> None:
     """Add runs of one history key, oldest first, and drop the oldest beyond the bounds."""
     store = local_store(workspace)
-    size = _add(store, new, note, compress=False)
+    size = _add(store, new, compress=False)
     kept = max(10, min(LOCAL_RUNS, LOCAL_BYTES // size))
     for key in store.list(runs.folder_of(new[0].history_key))[kept:]:
         store.delete(key)
 
 
-def share(store: Store, new: list[StoredRun], note: Callable[[str], object]) -> None:
-    _add(store, new, note, compress=True)
+def share(store: Store, new: list[StoredRun]) -> None:
+    _add(store, new, compress=True)
 
 
-def _add(store: Store, new: list[StoredRun], note: Callable[[str], object], compress: bool) -> int:
+def _add(store: Store, new: list[StoredRun], compress: bool) -> int:
     """Returns the size of the largest record."""
     key = new[0].history_key
-    known = summary.read(store, key, note)
+    known = summary.read(store, key, warn)
     size = max(runs.write_run(store, run) for run in new)
     summary.write(store, key, summary.extend(known, new), compress)
     return size
@@ -106,7 +106,7 @@ def export_times(workspace: Workspace, options: Options) -> int:
     from testrunner.history import times
 
     key, store = workspace.history_key, shared_store(workspace)
-    timings = summary.read(local_store(workspace), key, warn).timings
+    timings = summary.read(local_store(workspace), key, warn, repair=True).timings
     if store:
         # The file will plan shards on machines like those that feed the store.
         timings = _layered(summary.read(store, key, warn).timings, over=timings)

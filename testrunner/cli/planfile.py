@@ -5,10 +5,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from testrunner.cli.workspace import Workspace
+from testrunner import versioned
 from testrunner.errors import UsageError
 from testrunner.files import read_text, write_atomically
-from testrunner.history.packing import Versioned
 from testrunner.model import PLAN_VERSION, Job, Omission, Plan, Selection
 from testrunner.planning.sharding import fingerprint
 
@@ -23,12 +22,12 @@ def write(path: Path, plan: Plan, by_selectors: bool) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(plan), indent=1) + b"\n")
 
 
-def adopt(path: Path, workspace: Workspace, selection: Selection, count: int | None) -> Plan:
+def adopt(path: Path, commit: str, selection: Selection, count: int | None) -> Plan:
     """The file decides which cases run where. How they run, commands included, comes from this checkout."""
     plan = _read(path)
     if len(plan.shards) != (count or 1):
         raise UsageError(f"{path} plans {len(plan.shards)} shards. Give --shard I {len(plan.shards)}.")
-    if plan.commit and (commit := workspace.checkout.commit) and commit != plan.commit:
+    if plan.commit and commit and commit != plan.commit:
         raise UsageError(f"{path} plans commit {plan.commit[:12]}, and this is {commit[:12]}. {AGAIN}")
 
     planned = [job for shard in plan.shards for job in shard]
@@ -57,15 +56,7 @@ def adopt(path: Path, workspace: Workspace, selection: Selection, count: int | N
 
 
 def _read(path: Path) -> Plan:
-    text = read_text(path, "the --plan file")
-    try:
-        if (version := msgspec.json.decode(text, type=Versioned).version) != PLAN_VERSION:
-            raise UsageError(
-                f"{path} has format {version}, and this testrunner reads {PLAN_VERSION}. {AGAIN}"
-            )
-        plan = msgspec.json.decode(text, type=Plan)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a plan: {error}. {AGAIN}") from error
+    plan = versioned.decode(read_text(path, "the --plan file"), Plan, PLAN_VERSION, str(path), AGAIN)
     if plan.id.partition("-")[0] != fingerprint(plan.shards):
         raise UsageError(f"{path} was changed after it was written: its jobs do not match its id. {AGAIN}")
     return plan

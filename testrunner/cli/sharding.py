@@ -36,7 +36,7 @@ def which_shard(options: Options) -> tuple[int, int] | None:
 def make_plan(workspace: Workspace, options: Options, found: "Found", count: int | None) -> Plan:
     """`count` is the number of shards, or None for a run that is not sharded."""
     if options.plan:
-        plan = planfile.adopt(options.plan, workspace, found.selection, count)
+        plan = planfile.adopt(options.plan, workspace.checkout.commit, found.selection, count)
         if "-" in plan.id and plan.id != _plan_id(plan.shards, options):
             raise UsageError(f"{options.plan} was planned with other -k or -m. Give the shards the same.")
         return replace(plan, id=_plan_id(plan.shards, options))
@@ -64,7 +64,7 @@ def snapshot(
     notes: list[str] = []
     timings, basis = Timings(), "the source"
     if store and not options.times:
-        stored = summary.read(store, workspace.history_key, notes.append).timings.jobs
+        stored = summary.read(store, workspace.history_key, memory.warn).timings.jobs
         wanted = {name for job in found.selection.jobs for name in (job.key, *job.modules)}
         if known := {key: timing for key, timing in stored.items() if key in wanted}:
             timings, basis = Timings(known), f"the history of {workspace.history_key} in {store.url}"
@@ -156,6 +156,11 @@ def _require_committed(workspace: Workspace) -> None:
         )
 
 
+def known_modules(found: "Found") -> set[str]:
+    """Those that a timing file may name: pytest's own, and those that rules add."""
+    return {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
+
+
 def _read_times(
     workspace: Workspace, options: Options, found: "Found", notes: list[str]
 ) -> tuple[Timings, str]:
@@ -165,9 +170,7 @@ def _read_times(
 
     path = options.times or workspace.root / workspace.config.times_file
     name = str(options.times or workspace.config.times_file)
-    names = Names(
-        {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
-    )
+    names = Names(known_modules(found))
     try:
         sheet = formats.read(read_bytes(path, "the times file"), name, names, workspace.history_key)
     except formats.NamesNoModules as error:

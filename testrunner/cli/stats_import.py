@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from testrunner.cli import discovery, memory
+from testrunner.cli import discovery, memory, sharding
 from testrunner.cli.options import Parser, at_least, parse, run_parser
 from testrunner.cli.workspace import Workspace, history_key_of_job
 from testrunner.errors import ExitCode, UsageError
@@ -57,9 +57,7 @@ def main(arguments: list[str]) -> int:
     workspace = Workspace.open(store=options.store, history_key=options.history_key)
     items = sorted((item for source in options.sources for item in _items(source, options.limit)), key=_order)
     found = discovery.discover(workspace, parse(run_parser(), []))
-    names = Names(
-        {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
-    )
+    names = Names(sharding.known_modules(found))
     # A store that only the configuration names is fed from the history branch alone, as by runs.
     store = memory.shared_store(workspace) if options.store or workspace.feeds_history else None
 
@@ -69,9 +67,9 @@ def main(arguments: list[str]) -> int:
         waiting, count = list(group), 0
         for start in range(0, len(waiting), BATCH):
             if runs := list(filter(None, map(partial(_run, names, key), waiting[start : start + BATCH]))):
-                memory.keep_locally(workspace, runs, memory.warn)
+                memory.keep_locally(workspace, runs)
                 if store:
-                    memory.share(store, runs, memory.warn)
+                    memory.share(store, runs)
                 count += len(runs)
         if count:
             places = f"the local history and {store.url}" if store else "the local history"

@@ -6,6 +6,7 @@ lacks, so nothing is lost when several writers replace it at once.
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import msgspec
 from msgspec import Raw
@@ -14,7 +15,7 @@ from testrunner.files import slug
 from testrunner.history import packing, runs
 from testrunner.history.runs import StoredRun
 from testrunner.history.samples import Samples
-from testrunner.history.store import BadRecord, Store
+from testrunner.history.store import BadRecord, Store, StoreError
 from testrunner.model import Timings, Value
 
 VERSION = 1
@@ -37,17 +38,25 @@ class Summary(Value, frozen=True):
     jobs: dict[str, Entry] = {}
 
 
-def read(store: Store, history_key: str, skipped: Callable[[str], object]) -> Summary:
-    """One read, one listing, and a read for each run that the stored summary lacks."""
+def read(store: Store, history_key: str, skipped: Callable[[str], object], repair: bool = False) -> Summary:
+    """One read, one listing, and a read for each run that the stored summary lacks.
+
+    With `repair`, what had to be added is stored, so that the next reader meets neither the work nor the damage.
+    """
+    summary, damaged = Summary(VERSION), False
     try:
-        summary = packing.load(store, _key(history_key), Summary, VERSION) or Summary(VERSION)
+        summary = packing.load(store, _key(history_key), Summary, VERSION) or summary
     except BadRecord as error:
-        skipped(f"Used only the latest runs: {error}")
-        summary = Summary(VERSION)
+        skipped(f"Rebuilt the estimates from the latest runs: {error}")
+        damaged = True
     newest, included = store.list(runs.folder_of(history_key), LISTED), set(summary.included)
     lacking = [key for key in newest if key not in included][:FETCHED]
     summary = extend(summary, runs.fetch(store, lacking[::-1], skipped))
-    return msgspec.structs.replace(summary, included=tuple(newest))
+    summary = msgspec.structs.replace(summary, included=tuple(newest))
+    if repair and (damaged or lacking):
+        with suppress(StoreError):
+            write(store, history_key, summary)
+    return summary
 
 
 def write(store: Store, history_key: str, summary: Summary, compress: bool = True) -> None:

@@ -25,6 +25,7 @@ TOLERANCE = 1.01  # a module is split only to shorten the longest shard by more 
 SEARCH_STEPS = 7
 USUAL_WORLD_SIZE = 3
 _TICKS = 1_000_000
+_FOREVER = 1e9  # seconds
 
 
 class _Item(NamedTuple):
@@ -159,7 +160,7 @@ def _portion(item: _Item, ticks: int, cases: Mapping[str, float]) -> _Item:
 
 
 def _ticks(seconds: float) -> int:
-    return round(seconds * _TICKS)
+    return round(min(seconds, _FOREVER) * _TICKS)
 
 
 def _longest(shards: list[_Shard]) -> int:

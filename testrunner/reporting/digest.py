@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from testrunner.errors import ExitCode
 from testrunner.model import CaseResult, Job, JobResult, Outcome, Purpose, RunRecord, Value
 from testrunner.reporting.text import inert, inline, plural
 
@@ -32,9 +33,14 @@ class Section(Value, frozen=True):
     output: str
 
 
+def verdict(record: RunRecord) -> str:
+    words = {ExitCode.PASSED: "Passed", ExitCode.FAILED: "Failed", ExitCode.NO_TESTS: "No tests"}
+    return words.get(record.exit_code, "Stopped")
+
+
 def status(case: CaseResult) -> str:
     """The outcome, told apart further for a pass on retry and for a failure in quarantine."""
-    if case.earlier and case.flaky:
+    if case.flaky:
         return "flaky"
     return "quarantined" if case.quarantined and case.outcome.is_failure else case.outcome.value
 
@@ -155,10 +161,10 @@ def core_share(job: Job, cores: int) -> float:
     return 1.0 if settings.serial else min(1.0, settings.cpus * processes / cores)
 
 
-def expected_seconds(jobs: Sequence[Job], cores: int) -> float:
-    """How long the estimates say that the jobs take together."""
-    runnable = [job for job in jobs if not job.skip]
-    spread = sum(job.estimate * core_share(job, cores) for job in runnable)
+def expected_seconds(record: RunRecord) -> float:
+    """How long the estimates said that the run's jobs would take together."""
+    runnable = [result.job for result in record.results if not result.job.skip]
+    spread = sum(job.estimate * core_share(job, record.cores) for job in runnable)
     return max([spread, *(job.estimate for job in runnable if not job.splittable)])
 
 

@@ -5,18 +5,16 @@ from pathlib import Path
 
 import msgspec
 
-from testrunner import files
-from testrunner.errors import UsageError
-from testrunner.model import RECORD_VERSION, RunRecord, Value
+from testrunner import files, versioned
+from testrunner.errors import ExitCode, UsageError
+from testrunner.model import RECORD_VERSION, RunRecord
 from testrunner.reporting import digest, junit, page
 
 RECORD = "run.json"
 JUNIT = "junit.xml"
 PAGE = "report.html"
-
-
-class _Versioned(Value, frozen=True):
-    version: int
+_LARGEST_COUNT = 100_000  # of shards
+_END_OF_TIME = 1e10
 
 
 def write_reports(
@@ -50,13 +48,24 @@ def read_record(report_dir: Path) -> RunRecord:
         raise UsageError(
             f"{report_dir} holds no {RECORD}. Give the folder that a run wrote with --report-dir."
         )
-    data = files.read_text(path, "the record")
-    try:
-        version = msgspec.json.decode(data, type=_Versioned).version
-        if version > RECORD_VERSION:
-            raise UsageError(
-                f"{path} has format {version}, and this testrunner reads up to {RECORD_VERSION}. Upgrade it."
-            )
-        return msgspec.json.decode(data, type=RunRecord)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged: {error}. Copy it again, or rerun its shard.") from error
+    fix = "Copy it again, or rerun its shard."
+    record = versioned.decode(files.read_text(path, "the record"), RunRecord, RECORD_VERSION, str(path), fix)
+    if not _possible(record):
+        raise UsageError(f"{path} is damaged: it holds a number that no run can have. {fix}")
+    return record
+
+
+def _possible(record: RunRecord) -> bool:
+    attempts = [attempt for result in record.results for attempt in result.attempts]
+    times = [
+        record.started,
+        record.seconds,
+        *(time for each in attempts for time in (each.start, each.seconds)),
+    ]
+    return (
+        1 <= record.shard[0] <= record.shard[1] <= _LARGEST_COUNT
+        and record.cores >= 1
+        and record.signal in (0, ExitCode.INTERRUPTED - 128, ExitCode.TERMINATED - 128)
+        and all(abs(time) < _END_OF_TIME for time in times)
+        and all(abs(case.seconds) < _END_OF_TIME and case.attempt >= 0 for _, case in record.cases())
+    )

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from testrunner.errors import ExitCode, RunnerError
+from testrunner.errors import RunnerError
 from testrunner.model import CaseResult, Job, RunRecord
 from testrunner.reporting import digest, text
 
@@ -69,9 +69,8 @@ def _explanation(case: CaseResult) -> str:
 
 
 def _summary(record: RunRecord, failures: list[tuple[Job, CaseResult]]) -> Iterator[str]:
-    verdicts = {ExitCode.PASSED: "Passed", ExitCode.FAILED: "Failed", ExitCode.NO_TESTS: "No tests"}
-    tally = digest.describe(digest.tally(case for _, case in record.cases()))
-    yield f"### {verdicts.get(record.exit_code, 'Interrupted')}: {tally} in {text.duration(record.seconds)}\n"
+    tally = digest.describe(digest.tally_run(record))
+    yield f"### {digest.verdict(record)}: {tally} in {text.duration(record.seconds)}\n"
     for sentence in (*record.problems, *record.notes)[:DETAILED]:
         yield f"<p>{_html(sentence[:DETAIL_CHARACTERS])}</p>"
     for job, case in failures[:DETAILED]:

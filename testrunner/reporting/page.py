@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-from testrunner.errors import ExitCode
 from testrunner.model import Attempt, CaseResult, JobResult, RunRecord
 from testrunner.reporting import digest, hints, html
 from testrunner.reporting.text import inline
 
 Data = dict[str, object]
-
-VERDICTS = {ExitCode.PASSED: "Passed", ExitCode.FAILED: "Failed", ExitCode.NO_TESTS: "No tests"}
 
 
 def of_run(record: RunRecord, rerun: digest.Rerun) -> bytes:
@@ -26,7 +23,7 @@ def _render(
 ) -> bytes:
     places = {id(result): index for index, result in enumerate(whole.results)}
     data = {
-        "verdict": VERDICTS.get(whole.exit_code, "Stopped"),
+        "verdict": digest.verdict(whole),
         "started": whole.started,
         "seconds": whole.seconds,
         "commit": inline(whole.commit),
@@ -54,7 +51,7 @@ def _shard(record: RunRecord) -> Data:
         "count": record.shard[1],
         "cores": record.cores,
         "seconds": record.seconds,
-        "planned": digest.expected_seconds([result.job for result in record.results], record.cores),
+        "planned": digest.expected_seconds(record),
         "jobs": [_job(result) for result in record.results],
     }
 

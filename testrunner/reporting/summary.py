@@ -32,7 +32,7 @@ def print_merged(
             rerun = digest.plain_rerun(result.job, case)
             text += style.failure(result.job, case, digest.purposes(result), rerun)
     for record in records:
-        planned = digest.expected_seconds([result.job for result in record.results], record.cores)
+        planned = digest.expected_seconds(record)
         counts = style.counts(digest.tally_run(record)) + style.aside(f"planned {duration(planned)}")
         text.append(style.line("Shard", BOLD, "{}/{}  ".format(*record.shard) + counts, record.seconds))
     lines.write(text + _findings(style, merged, notes) + _verdict(style, merged, report_dir))

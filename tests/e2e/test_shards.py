@@ -3,6 +3,7 @@
 import bz2
 import json
 import shutil
+import signal
 import socket
 from collections import Counter
 from pathlib import Path
@@ -10,10 +11,12 @@ from pathlib import Path
 import pytest
 from made_up_runs import record, result
 from s3_server import bucket, s3_port  # noqa: F401
+from support import wait_for
 
 from testrunner.cli import memory
-from testrunner.history import runs
+from testrunner.history import runs, summary
 from testrunner.history.store import open_store
+from testrunner.model import Job
 
 KEY = ("--history-key", "key")
 SUITE = {f"tests/test_{name}.py": "def test_it():\n    pass\n" for name in "abcd"}
@@ -23,7 +26,7 @@ EVERY_CASE = {f"{module}::test_it" for module in SUITE}
 def feed(url, at, **seconds):
     """Add a run to a store, as the history branch would."""
     results = [result(f"tests/test_{name}.py", {"test_it": cost}) for name, cost in seconds.items()]
-    memory.share(open_store(url, Path()), [runs.condense(record(*results, at=at))], pytest.fail)
+    memory.share(open_store(url, Path()), [runs.condense(record(*results, at=at))])
 
 
 def ran(*shards):
@@ -49,9 +52,77 @@ def test_shards_agree_whatever_history_does_meanwhile(project, request, tmp_path
     merged = project.run("merge", first.report, second.report, rerun.report, "--junit-xml", "all.xml")
     assert (merged.code, "Shard 1 of 2 was rerun" in merged.output) == (0, True), merged.output
     assert (project.root / "all.xml").read_text().count("<testcase ") == 4
-    missing = project.run("merge", first.report)
-    assert (missing.code, "Shard 2 of 2 is missing" in missing.output) == (1, True)
     assert len(list(runs.read_runs(open_store(server.url, Path()), "key", None))) == 6 + 3
+
+
+def test_merge_names_a_missing_doubled_cancelled_or_foreign_shard(project, request, tmp_path):
+    server = request.getfixturevalue("bucket")
+    waits = """
+        import os, time
+
+        def test_it():
+            if flag := os.environ.get("FLAG"):
+                open(flag, "w").close()
+                time.sleep(60)
+    """
+    project.write({"test_a.py": waits, "test_b.py": waits}).commit()
+    flags, flag = ("--store", server.url, *KEY), tmp_path / "flag"
+    first = project.run("--shard", 1, 2, *flags, env=server.env).report
+    process, cancelled = project.start("--shard", 2, 2, *flags, env={**server.env, "FLAG": str(flag)})
+    wait_for(flag.exists)
+    process.send_signal(signal.SIGTERM)
+    assert project.finish(process, cancelled).code == 143
+    foreign = project.run("--shard", 2, 3, *flags, env=server.env).report
+    rerun = project.run("--shard", 2, 2, *flags, env=server.env).report
+    gaps = {
+        "Shard 2 of 2 is missing": [first],
+        "Shard 1 of 2 is doubled": [first, shutil.copytree(first, tmp_path / "copy"), rerun],
+        f"Shard 2 of 2 in {cancelled} was cancelled": [first, cancelled],
+        f"Shard 2 in {foreign} is from another plan": [first, foreign, rerun],
+    }
+    for gap, reports in gaps.items():
+        merged = project.run("merge", *reports)
+        assert (merged.code, gap in merged.output) == (1, True), merged.output
+    assert project.run("merge", first, cancelled, rerun).code == 0
+
+
+def test_skipped_filtered_crashed_and_traced_runs_leave_the_shared_estimate(project, request):
+    server = request.getfixturevalue("bucket")
+    module = """
+        import os, time, pytest
+
+        def test_quick():
+            pass
+
+        def test_slow():
+            {"skip": pytest.skip, "crash": os.abort}.get(os.environ["MODE"], int)()
+            time.sleep(0.3 if os.environ["MODE"] == "plain" else 0)
+    """
+    project.write({"test_a.py": module}).commit()
+    store, seen = open_store(server.url, Path()), []
+    for mode, *flags in [["plain"], ["skip"], ["filter", "-k", "quick"], ["crash"], ["trace", "--record"]]:
+        project.run("--store", server.url, *KEY, *flags, env={**server.env, "MODE": mode})
+        timing = summary.read(store, "key", pytest.fail).timings.jobs["test_a.py"]
+        seen.append(timing.cases["test_a.py::test_slow"])
+    assert len(store.list("runs/")) == 5
+    assert seen == [seen[0]] * 5
+
+
+def test_six_variants_are_timed_and_placed_apart(project, request):
+    server = request.getfixturevalue("bucket")
+    variants = ", ".join(f"v{number} = {{}}" for number in range(6))
+    rule = f'[[tool.testrunner.rule]]\nmatch = ["*.py"]\nvariants = {{{variants}}}\n'
+    project.write({"pyproject.toml": rule, "test_a.py": SUITE["tests/test_a.py"]}).commit()
+    results = [result(Job("test_a.py", f"v{n}"), {"test_it": 90 if n == 4 else 1}) for n in range(6)]
+    store = open_store(server.url, Path())
+    memory.share(store, [runs.condense(record(*results, instrumented=True))])
+    shards = [
+        project.run("--shard", i, 2, "-j", 1, "--store", server.url, *KEY, env=server.env) for i in (1, 2)
+    ]
+    assert (set(shards[0].cases), len(ran(*shards))) == ({"test_a.py::test_it@v4"}, 6)
+    timings = summary.read(store, "key", pytest.fail).timings.jobs
+    for job, case in (pair for shard in shards for pair in shard.record.cases()):
+        assert timings[job.key].cases[case.id] == pytest.approx(case.seconds, abs=1e-3)
 
 
 @pytest.mark.parametrize("fault", ["unreachable", "read-only"])
@@ -91,7 +162,8 @@ def test_only_the_history_branch_feeds_the_store_and_its_failures_start_first(pr
     assert [each.branch for each in runs.read_runs(open_store("store", tmp_path), "key", None)] == ["main"]
 
 
-def test_split_modules_run_each_case_once_when_shuffled_equal_unstable_or_new(project, tmp_path):
+def test_split_modules_run_each_case_once_when_shuffled_equal_unstable_or_new(project, request, tmp_path):
+    server = request.getfixturevalue("bucket")
     project.write(
         {
             "conftest.py": """
@@ -127,7 +199,8 @@ def test_split_modules_run_each_case_once_when_shuffled_equal_unstable_or_new(pr
     durations = {f"test_big.py::test_old[{n}]": 10 for n in range(7)}
     durations |= {f"test_unstable.py::test_it[{n}.0-0.5]": 40 for n in (1, 2)}
     (tmp_path / "durations").write_text(json.dumps(durations))
-    shards = [project.run("--shard", index, 3, "--times", tmp_path / "durations") for index in (1, 2, 3)]
+    project.run("stats", "import", tmp_path / "durations", "--store", server.url, env=server.env)
+    shards = [project.run("--shard", i, 3, "-j", 1, "--store", server.url, env=server.env) for i in (1, 2, 3)]
     pieces = {each.job.module for shard in shards for each in shard.record.results if each.job.piece}
     assert pieces == {"test_big.py", "test_unstable.py"}
     assert list(ran(*shards).values()) == [1] * 10
@@ -135,10 +208,13 @@ def test_split_modules_run_each_case_once_when_shuffled_equal_unstable_or_new(pr
     assert merged.code == 0, merged.output
 
 
-def test_empty_shards_pass_and_a_merge_without_any_case_does_not(project):
+def test_empty_shards_pass_and_a_merge_without_any_case_does_not(project, request):
+    server = request.getfixturevalue("bucket")
     project.write({"test_a.py": SUITE["tests/test_a.py"]})
-    gitlab = [{"CI_NODE_INDEX": index, "CI_NODE_TOTAL": "2"} for index in "12"]
-    shards = [project.run("--shard-from-env", "-k", "nothing", env=env) for env in gitlab]
+    gitlab = [{"CI_NODE_INDEX": index, "CI_NODE_TOTAL": "2", **server.env} for index in "12"]
+    shards = [
+        project.run("--shard-from-env", "-k", "nothing", "--store", server.url, env=env) for env in gitlab
+    ]
     assert not ran(*shards)
     assert "<testsuites" in (shards[1].report / "junit.xml").read_text()
     assert project.run("merge", *(shard.report for shard in shards)).code == 5
@@ -183,9 +259,20 @@ def test_two_runs_at_once_and_a_damaged_record_leave_the_local_history_whole(pro
     started = [project.start(*KEY, f"test_{name}") for name in "ab"]
     finished = [project.finish(*each) for each in started]
     assert len(ran(*finished)) == 2
-    assert any("damaged" in run.output for run in finished)
+    assert any("is damaged" in run.output for run in finished)
     project.run(*KEY, "--export-past-test-times", "out.json")
     assert len(json.loads((project.root / "out.json").read_text())["job_times"]) == 2
+
+
+def test_a_damaged_summary_is_reported_once_and_heals(project):
+    project.write(SUITE).commit()
+    flags = ("--store", "../store", *KEY)
+    project.run(*flags)
+    for history in ("../store", ".testrunner/history"):
+        next((project.root / history / "summaries").iterdir()).write_text("junk")
+    assert project.run("--dry-run", *KEY).output.count("is damaged") == 1
+    assert project.run("--shard", 1, 2, *flags).output.count("is damaged") == 1
+    assert "is damaged" not in project.run(*flags).output
 
 
 def test_pytorch_reports_are_imported_from_an_s3_prefix(project, request):
