@@ -57,7 +57,15 @@ def test_forked_and_spawned_runs_measure_the_same_in_every_descendant(project):
                 """,
             "conftest.py": "import app.early\n",
             "app/early.py": "EARLY = 1\n",
-            "tests/run_me.py": "import app\napp.script()\n",
+            "tests/run_me.py": """
+                import unittest, app
+
+                class Script(unittest.TestCase):
+                    def test_it(self):
+                        app.script()
+
+                unittest.main()
+                """,
             "tests/test_family.py": """
                 import atexit, multiprocessing, os, subprocess, sys, threading
                 import app

@@ -1,0 +1,192 @@
+"""A Dask cluster as an executor: the dispatcher places each attempt, and a worker's own `Host` runs it."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from testrunner.errors import RunnerError
+from testrunner.execution.cluster import likeness
+from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
+from testrunner.execution.cluster.pool import Lost, Member, Pool
+from testrunner.execution.tasks import Ending, Machine, Progress, Slot, Stop, Task
+from testrunner.files import slug, write_atomically
+from testrunner.model import Hardware, Job
+
+T = TypeVar("T")
+_POLL = 0.1
+_STRAGGLERS = 5.0  # how long the start waits for the other workers, once one is ready
+_STOPPING = {False: 15.0, True: 2.0}  # how long an attempt may take to end, by whether that is urgent
+_NEWS = msgpack.Decoder(Progress | None)
+
+
+class Cluster:
+    def __init__(
+        self,
+        address: str,
+        patience: float,
+        invitation: Invitation,
+        artifacts: Path,
+        say: Callable[[str], None],
+    ) -> None:
+        """`say` tells the user of a wait before the run starts. Call `close` when done."""
+        self._patience = patience
+        self._invitation = invitation
+        self._artifacts = artifacts
+        self._say = say
+        self._pool = Pool(address, patience)
+        self._places: dict[tuple[str, int | None], Member] = {}  # of running attempts, by job and number
+        self._staffed = time.monotonic()  # when a worker was last there
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def connect(self, timeout: float) -> None:
+        self._wait(self._pool.connect(timeout))
+
+    def close(self) -> None:
+        self._wait(self._pool.close())
+
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        """Returns when the workers that are there now have been admitted or refused."""
+        if not jobs:
+            return
+        pool, invitation = self._pool, replace(self._invitation, jobs=tuple(jobs))
+        self._wait(pool.invite(likeness.own_code(), msgpack.encode(invitation)))
+        if not pool.members and not pool.failure:
+            self._say(f"Waiting up to {self._patience:g} s for a worker to join {pool.address}")
+        self._staffed, deadline = time.monotonic(), float("inf")
+        while time.monotonic() < deadline:
+            if self.machines():
+                deadline = min(deadline, time.monotonic() + _STRAGGLERS)
+            if not self._joining() and pool.machines:
+                return
+            if not self._joining() and pool.refusals:
+                raise self._no_worker("no worker can run these tests.")
+            time.sleep(_POLL / 10)
+
+    def _joining(self) -> bool:
+        pool = self._pool
+        return any(name not in pool.machines and name not in pool.refusals for name in list(pool.members))
+
+    def _no_worker(self, problem: str) -> RunnerError:
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self._pool.refusals.items():
+            by_reason.setdefault(reason, []).append(name)
+        lines = [
+            f"Refused worker {', '.join(sorted(names))}: {reason}" for reason, names in by_reason.items()
+        ]
+        return RunnerError("\n".join([problem, *lines]))
+
+    def machines(self) -> Mapping[str, Machine]:
+        pool, now = self._pool, time.monotonic()
+        machines = pool.machines
+        if pool.failure:
+            raise RunnerError(pool.failure)
+        if machines:
+            self._staffed = now
+        elif now - self._staffed > self._patience:
+            raise self._no_worker(
+                f"{pool.address} has had no usable worker for {self._patience:g} s. "
+                "Start one, or raise cluster-wait."
+            )
+        return machines
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """The most that any one worker offers."""
+        found = self._wait(self._pool.probe())
+        if not found:
+            raise RunnerError(
+                self._pool.failure or "no worker is left to say which backends and GPUs it has."
+            )
+        nowhere = {
+            name: why
+            for name, why in found[0].unavailable.items()
+            if all(name in h.unavailable for h in found)
+        }
+        return Hardware(max((each.gpus for each in found), key=len), nowhere)
+
+    def would_wait(self, task: Task) -> bool:
+        """No: every worker has to do the imports, whichever job it gets."""
+        return False
+
+    def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
+        began = time.monotonic()
+        try:
+            delivery = self._wait(self._attempt(task, slot, report, stop))
+        except Lost:
+            if self._pool.failure:
+                raise RunnerError(self._pool.failure) from None
+            asked = self._invitation.invocation
+            measured = asked.coverage or asked.pytest_cov or asked.trace
+            return Ending(lost=True, ending="its worker was lost", redo=measured and not stop.requested)
+        except RunnerError as error:
+            raise RunnerError(f"on worker {slot.machine}: {error}") from error
+        for name, content in delivery.artifacts.items():
+            write_atomically(self._artifacts / slug(task.job.id) / os.path.basename(name), content)
+        in_transit = max(0.0, time.monotonic() - began - delivery.seconds)
+        return replace(delivery.ending, waited=delivery.ending.waited + in_transit)
+
+    async def _attempt(
+        self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop
+    ) -> Delivery:
+        pool, tag = self._pool, os.urandom(8).hex()
+        if slot.machine not in pool.machines:
+            raise Lost
+        member, all_heard = pool.members[slot.machine], asyncio.Event()
+
+        def hear(data: bytes) -> None:
+            news = _NEWS.decode(data)
+            report(news) if news else all_heard.set()
+
+        def pass_remarks_on() -> None:
+            while pool.remarks:
+                report(pool.remarks.popleft())
+
+        pass_remarks_on()
+        self._places[task.job.id, task.number], pool.listeners[tag] = member, hear
+        stopper = asyncio.ensure_future(self._relay(stop, member, pass_remarks_on))
+        try:
+            handover = await self._handover(task, member)
+            if handover and handover.start >= handover.stop:
+                return Delivery(Ending(forked=True), 0.0, {})
+            delivery = await pool.run(member, Assignment(tag, task, slot, handover), Delivery)
+            await pool.unless_lost(member, all_heard.wait())
+            return delivery
+        finally:
+            stopper.cancel()
+            del self._places[task.job.id, task.number], pool.listeners[tag]
+            pass_remarks_on()
+
+    async def _handover(self, task: Task, helper: Member) -> Handover | None:
+        """None where the attempt can find its cases by itself."""
+        owner = self._places.get((task.job.id, task.helps))
+        if task.helps is None or owner is helper:
+            return None
+        with suppress(Lost):
+            return await self._pool.ask(owner, "hand_over", task, Handover) if owner else Handover()
+        return Handover()
+
+    async def _relay(self, stop: Stop, member: Member, each_turn: Callable[[], None]) -> None:
+        """Pass a stop on to the worker, and give the worker up if the attempt does not end."""
+        told, deadline = None, float("inf")
+        while time.monotonic() < deadline:
+            each_turn()
+            if stop.requested and told != stop.urgent:
+                told = stop.urgent
+                deadline = min(deadline, time.monotonic() + _STOPPING[told])
+                with suppress(Lost, TimeoutError):
+                    await asyncio.wait_for(self._pool.ask(member, "stop", told, type(None)), _STOPPING[True])
+            await asyncio.sleep(_POLL)
+        self._pool.drop(member, "it did not stop in time")

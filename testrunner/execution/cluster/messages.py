@@ -1,0 +1,57 @@
+"""What the runner and a cluster worker hand each other. Dask carries each as msgpack bytes."""
+
+from testrunner.execution.environment import Invocation
+from testrunner.execution.tasks import Ending, Slot, Task
+from testrunner.model import Job, Settings, Source, Value
+
+# One topic for all runs: a scheduler keeps the last events of every topic for as long as it lives.
+TOPIC = "testrunner"
+
+
+class Original(Value, frozen=True):
+    """The runner's checkout and environment, which a worker's must equal."""
+
+    root: str
+    prefix: str  # the root's path within its repository
+    commit: str
+    token: str  # a worker that finds it in its checkout shares the runner's folder
+    files: dict[bytes, str]  # path from the root -> git's id for the content
+    outputs: tuple[bytes, ...]  # paths that the runner writes, which no worker needs
+    packages: dict[str, str]
+    variables: dict[str, str]  # digests of those that change what pytest runs
+
+
+class Invitation(Value, frozen=True):
+    original: Original
+    env: dict[str, bytes]
+    invocation: Invocation
+    defaults: Settings
+    sources: dict[str, Source]
+    selected: tuple[str, ...]  # the modules of all shards
+    jobs: tuple[Job, ...]
+
+
+class Welcome(Value, frozen=True):
+    agent: str
+    cores: int
+
+
+class Assignment(Value, frozen=True):
+    tag: str  # marks the attempt's events
+    task: Task
+    slot: Slot
+    handover: "Handover | None" = None
+
+
+class Handover(Value, frozen=True):
+    """Unstarted cases, cut from an attempt on one worker for a helper on another."""
+
+    digest: str = ""
+    start: int = 0
+    stop: int = 0
+
+
+class Delivery(Value, frozen=True):
+    ending: Ending
+    seconds: float
+    artifacts: dict[str, bytes]  # the coverage data and traces in the job's folder, by file name

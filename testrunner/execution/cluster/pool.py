@@ -1,0 +1,225 @@
+"""The runner's view of a Dask cluster: which workers have joined the run, and calls that end if one is lost.
+
+All of it runs on one event loop. Other threads only read `machines`, `refusals` and `failure`.
+"""
+
+import asyncio
+import os
+import pkgutil
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import distributed
+from msgspec import msgpack
+
+from testrunner.errors import RunnerError
+from testrunner.execution.cluster import agent
+from testrunner.execution.cluster.messages import TOPIC, Welcome
+from testrunner.execution.tasks import Machine, Remark
+from testrunner.model import Hardware
+
+T = TypeVar("T")
+_ROLL_CALL = 0.5
+_CLOSING = 2.0
+
+
+class Lost(Exception):
+    """The worker, or its part in this run, is gone."""
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    address: str
+    seen: tuple[float, float]  # its last heartbeat on the scheduler's clock, and when we learned of that
+    gone: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
+    welcome: Welcome = field(default_factory=lambda: Welcome("", 0))
+    hardware: Hardware | None = None
+
+
+def _by_value() -> Callable[..., Any]:
+    """A function that Dask pickles whole, so that the scheduler need not have testrunner installed."""
+    return lambda name, *args: pkgutil.resolve_name(name)(*args)
+
+
+class Pool:
+    def __init__(self, address: str, patience: float) -> None:
+        """`patience` is for how many seconds the scheduler or a worker may be silent."""
+        self.address = address
+        self.members: dict[str, Member] = {}  # by name, whether joining, admitted or refused
+        self.machines: dict[str, Machine] = {}  # those admitted; replaced, never changed
+        self.refusals: dict[str, str] = {}  # likewise
+        self.failure = ""
+        self.remarks: deque[Remark] = deque()
+        self.listeners: dict[str, Callable[[bytes], None]] = {}  # by an attempt's tag
+        self._patience = patience
+        self._probing = False
+        self._client: Any = None
+        self._background: set[asyncio.Task[None]] = set()
+
+    async def connect(self, timeout: float) -> None:
+        self._client = distributed.Client(  # type: ignore[no-untyped-call]
+            self.address, asynchronous=True, set_as_default=False, timeout=timeout, name="testrunner"
+        )
+        await asyncio.wait_for(self._client, timeout + 1)
+        self._client.subscribe_topic(TOPIC, self._hear)
+
+    async def close(self) -> None:
+        """The scheduler then forgets our tasks, at which each agent ends its processes."""
+        for task in self._background:
+            task.cancel()
+        if self._client:
+            with suppress(Exception):
+                await asyncio.wait_for(self._client.close(), _CLOSING)
+
+    def _hear(self, event: tuple[float, tuple[str, bytes]]) -> None:
+        tag, news = event[1]
+        if listener := self.listeners.get(tag):
+            listener(news)
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def invite(self, code: str, invitation: bytes) -> None:
+        """Invite the present workers, and from now on each that joins."""
+
+        async def follow() -> None:
+            while not self.failure:
+                await asyncio.sleep(_ROLL_CALL)
+                await self._call_roll(code, invitation)
+
+        await self._call_roll(code, invitation)
+        self._spawn(follow())
+
+    async def _call_roll(self, code: str, invitation: bytes) -> None:
+        try:
+            if self._client.status != "running":
+                raise ConnectionError
+            roll = await asyncio.wait_for(self._client.scheduler.identity(n_workers=-1), self._patience)
+        except (OSError, RuntimeError):
+            self._fail()
+            return
+        now = time.monotonic()
+        present = {str(facts["name"]): (address, facts) for address, facts in roll["workers"].items()}
+        for member in list(self.members.values()):
+            address, facts = present.get(member.name, ("", {}))
+            if address != member.address:
+                self.drop(member, "it left the cluster")
+            elif facts["last_seen"] != member.seen[0]:
+                member.seen = facts["last_seen"], now
+            elif now - member.seen[1] > self._patience:
+                self.drop(member, f"it was silent for {self._patience:g} s")
+        for name, (address, facts) in present.items():
+            if name not in self.members:
+                self.members[name] = Member(name, address, (facts["last_seen"], now))
+                self._spawn(self._keep(self.members[name], code, invitation))
+
+    def _fail(self) -> None:
+        self.failure = f"lost the Dask scheduler at {self.address}. See its log, start it again and rerun."
+        for member in list(self.members.values()):
+            self.drop(member, "")
+
+    def drop(self, member: Member, reason: str) -> None:
+        if member.gone.done():
+            return
+        member.gone.set_result(None)
+        del self.members[member.name]
+        if member.name in self.machines and reason:
+            self.remarks.append(Remark(f"Lost worker {member.name}: {reason}.", verbose=False))
+        self.machines = {name: machine for name, machine in self.machines.items() if name != member.name}
+
+    async def _keep(self, member: Member, code: str, invitation: bytes) -> None:
+        """Admit or refuse a worker. Its agent lives for as long as this holds the task that made it."""
+        joined = self._submit(member, "join", code, invitation)
+        try:
+            member.welcome = await self._answer(member, joined, Welcome)
+            if self._probing:
+                member.hardware = await self.ask(member, "hardware", None, Hardware)
+            self._admit(member)
+        except Lost:
+            pass
+        except Exception as error:
+            joined.release()
+            self.refuse(member, error)
+        await asyncio.shield(member.gone)
+        joined.release()
+
+    def _admit(self, member: Member) -> None:
+        if not member.gone.done():
+            gpus = member.hardware.gpus if member.hardware else ()
+            self.machines = {**self.machines, member.name: Machine(member.welcome.cores, gpus)}
+
+    def refuse(self, member: Member, error: Exception) -> None:
+        reason = str(error)
+        if not isinstance(error, RunnerError):
+            reason = f"{type(error).__name__}: {error}. Install the runner's packages there, with testrunner."
+        self.refusals = {**self.refusals, member.name: reason}
+        self.remarks.append(Remark(f"Refused worker {member.name}: {reason}", verbose=False))
+
+    async def probe(self) -> list[Hardware]:
+        """The hardware of the admitted workers. Those that come later are asked as they join."""
+
+        async def ask(member: Member) -> None:
+            with suppress(Lost):
+                member.hardware = member.hardware or await self.ask(member, "hardware", None, Hardware)
+                self._admit(member)
+
+        self._probing = True
+        await asyncio.gather(*(ask(self.members[name]) for name in self.machines))
+        return [member.hardware for member in self.members.values() if member.hardware]
+
+    def _submit(self, member: Member, function: str, *args: object) -> Any:
+        """Pinned, because Dask would repeat a lost task elsewhere, with cases that already have a verdict."""
+        key = f"testrunner-{function}-{os.urandom(16).hex()}"
+        target = f"{agent.__name__}:{function}"
+        return self._client.submit(_by_value(), target, *args, key=key, workers=[member.address])
+
+    async def run(self, member: Member, request: object, kind: type[T]) -> T:
+        """One attempt, as a Dask task that holds one of the worker's threads."""
+        future = self._submit(member, "call", member.welcome.agent, "run", msgpack.encode(request))
+        try:
+            return await self._answer(member, future, kind)
+        finally:
+            future.release()
+
+    async def ask(self, member: Member, method: str, request: object, kind: type[T]) -> T:
+        async def reply() -> object:
+            arguments = member.welcome.agent, method, msgpack.encode(request)
+            replies = await self._client.run(agent.call_at_once, *arguments, workers=[member.address])
+            return replies[member.address]
+
+        return await self._answer(member, reply(), kind)
+
+    async def _answer(self, member: Member, work: Awaitable[object], kind: type[T]) -> T:
+        async def outcome() -> object:
+            with suppress(OSError, distributed.KilledWorker, distributed.CancelledError):
+                return await work
+            return None
+
+        answer = await self.unless_lost(member, outcome())
+        if isinstance(answer, str):
+            raise RunnerError(answer)
+        if not isinstance(answer, bytes):
+            if self._client.status != "running":
+                self._fail()
+            self.drop(member, "its connection broke")
+            raise Lost
+        return msgpack.decode(answer, type=kind)
+
+    @staticmethod
+    async def unless_lost(member: Member, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            either: list[asyncio.Future[Any]] = [task, member.gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not task.done() or task.cancelled():
+                raise Lost
+            return task.result()
+        finally:
+            task.cancel()
