@@ -12,7 +12,7 @@ from testrunner.history import formats, times
 from testrunner.history.names import Names
 from testrunner.model import Job, Source
 from testrunner.planning.estimates import estimate
-from testrunner.planning.sharding import partition
+from testrunner.planning.sharding import mark_splittable, negligible_seconds, partition
 
 COUNTS = range(4, 33)
 SHOWN = (4, 8, 16, 32)
@@ -52,15 +52,17 @@ def ours(path: Path, table: str, items: list[str]):
     names = Names(modules)
     timings = times.timings_of(formats.read(path.read_bytes(), path.name, names, f"default/{table}"), names)
     sources = {module: Source(cases=len(cases)) for module, cases in modules.items()}
-    jobs = estimate([Job(module, splittable=True) for module in modules], timings, sources)
+    jobs = estimate([Job(module) for module in modules], timings, sources)
 
     def cases(job: Job) -> list[str]:
         named = set(job.piece.cases if job.piece else ())
         return [case for case in modules[job.module] if not job.piece or (case in named) != job.piece.rest]
 
-    return lambda count: [
-        [c for job in shard for c in cases(job)] for shard in partition(jobs, timings, count)
-    ]
+    def plan(count: int) -> list[list[str]]:
+        shards = partition(mark_splittable(jobs, sources, negligible_seconds(jobs, count, 1)), timings, count)
+        return [[case for job in shard for case in cases(job)] for shard in shards]
+
+    return plan
 
 
 def whole_files(known: dict[str, float], items: list[str], count: int) -> list[list[str]]:

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     workspace = discovery.open_workspace(options)
     found = discovery.discover(workspace, options)
     inputs = _inputs(workspace, options, found)
-    selection = sharding.select(workspace, options, found, inputs)
+    selection = sharding.select(workspace, options, found, inputs, options.shards or options.max_shards)
     count = options.shards or fewest_shards(
         selection.jobs, inputs.timings, options.target_duration, inputs.cores, options.max_shards
     )

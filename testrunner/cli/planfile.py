@@ -50,7 +50,7 @@ def adopt(path: Path, commit: str, selection: Selection, count: int | None) -> P
 
     def local(job: Job) -> Job:
         ours = here[job.key]
-        return replace(job, settings=ours.settings, splittable=ours.splittable, skip=ours.skip)
+        return replace(job, settings=ours.settings, skip=ours.skip)
 
     return replace(plan, shards=tuple(tuple(map(local, shard)) for shard in plan.shards))
 

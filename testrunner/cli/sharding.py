@@ -49,7 +49,7 @@ def make_plan(workspace: Workspace, options: Options, found: "Found", count: int
             _require_committed(workspace)
         # No pin holds this machine's cores or the store's traces still, so neither may be used.
         inputs = snapshot(without_store(workspace), options, found, None, workspace.config.shard_cores or 1)
-    return plan_of(workspace, options, select(workspace, options, found, inputs), inputs, count)
+    return plan_of(workspace, options, select(workspace, options, found, inputs, count), inputs, count)
 
 
 def snapshot(
@@ -74,10 +74,17 @@ def snapshot(
     return Pin(pins.VERSION, timings, evidence, cores, basis, tuple(notes))
 
 
-def select(workspace: Workspace, options: Options, found: "Found", inputs: Pin) -> Selection:
-    """The jobs that the change can affect, with their estimates."""
+def select(
+    workspace: Workspace, options: Options, found: "Found", inputs: Pin, most: int | None
+) -> Selection:
+    """The jobs that the change can affect, with their estimates, ready to be dealt to up to `most` shards."""
     selection = changes.apply(workspace, options, found.selection, inputs.evidence)
-    return replace(selection, jobs=estimates.estimate(selection.jobs, inputs.timings, found.sources))
+    jobs = estimates.estimate(selection.jobs, inputs.timings, found.sources)
+    if most:
+        jobs = sharding.mark_splittable(
+            jobs, found.sources, sharding.negligible_seconds(jobs, most, inputs.cores)
+        )
+    return replace(selection, jobs=jobs)
 
 
 def plan_of(

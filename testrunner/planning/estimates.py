@@ -4,44 +4,62 @@ Sums use `math.fsum`, because `sum` rounds differently from Python 3.12 on and s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from testrunner.model import Job, Source, Timing, Timings
 from testrunner.worker.cases import lies_under
 
-# What a project without any timing is assumed to cost.
-START_SECONDS = 0.2
-CASE_SECONDS = 0.1
+
+class _Costs(NamedTuple):
+    start: float  # seconds for each job
+    rate: float  # seconds for each case that its source shows
+
+
+UNTIMED = _Costs(0.2, 0.1)  # what a project without any timing is assumed to cost
+SAMPLED = 200
 
 
 def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source]) -> tuple[Job, ...]:
     """The jobs with their estimates. One that has an estimate keeps it where the timings know nothing."""
     found = [timings.jobs.get(job.key) or (None if job.estimate else _borrowed(job, timings)) for job in jobs]
-    counts = [sum(max(1, sources.get(module, Source()).cases) for module in job.modules) for job in jobs]
-    start, rate = _typical(
-        [(t, count) for t, count in zip(found, counts, strict=True) if t and not t.partial]
-    )
+    known = [(job, timing) for job, timing in zip(jobs, found, strict=True) if timing and not timing.partial]
+    typical = cache(lambda: _typical(known, sources))  # sources are read only where there is a guess to make
     estimated = []
-    for job, timing, count in zip(jobs, found, counts, strict=True):
+    for job, timing in zip(jobs, found, strict=True):
         if timing is None:
-            seconds = job.estimate or start + rate * count
+            seconds = job.estimate or typical().start + typical().rate * _count(job, sources)
         elif job.piece or job.select or job.deselect or job.rerun:
             seconds = _part(job, timing)
+        elif timing.partial:
+            seconds = timing.seconds + typical().rate * max(0, _count(job, sources) - len(timing.cases))
         else:
-            seconds = timing.seconds + (rate * max(0, count - len(timing.cases)) if timing.partial else 0.0)
+            seconds = timing.seconds
         estimated.append(replace(job, estimate=round(seconds, 4)))
     return tuple(estimated)
 
 
-def _typical(known: Sequence[tuple[Timing, int]]) -> tuple[float, float]:
-    """The usual start-up of these jobs, and their usual seconds for each case that the source shows."""
+def _count(job: Job, sources: Mapping[str, Source]) -> int:
+    return sum(max(1, sources.get(module, Source()).cases) for module in job.modules)
+
+
+def _typical(known: Sequence[tuple[Job, Timing]], sources: Mapping[str, Source]) -> _Costs:
+    """The medians of an even sample of the timed jobs."""
     if not known:
-        return START_SECONDS, CASE_SECONDS
-    overheads = sorted(timing.overhead for timing, _ in known)
-    rates = sorted(max(0.0, timing.seconds - timing.overhead) / cases for timing, cases in known)
-    return overheads[len(known) // 2], rates[len(known) // 2]
+        return UNTIMED
+    sample = sorted(known, key=lambda pair: pair[0].key)[:: math.ceil(len(known) / SAMPLED)]
+    return _Costs(
+        _middle(timing.overhead for _, timing in sample),
+        _middle(max(0.0, timing.seconds - timing.overhead) / _count(job, sources) for job, timing in sample),
+    )
+
+
+def _middle(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
 
 
 def _borrowed(job: Job, timings: Timings) -> Timing | None:

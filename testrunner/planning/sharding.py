@@ -7,6 +7,7 @@ so that every machine computes the same.
 
 import hashlib
 import heapq
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,14 +17,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from testrunner.model import Job, Piece, Timings
+from testrunner.model import Job, Piece, Source, Timings
 
 Shards = tuple[tuple[Job, ...], ...]
 
 MAX_SHARDS = 1024
 TOLERANCE = 1.01  # a module is split only to shorten the longest shard by more than this
 SEARCH_STEPS = 7
-USUAL_WORLD_SIZE = 3
 _TICKS = 1_000_000
 _FOREVER = 1e9  # seconds
 
@@ -79,6 +79,25 @@ class _Shard:
             return self.alone + item.ticks, self.chain
         group = item.job.settings.group
         return self.alone, max(self.chain, self.groups[group] + item.ticks if group else item.span)
+
+
+def mark_splittable(
+    jobs: Iterable[Job], sources: Mapping[str, Source], least: float = 0.0
+) -> tuple[Job, ...]:
+    """Mark the jobs of at least `least` seconds whose cases may run apart. Only their sources are read."""
+
+    def splittable(job: Job) -> bool:
+        settings = job.settings
+        if settings.framework == "script" or settings.batch or job.estimate < least:
+            return False
+        return not sources[job.module].order_dependent if settings.split is None else settings.split
+
+    return tuple(replace(job, splittable=splittable(job)) for job in jobs)
+
+
+def negligible_seconds(jobs: Iterable[Job], count: int, cores: int) -> float:
+    """A job shorter than this fits into the tolerance of any of `count` shards, so it is never split."""
+    return (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
 
 
 def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1) -> Shards:
@@ -138,9 +157,7 @@ def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
 
 
 def _item(job: Job, timings: Timings, cores: int) -> _Item:
-    settings, ticks = job.settings, max(1, _ticks(job.estimate))
-    ranks = (settings.world_size or USUAL_WORLD_SIZE) if settings.distributed else 1
-    width = cores if settings.serial else min(cores, max(settings.cpus, ranks))
+    ticks, width = max(1, _ticks(job.estimate)), job.settings.width(cores)
     timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
     if not timing or timing.whole or not job.splittable or job.select or job.deselect or job.batched:
         return _Item(job, ticks, width, span=ticks)

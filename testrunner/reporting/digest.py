@@ -156,9 +156,7 @@ def span(result: JobResult) -> float:
 
 def core_share(job: Job, cores: int) -> float:
     """The part of the machine that a job holds while it runs."""
-    settings = job.settings
-    processes = (settings.world_size or 1) if settings.distributed else 1
-    return 1.0 if settings.serial else min(1.0, settings.cpus * processes / cores)
+    return job.settings.width(cores) / cores
 
 
 def expected_seconds(record: RunRecord) -> float:

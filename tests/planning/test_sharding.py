@@ -8,7 +8,14 @@ from testrunner.errors import UsageError
 from testrunner.model import Job, Piece, Settings, Source, Timing, Timings
 from testrunner.planning.ci_shard import from_environment
 from testrunner.planning.estimates import estimate
-from testrunner.planning.sharding import duration, fewest_shards, fingerprint, partition
+from testrunner.planning.sharding import (
+    duration,
+    fewest_shards,
+    fingerprint,
+    mark_splittable,
+    negligible_seconds,
+    partition,
+)
 
 RULES = [Settings(), Settings(serial=True), Settings(group="db"), Settings(cpus=2), Settings(backend="gloo")]
 
@@ -76,6 +83,19 @@ def test_only_the_module_that_must_be_split_is_split():
     shards = partition(jobs, timings, 4)
     assert (split(shards), longest(shards, timings)) == ({"test_0.py"}, 40)
     assert not split(partition(jobs[1:], timings, 4))
+
+
+def test_planning_reads_only_the_sources_that_can_matter():
+    sources = {
+        "long.py": Source(),
+        "ordered.py": Source(order_dependent=True),
+    }  # short.py would be a KeyError
+    seconds = {"long.py": 100.0, "ordered.py": 100.0, "short.py": 0.1}
+    jobs = estimate(
+        [Job(name) for name in seconds], Timings({k: Timing(s) for k, s in seconds.items()}), None
+    )
+    marked = mark_splittable(jobs, sources, negligible_seconds(jobs, 4, 1))
+    assert [job.module for job in marked if job.splittable] == ["long.py"]
 
 
 def test_a_piece_must_be_worth_its_start_up():
