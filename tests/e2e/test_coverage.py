@@ -72,7 +72,7 @@ def test_forked_and_spawned_runs_measure_the_same_in_every_descendant(project):
 
                 def test_children(tmp_path):
                     grandchild = "import app, app.omitted, os; app.grandchild(); os._exit(0)"
-                    child = f"import app, subprocess as s, sys; app.child(); s.run([sys.executable, '-c', {grandchild!r}])"
+                    child = f"import app, subprocess; app.child(); subprocess.run({[sys.executable, '-c', grandchild]})"
                     env = {**os.environ, "PYTHONPATH": os.getcwd()}
                     subprocess.run([sys.executable, "-c", child], cwd=tmp_path, env=env, check=True)
 
