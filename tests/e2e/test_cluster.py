@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import textwrap
 from types import SimpleNamespace
 
 import psutil
@@ -24,12 +23,13 @@ HELPERS = """
         with open(pathlib.Path(os.environ["MARKS"], name), "a") as stream:
             stream.write(f"{text}\\n")
 
-    def hold(name):
-        child = subprocess.Popen(["sleep", "300"], start_new_session=True)
-        note(name, f"{os.environ['WORKER']} {os.getpid()} {child.pid}")
+    def hold(name, traced=False):
+        children = [] if traced else [subprocess.Popen(["sleep", "300"], start_new_session=True)]
+        note(name, " ".join(map(str, [os.environ["WORKER"], os.getpid(), *(c.pid for c in children)])))
         while not pathlib.Path(os.environ["MARKS"], "gate").exists():
             time.sleep(0.02)
-        child.kill()
+        for child in children:
+            child.kill()
     """
 
 
@@ -285,8 +285,15 @@ def test_coverage_and_traces_come_back_whole_although_a_worker_freezes(own_site)
         {
             "pyproject.toml": SETTINGS + 'cluster-wait = 5\n[tool.coverage.run]\ninclude = ["app.py"]\n',
             "app.py": "def early():\n    return 1\ndef other():\n    return 2\n",
-            "test_1.py": "import app\n"
-            + textwrap.dedent(holding("held")).replace('note("before")', "app.early()"),
+            "test_1.py": """
+                import app, helpers
+
+                def test_before():
+                    app.early()
+
+                def test_held():
+                    helpers.hold("held", traced=True)
+                """,
             "test_2.py": "import app\n\ndef test_it():\n    app.other()\n",
         }
     )
