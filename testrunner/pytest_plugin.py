@@ -35,7 +35,7 @@ class _Launcher:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if not marker.ranks_wanted(item):
+        if not marker.ranks_wanted(item) or item.config.getoption("setupplan", False):
             return None
         from testrunner.cli.under_pytest import RankedCases
 

@@ -32,7 +32,9 @@ class RankedCases:
         self._session, self._root = session, config.rootpath
         cwd = os.path.relpath(config.invocation_params.dir, self._root)
         self._settings = Settings(cwd="" if cwd == "." else cwd)
-        args = _SESSION_ONLY.sub("", "".join(f"\0{arg}" for arg in config.invocation_params.args))
+        files = {target: target.partition("::")[0] for target in config.args}  # each job selects its own case
+        given = [files.get(arg, arg) for arg in config.invocation_params.args]
+        args = _SESSION_ONLY.sub("", "".join(f"\0{arg}" for arg in given))
         invocation = Invocation(
             passthrough=tuple(args.split("\0")[1:]), no_capture=config.getoption("capture") == "no"
         )
@@ -48,7 +50,7 @@ class RankedCases:
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         try:
             result = self._result(item)
-        except RunnerError as error:
+        except (RunnerError, pytest.fail.Exception) as error:  # the second is how pytest-timeout ends a case
             result = CaseResult(item.nodeid, Outcome.ERRORED, reason=str(error))
         if result.outcome is not Outcome.ERRORED:
             hook.pytest_runtest_logreport(report=_report(item, CaseResult("", Outcome.PASSED), "setup"))

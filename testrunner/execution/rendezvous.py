@@ -24,7 +24,7 @@ def reserved_port() -> Iterator[int]:
             try:
                 reservation.bind(("127.0.0.1", port))
                 with socket.socket() as trial:
-                    trial.bind(("127.0.0.1", port))
+                    trial.bind(("", port))  # as torch's store will, but without listening
             except OSError:
                 continue
             yield port

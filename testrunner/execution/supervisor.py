@@ -1,12 +1,14 @@
 """Watching the processes of one attempt from outside: its ranks together, its timeouts, and its end."""
 
+import linecache
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from testrunner.execution import launcher, verdicts
+from testrunner.execution import blame, launcher, verdicts
 from testrunner.execution.journals import ProcessState, Verdict
 from testrunner.execution.launcher import Process
 from testrunner.execution.tasks import Finished, Progress, Running, Stop
@@ -20,7 +22,9 @@ _SLOW = 30.0
 _EXIT = 20.0  # from the end of the session to the end of the process
 _TEARDOWN = 10.0  # after an interrupt
 _FOLLOW_FAILURE = 1.0  # for the other ranks to finish a case that failed on one
+_WIND_UP = 5.0  # for all ranks to exit, once a failure has been reported
 _FOLLOW_SKIP = 10.0  # longer, since the others may just be slower to reach the same skip
+_FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+) in .*$')
 
 
 class Supervisor:
@@ -44,6 +48,7 @@ class Supervisor:
         self._under_mpi = under_mpi
         self._failed = False
         self._collections = 0
+        self._diverged: dict[float, float] = {}  # each patience -> when it first applied in this step
         self._shown = ""
         self._slow_at = 0.0
         self._cause = Cause.EXITED
@@ -72,16 +77,23 @@ class Supervisor:
 
     def conclude(self, module: str) -> list[CaseResult]:
         remains = [self._remains(state.files) for state in self.states]
-        return verdicts.conclude(module, self.states, remains, self._cause, self._end, self._failed)
+        results = verdicts.conclude(module, self.states, remains, self._cause, self._end, self._failed)
+        first = self.states[0]
+        if first.collections and (odd := verdicts.collections_differ(module, self.states)):
+            first.stopped = first.stopped or odd.reason  # a new group would only disagree again
+        return results
 
     def _remains(self, files: Files) -> Remains:
         log = clipped_file(files.log) + (clipped_file(launcher_log(files)) if self._under_mpi else "")
+        stacks = verdicts.trim_stacks(clipped_file(files.stacks))
+        if len(self.states) > 1:  # only the line shows whether a rank was waiting in native code for another
+            stacks = _FRAME.sub(_with_source, stacks)
         return Remains(
-            verdicts.trim_stacks(clipped_file(files.stacks)), "".join(map(clipped_file, files.captures)), log
+            stacks, "".join(map(clipped_file, files.captures)), log, os.path.exists(files.captures[0])
         )
 
     def _follow(self) -> Cause:
-        interrupted = diverged = None
+        interrupted = None
         while True:
             running = [process for process in self._processes if process.poll() is None]
             now = time.monotonic()
@@ -98,8 +110,7 @@ class Supervisor:
                 if any(self._overdue(state, now) for state in self.states):
                     return Cause.TIMED_OUT
                 patience = self._patience()
-                diverged = None if patience is None else diverged or now
-                if patience is not None and diverged and now - diverged > patience:
+                if patience and now - self._diverged.setdefault(patience, now) > patience:
                     return Cause.DIVERGED
             if self._under_mpi and all(state.status is not None for state in self.states):
                 return Cause.INTERRUPTED if interrupted else Cause.EXITED
@@ -114,13 +125,16 @@ class Supervisor:
         while all(len(state.collections) > self._collections for state in self.states):
             self._report(first.collections[self._collections])
             self._collections += 1
+            self._diverged.clear()
         while first.fixtures:
             self._report(first.fixtures.pop())
         results = []
         while all(state.ended for state in self.states):
-            results.append(verdicts.combine([state.ended.popleft() for state in self.states]))
-            self._failed |= results[-1].outcome.is_failure
+            views = [state.ended.popleft() for state in self.states]
+            results.append(blame.combine(views))
+            self._failed |= results[-1].outcome.is_failure or any(view.outcome.is_failure for view in views)
         if results:
+            self._diverged.clear()
             self._report(Finished(tuple(results)))
         busy = next((state for state in self.states if state.current), None)
         if busy and busy.current != self._shown:
@@ -138,16 +152,18 @@ class Supervisor:
         """How long the other ranks may go on, once one has left the common path."""
         if len(self.states) == 1:
             return None
-        verdicts_so_far: list[Verdict] = [
-            v for state in self.states for v in (state.troubled, *state.ended) if v
-        ]
+        states, debugging = self.states, self._timeout == float("inf")
+        views: list[Verdict] = [view for state in states for view in state.ended]
+        if not debugging:  # else a rank in trouble is at the debugger's prompt
+            views += [state.troubled for state in states if state.troubled]
         if not self._collections:
-            verdicts_so_far += [problem for state in self.states for problem in state.problems]
-        gone = any(state.status is not None and not state.finished for state in self.states)
-        left = any(state.finished for state in self.states) and any(state.current for state in self.states)
-        if self._failed or gone or left or any(v.outcome.is_failure for v in verdicts_so_far):
+            views += [problem for state in states for problem in state.problems]
+        outcomes = {view.outcome for view in views} - {Outcome.PASSED}
+        gone = any(state.status is not None and not state.finished for state in states)
+        left = any(state.finished for state in states) and any(state.current for state in states)
+        if gone or left or outcomes - {Outcome.SKIPPED}:
             return _FOLLOW_FAILURE
-        return _FOLLOW_SKIP if any(v.outcome is not Outcome.PASSED for v in verdicts_so_far) else None
+        return _WIND_UP if self._failed else _FOLLOW_SKIP if outcomes else None
 
     def _signal_ranks(self, number: int) -> list[ProcessState]:
         living = [state for state in self.states if state.pid and state.status is None]
@@ -171,6 +187,10 @@ class Supervisor:
             earlier, sizes = sizes, [len(clipped_file(state.files.stacks)) for state in asked]
             if all(sizes) and sizes == earlier:
                 break
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    return f"{frame[0]}\n    {linecache.getline(frame[1], int(frame[2])).strip()}".rstrip()
 
 
 def launcher_log(files: Files) -> str:

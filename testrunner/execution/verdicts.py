@@ -8,8 +8,9 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from testrunner.execution.blame import combine
 from testrunner.execution.journals import ProcessState, Verdict
-from testrunner.model import CaseResult, Outcome, RankReport
+from testrunner.model import CaseResult, Outcome
 
 INTERRUPTED = "the run was interrupted"
 _NO_TESTS = 5
@@ -34,6 +35,11 @@ class Remains:
     stacks: str = ""
     captured: str = ""
     log: str = ""
+    capturing: bool = False  # then the log holds little but pytest's own chatter
+
+    @property
+    def printed(self) -> str:
+        return self.captured if self.capturing else self.log
 
 
 def trim_stacks(stacks: str) -> str:
@@ -46,41 +52,6 @@ def describe_status(status: int) -> str:
         return f"exited with status {status}"
     names = {member.value: member.name for member in signal.Signals}
     return f"killed by {names.get(-status, f'signal {-status}')}"
-
-
-def combine(views: Sequence[Verdict]) -> CaseResult:
-    """The verdict on a case, from that of each rank."""
-    first = views[0]
-    seconds = max(view.seconds for view in views)
-    if len(views) == 1 or (first.outcome.is_green and all(view.outcome is first.outcome for view in views)):
-        return CaseResult(
-            first.id, first.outcome, seconds, first.reason, first.detail, first.output, first.line
-        )
-    order = sorted(range(len(views)), key=lambda rank: _blame(views[rank]))
-    rank, culprit = order[0], views[order[0]]
-    outcome, reason = culprit.outcome, f"rank {rank}: {culprit.reason}"
-    if outcome.is_green:
-        outcome, reason = (
-            Outcome.FAILED,
-            f"rank {rank} {outcome.value} while others did not: {culprit.reason}",
-        )
-    ranks = tuple(
-        RankReport(r, views[r].outcome, views[r].detail or views[r].reason, views[r].output) for r in order
-    )
-    line = max(view.line for view in views)
-    return CaseResult(culprit.id, outcome, seconds, reason, culprit.detail, culprit.output, line, ranks=ranks)
-
-
-def _blame(view: Verdict) -> tuple[int, float]:
-    """A crash comes before the errors that it causes elsewhere, and an earlier failure before a later one."""
-    if view.outcome is Outcome.CRASHED:
-        return 0, 0.0
-    if view.outcome is Outcome.TIMED_OUT:
-        innermost = next((line for line in reversed(view.detail.split("\n\n")) if "File " in line), "")
-        return 2, float("distributed" in "".join(innermost.splitlines()[1:2]))
-    if view.outcome in (Outcome.PASSED, Outcome.NOT_RUN):
-        return 3, float(view.outcome is Outcome.PASSED)
-    return 1, view.at
 
 
 def conclude(
@@ -111,17 +82,20 @@ def conclude(
     if any(faults):
         bystanders = [_stopped(module, left, "") for left in remains]
         return [*results, combine([fault or other for fault, other in zip(faults, bystanders, strict=True)])]
-    runs = [[collected.run for collected in state.collections] for state in states]
-    if not failed and (odd := next((rank for rank, run in enumerate(runs) if run != runs[0]), 0)):
-        ours, theirs = ({name for run in runs[rank] for name in run} for rank in (0, odd))
-        detail = "\n".join(
-            f"only on rank {0 if name in ours else odd}: {name}" for name in sorted(ours ^ theirs)[:50]
-        )
-        what = "different cases from" if detail else "its cases in another order than"
-        results.append(
-            CaseResult(module, Outcome.ERRORED, reason=f"rank {odd} collected {what} rank 0", detail=detail)
-        )
+    if not failed and (disagreement := collections_differ(module, states)):
+        results.append(disagreement)
     return results
+
+
+def collections_differ(module: str, states: Sequence[ProcessState]) -> CaseResult | None:
+    runs = [[name for collected in state.collections for name in collected.run] for state in states]
+    odd = next((rank for rank, run in enumerate(runs) if run != runs[0]), None)
+    if odd is None:
+        return None
+    ours, theirs = set(runs[0]), set(runs[odd])
+    lines = [f"only on rank {0 if name in ours else odd}: {name}" for name in sorted(ours ^ theirs)[:50]]
+    what = "different cases from" if lines else "its cases in another order than"
+    return CaseResult(module, Outcome.ERRORED, 0.0, f"rank {odd} collected {what} rank 0", "\n".join(lines))
 
 
 def _problems(module: str, states: Sequence[ProcessState]) -> list[CaseResult]:
@@ -133,19 +107,20 @@ def _problems(module: str, states: Sequence[ProcessState]) -> list[CaseResult]:
 
 def _stopped(name: str, left: Remains, reason: str) -> Verdict:
     reason = reason or "stopped because of another rank"
-    return Verdict(name, Outcome.NOT_RUN, reason, left.stacks, left.captured or left.log)
+    return Verdict(name, Outcome.NOT_RUN, reason, left.stacks, left.printed)
 
 
 def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: float) -> Verdict:
     if state.ended:
-        return replace(state.ended[0], output=state.ended[0].output or left.log)
+        return replace(state.ended[0], output=state.ended[0].output or left.printed)
     earlier = state.troubled
     detail = "\n\n".join(filter(None, (earlier.detail if earlier else "", left.stacks)))
-    output = "\n".join(filter(None, (earlier.output if earlier else "", left.captured))) or left.log
+    output = "\n".join(filter(None, (earlier.output if earlier else "", left.printed)))
     seconds = now - state.heard
     ended_alone = state.status is not None and cause is not Cause.INTERRUPTED
     if ended_alone and not state.finished:
-        return Verdict(case, Outcome.CRASHED, describe_status(state.status or 0), detail, output, seconds)
+        reason = describe_status(state.status or 0)
+        return Verdict(case, Outcome.CRASHED, reason, detail, output or left.log, seconds)
     if cause is Cause.TIMED_OUT and not (earlier and earlier.outcome.is_green):
         return Verdict(case, Outcome.TIMED_OUT, f"timed out after {seconds:.0f} s", detail, output, seconds)
     if earlier and (cause is not Cause.INTERRUPTED or earlier.outcome.is_failure):

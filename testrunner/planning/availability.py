@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from testrunner.model import Hardware, Settings
+from testrunner.model import USUAL_WORLD_SIZE, Hardware, Settings
 
 
 def needs_hardware(settings: Settings) -> bool:
@@ -14,11 +14,10 @@ def fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
     backend, gpus = settings.backend, len(hardware.gpus)
     under_mpi = settings.launch == "mpiexec" or backend == "mpi"
     if settings.distributed:
-        usual = 2 if gpus == 2 and not under_mpi else 3
+        usual = 2 if gpus == 2 and not under_mpi else USUAL_WORLD_SIZE
         world = 1 if backend == "test" else settings.world_size or usual
-        settings = replace(
-            settings, world_size=world, gpus=settings.gpus or (world if backend == "nccl" else 0)
-        )
+        least = world if backend == "nccl" else 0  # it refuses two ranks on one device
+        settings = replace(settings, world_size=world, gpus=max(settings.gpus, least))
     reason = hardware.unavailable.get(backend or "", "")
     if under_mpi:
         reason = reason or hardware.unavailable.get("mpiexec", "")

@@ -60,7 +60,7 @@ class WarmPopen(popen_fork.Popen):
             command[command.index("-c") + 1] = _FRESH.format(**numbers)
             passed = list({*self._fds, *numbers.values()})
             self._lock = threading.Lock()
-            with suppress(OSError):
+            with suppress(Exception):  # the test may have mocked or forbidden sockets
                 self._start_warm(needed, passed, numbers, [os.fsdecode(word) for word in command])
             if self._keeper:
                 self.sentinel = os.dup(self._keeper.fileno())

@@ -13,6 +13,8 @@ _POPEN = "multiprocessing.popen_spawn_posix"
 
 
 def install(order: Order, boot: Boot) -> None:
+    if not (hasattr(os, "memfd_create") and hasattr(os, "pidfd_open")):  # Python was built for an old Linux
+        return
     hook = _Hook([os.path.join(boot.root, module) for module in order.modules], boot.scratch)
     if _POPEN in sys.modules:
         hook.patch(sys.modules[_POPEN])

@@ -1,0 +1,115 @@
+"""Modules under a real mpiexec, with mpi4py and without torch."""
+
+import psutil
+import pytest
+import rank_faults
+from support import Project, wait_for
+
+# This launcher and these transports open no socket.
+MPICH = {"TESTRUNNER_MPIEXEC": "mpiexec.gforker", "UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
+RULE = """
+[tool.pytest.ini_options]
+[[tool.testrunner.rule]]
+match = ["*.py"]
+launch = "mpiexec"
+world-size = 2
+"""
+FILES = {
+    "pyproject.toml": RULE,
+    "torch.py": "raise ImportError('not installed')",
+    "world.py": """
+        from mpi4py import MPI
+
+        rank = MPI.COMM_WORLD.rank
+
+        def total(value):
+            return MPI.COMM_WORLD.allreduce(value)
+
+        def join():
+            MPI.COMM_WORLD.Barrier()
+    """,
+}
+
+
+class TestFaults(rank_faults.Verdicts):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cases(tmp_path_factory):
+        project = Project(tmp_path_factory.mktemp("mpi") / "project")
+        project.write({**rank_faults.FILES, **FILES, "pyproject.toml": RULE + rank_faults.HANG_RULE})
+        run = project.run("--continue-through-error", "-j", 4, env=MPICH)
+        assert run.code == 1, run.output
+        return rank_faults.by_name(run)
+
+
+def test_a_script_runs_on_each_rank_and_an_abort_is_explained(project):
+    files = {
+        "pyproject.toml": RULE + '[[tool.testrunner.rule]]\nmatch = ["check.py"]\nframework = "script"\n',
+        "check.py": """
+            import unittest, world
+
+            class Sum(unittest.TestCase):
+                def test_right(self):
+                    self.assertEqual(world.total(1), 2)
+
+                def test_wrong(self):
+                    self.assertEqual(world.rank, 0)
+
+            unittest.main()
+        """,
+        "test_abort.py": """
+            import time, world
+
+            def test_abort():
+                if world.rank == 1:
+                    world.MPI.COMM_WORLD.Abort(7)
+                    time.sleep(600)  # MPICH's abort returns
+                world.total(1)
+        """,
+    }
+    cases = rank_faults.by_name(project.write({**FILES, **files}).run("--continue-through-error", env=MPICH))
+    assert cases["test_right"].outcome == "passed"
+    assert cases["test_wrong"].reason == "rank 1: AssertionError: 1 != 0"
+    assert cases["test_abort"].outcome == "crashed"
+    assert any("MPI_Abort" in rank.output for rank in cases["test_abort"].ranks if rank.rank == 1)
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_no_rank_outlives_the_runner(project, ending):
+    waits = """
+        import os, pathlib, time, world
+
+        def test_waits():
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            time.sleep(600)
+    """
+    process, report = project.write({**FILES, "test_waits.py": waits}).start(env=MPICH)
+    wait_for(lambda: len(list(project.root.glob("*.pid"))) == 2)
+    getattr(process, ending)()
+    run = project.finish(process, report)
+    wait_for(lambda: not any(psutil.pid_exists(int(path.stem)) for path in project.root.glob("*.pid")))
+    if ending == "terminate":
+        assert (run.code, run.outcomes) == (143, {"test_waits.py::test_waits": "not run"})
+
+
+def test_without_mpiexec_the_module_is_skipped(project):
+    run = project.write({**FILES, "test_a.py": "def test(): pass"}).run(env={"TESTRUNNER_MPIEXEC": "absent"})
+    assert run.code == 0
+    assert (run.cases["test_a.py"].outcome, run.cases["test_a.py"].reason) == (
+        "skipped",
+        "absent is not on PATH",
+    )
+
+
+def test_open_mpi_gets_its_flags_and_a_failed_launch_shows_its_words(project):
+    launcher = """
+        #!/bin/sh
+        [ "$1" = --version ] && echo "mpiexec (Open MPI) 5.0.7" && exit
+        echo "no slots: $*"
+        exit 9
+    """
+    project.write({**FILES, "test_a.py": "def test(): pass", "launcher": launcher})
+    (project.root / "launcher").chmod(0o755)
+    case = project.run(env={"TESTRUNNER_MPIEXEC": str(project.root / "launcher")}).cases["test_a.py"]
+    assert case.outcome == "crashed" and "exited with status 9" in case.reason
+    assert "no slots: --allow-run-as-root --oversubscribe --bind-to none -n 2" in case.output
