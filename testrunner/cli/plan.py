@@ -15,7 +15,7 @@ from testrunner.history.pins import Pin
 from testrunner.history.store import StoreError
 from testrunner.model import Plan
 from testrunner.planning.sharding import MAX_SHARDS, duration, fewest_shards
-from testrunner.reporting import github, text
+from testrunner.reporting import github, listing, text
 
 MATRIX_LIMIT = 256  # GitHub's
 UNITS = {"h": 3600, "m": 60, "s": 1}
@@ -51,7 +51,10 @@ def main(arguments: list[str]) -> int:
         selection.jobs, inputs.timings, options.target_duration, inputs.cores, options.max_shards
     )
     plan = sharding.plan_of(workspace, options, selection, inputs, count)
-    _describe(plan, inputs, options.target_duration)
+    if options.json:
+        listing.print_json(plan)
+    else:
+        _describe(plan, inputs, options.target_duration)
     if options.output and not options.dry_run:
         planfile.write(options.output, plan, by_selectors=bool(options.selectors or options.include))
         github.set_matrix(plan.id, count, os.environ)

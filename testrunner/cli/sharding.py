@@ -188,4 +188,6 @@ def _read_times(
     telling = not (options.selectors or options.include) or (options.times and not timings.jobs)
     if telling and (warning := times.mismatch(sheet, names, name)):
         notes.append(warning)
+    if not timings.jobs:
+        return timings, "the source"
     return timings, f"{name} ({sheet.table})" if sheet.table else name

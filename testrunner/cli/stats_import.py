@@ -11,6 +11,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from testrunner.cli import discovery, memory, sharding
 from testrunner.cli.options import Parser, at_least, parse, run_parser
 from testrunner.cli.workspace import Workspace, history_key_of_job
@@ -126,4 +128,5 @@ def _run(names: Names, history_key: str, item: Item) -> StoredRun | None:
     sheet.commit = item.commit or sheet.commit
     run_id = f"import-{hashlib.sha256(data).hexdigest()[:16]}"
     run = times.run_of(sheet, names, run_id, item.started, history_key)
-    return run if run.jobs else None
+    # A report that CI filed under a commit is a run of that commit, so it counts for `flaky` and `trend`.
+    return replace(run, clean=bool(item.commit)) if run.jobs else None

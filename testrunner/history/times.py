@@ -56,9 +56,11 @@ def mismatch(sheet: Sheet, names: Names, what: str) -> str:
         return f"{what} holds no timings."
     if 2 * len(unknown) <= len(named):
         return ""
+    example = min(unknown, key=lambda name: (len(name), name))
+    few = "None" if unknown == named else f"Only {len(named) - len(unknown)}"
     return (
-        f"Only {len(named) - len(unknown)} of the {len(named)} modules in {what} match this project's; "
-        f"{min(unknown)!r} does not. Names must start at the project's root or at a test folder."
+        f"{few} of the {len(named)} modules in {what} match this project's; "
+        f"{example!r} does not. Names must start at the project's root or at a test folder."
     )
 
 

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from testrunner.model import CaseResult, Job, Purpose
+from testrunner.model import CaseResult, Job, JobResult, Purpose
 from testrunner.reporting import digest
 from testrunner.reporting.text import duration, inline
 
@@ -16,6 +16,7 @@ RED, GREEN, YELLOW, CYAN, BOLD, DIM = "1;31", "1;32", "1;33", "36", "1", "2"
 LABEL_WIDTH = 8
 LONGEST_REASON = 160
 INDENT = "    "
+NEXT_LINE = "\n" + " " * (LABEL_WIDTH - 1)
 STATUS_LABELS = {
     "passed": ("PASS", GREEN),
     "failed": ("FAIL", RED),
@@ -81,11 +82,21 @@ class Style:
         usual, code = STATUS_LABELS[digest.status(case)]
         name, why = digest.case_name(job, case), digest.reason(case) if explain else ""
         longest = LONGEST_REASON
-        if why and 0 < self.width < len(f"{usual:>{LABEL_WIDTH}} [ 0.00s] {name}  {why[:longest]}"):
-            name += "\n" + " " * (LABEL_WIDTH - 1)
+        if why and self._overflows(name, why[:longest]):
+            name += NEXT_LINE
             longest = max(40, self.width - LABEL_WIDTH - 1)
         short = why if len(why) <= longest else f"{why[: longest - 3]}..."
         return self.line(label or usual, YELLOW if label else code, name + self.aside(short), case.seconds)
+
+    def job(self, result: JobResult) -> str:
+        counts, name = digest.tally(result.cases), inline(result.job.id)
+        if self._overflows(name, digest.describe(counts)):
+            name += NEXT_LINE
+        label, code = STATUS_LABELS[digest.job_status(counts)]
+        return self.line(label, code, f"{name}  {self.counts(counts)}", digest.span(result))
+
+    def _overflows(self, name: str, rest: str) -> bool:
+        return 0 < self.width < LABEL_WIDTH + len(f" [ 0.00s] {name}  {rest}")
 
     def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str) -> list[str]:
         """All about a case that failed; for a flaky one, about its last failed try."""

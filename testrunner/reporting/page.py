@@ -106,5 +106,15 @@ def _failure(result: JobResult, case: CaseResult, rerun: digest.Rerun, logs: boo
         "remarks": digest.remarks(result.job, case, digest.purposes(result)),
         "rerun": inline(rerun(result.job, case)),
         "tabs": tabs,
-        "logs": [inline(log) for index in used for log in result.attempts[index].logs],
+        "logs": _logs([result.attempts[index] for index in used]),
     }
+
+
+def _logs(attempts: Sequence[Attempt]) -> list[tuple[str, str]]:
+    """A short label and the path of each process's log."""
+    found = []
+    for number, attempt in enumerate(attempts, 1):
+        for rank, path in enumerate(attempt.logs):
+            parts = [f"try {number}"] * (len(attempts) > 1) + [f"rank {rank}"] * (len(attempt.logs) > 1)
+            found.append((", ".join(parts) or "open", inline(path)))
+    return found

@@ -49,6 +49,10 @@ def _commit_range(row: Row) -> str:
     return inline(f"{row['last_fast'][:10]}..{row['first_slow'][:10]}")
 
 
+def _cases(row: Row) -> str:
+    return f"{row['cases']:,}" if row["cases"] else "-"  # some imported files time only modules
+
+
 def _case_counts(row: Row) -> str:
     return " -> ".join(f"{count:,}" for count in dict.fromkeys([row["cases_before"], row["cases_after"]]))
 
@@ -58,7 +62,7 @@ _TIMES: Cells = {"Time": lambda row: duration(row["seconds"]), "Share": lambda r
 _RUNS: Cells = {"Runs": lambda row: f"{row['runs']:,}"}
 # For each question: its title, and the cells of a row. The name comes last, where its length does no harm.
 VIEWS: dict[Question, tuple[str, Cells]] = {
-    "jobs": ("Slowest jobs", {**_TIMES, "Cases": lambda row: f"{row['cases']:,}", **_RUNS, "Job": _name}),
+    "jobs": ("Slowest jobs", {**_TIMES, "Cases": _cases, **_RUNS, "Job": _name}),
     "cases": ("Slowest cases", {**_TIMES, **_RUNS, "Case": _name}),
     "flaky": (
         "Flaky cases",
@@ -121,8 +125,7 @@ def as_csv(answer: Answer) -> bytes:
 
 def as_page(answer: Answer) -> bytes:
     title, cells = VIEWS[answer.question]
-    bars = {"flaky": ("Flakes", "flakes"), "trend": ("Change", "ratio")}
-    bar_heading, measure = bars.get(answer.question, ("Time", "seconds"))
+    measure = {"flaky": "flakes", "trend": "ratio"}.get(answer.question, "seconds")
     steps: dict[str, list[Row]] = {}
     for row in answer.rows if answer.question == "trend" else ():
         ends = {
@@ -136,7 +139,6 @@ def as_page(answer: Answer) -> bytes:
         "source": inline(answer.source),
         "remarks": [inline(text) for text in (_cut(answer), answer.remark) if text],
         "headings": list(cells),
-        "bars": bar_heading,
         "rows": [
             {"cells": [cell(row) for cell in cells.values()], "size": row[measure]} for row in answer.rows
         ],

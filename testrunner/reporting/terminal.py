@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from testrunner import events
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Outcome, Purpose, RunRecord
 from testrunner.reporting import digest, lines, summary
-from testrunner.reporting.lines import BOLD, CYAN, GREEN, STATUS_LABELS, YELLOW, Style
+from testrunner.reporting.lines import BOLD, CYAN, GREEN, YELLOW, Style
 from testrunner.reporting.text import inline, plural, rough_duration
 
 if TYPE_CHECKING:
@@ -115,8 +115,5 @@ class Terminal:
         if job.skip and not self._verbose:
             text.append(style.line("SKIP", CYAN, inline(job.id) + style.aside(inline(job.skip))))
         elif result.attempts and (result.cases or self._verbose):
-            counts = digest.tally(result.cases)
-            label, code = STATUS_LABELS[digest.job_status(counts)]
-            named = f"{inline(job.id)}  {style.counts(counts)}"
-            text.append(style.line(label, code, named, digest.span(result)))
+            text.append(style.job(result))
         return text

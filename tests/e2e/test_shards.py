@@ -243,6 +243,7 @@ def test_a_plan_is_followed_only_where_it_accounts_for_every_module(project):
     assert "3 shards of 1 core" in plan.stdout
     assert "Only 1 of the 3 modules in times.json" in plan.stdout
     assert project.run("--plan", "p", "--shard", 1, 3).modules == {"tests/test_a.py"}
+    assert len(json.loads(project.run("plan", "--shards", 5, "--dry-run", "--json").stdout)["shards"]) == 5
     assert "--shard I 3" in project.run("--plan", "p", "--shard", 1, 2).stderr
     stale = project.write({"tests/test_new.py": ""}).run("--plan", "p", "--shard", 1, 3)
     assert (stale.code, "tests/test_new.py" in stale.stderr) == (2, True)
@@ -286,6 +287,8 @@ def test_pytorch_reports_are_imported_from_an_s3_prefix(project, request):
     source = f"s3://{server.name}/test_time"
     done = project.write(SUITE).run("stats", "import", source, "--store", server.url, env=server.env)
     assert (done.code, "names no modules" in done.stderr) == (0, True), done.output
+    [run] = runs.read_runs(open_store(server.url, Path()), "linux", None)
+    assert (run.commit, run.clean) == ("1", True)
     shutil.rmtree(project.root / ".testrunner")
     project.run(
         "--export-past-test-times",

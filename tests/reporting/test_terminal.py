@@ -111,6 +111,7 @@ def test_a_narrow_terminal_gives_the_reason_a_line_of_its_own():
     narrow, wide = (Style(False, width).case(failed.job, failed.cases[0]).splitlines() for width in (60, 200))
     assert [len(line) for line in narrow] == [54, 60]
     assert len(wide) == 1
+    assert Style(False, 45).job(failed).splitlines()[1].strip() == "1 failed"
 
 
 def test_an_empty_and_an_interrupted_run(show):

@@ -82,8 +82,9 @@ runs:
         role-to-assume: ${{ inputs.aws-role }}
         aws-region: ${{ inputs.aws-region }}
 
+    # The plan balances by it, a shard starts its recent failures first, and the merge adds to it.
     - id: history
-      if: inputs.command != 'run' && inputs.store == '' && inputs.aws-role == ''
+      if: inputs.store == '' && inputs.aws-role == ''
       uses: actions/cache/restore@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
       with:
         path: ${{ inputs.working-directory }}/.testrunner/history

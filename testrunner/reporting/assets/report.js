@@ -66,7 +66,8 @@ function failureBody(failure) {
     getSelection().selectAllChildren(command);
     navigator.clipboard?.writeText(failure.rerun).catch(() => {}); // if refused, the command is selected
   };
-  const log = (path) => el("a", { href: `./${path.split("/").map(encodeURIComponent).join("/")}` }, path);
+  const log = ([label, path]) =>
+    el("a", { href: `./${path.split("/").map(encodeURIComponent).join("/")}`, title: path }, label);
   return el("div.body", {},
     failure.remarks.map((remark) => el("p.notice.warn", {}, remark)),
     tabs(failure.tabs),

@@ -8,7 +8,8 @@ function ranking() {
   const most = largest(data.rows.map((row) => row.size));
   const figures = data.headings.slice(0, -1).map((heading, index) => [heading, "number", (row) => row.cells[index]]);
   const name = [data.headings.at(-1), "name", (row) => row.cells.at(-1)];
-  return table([name, ...figures, [data.bars, "chart", (row) => meter(row.size, most)]], data.rows, 50);
+  const bars = data.charts.length ? [] : [["", "chart", (row) => meter(row.size, most)]];
+  return table([name, ...figures, ...bars], data.rows, 50);
 }
 
 function chart({ name, commits, seconds, steps }) {
