@@ -15,6 +15,7 @@ from testrunner.errors import ExitCode
 
 PLAN_VERSION = 1
 RECORD_VERSION = 1
+USUAL_WORLD_SIZE = 3
 
 Framework = Literal["pytest", "script"]
 Isolation = Literal["fork", "spawn", "case"]
@@ -60,6 +61,11 @@ class Settings(Value, frozen=True):
     @property
     def distributed(self) -> bool:
         return self.backend is not None or self.launch != "env"
+
+    def width(self, cores: int) -> int:
+        """How many of a machine's cores the job holds. A world larger than the machine takes all of it."""
+        processes = (self.world_size or USUAL_WORLD_SIZE) if self.distributed else 1
+        return cores if self.serial else min(cores, self.cpus * processes)
 
 
 class Piece(Value, frozen=True):

@@ -116,6 +116,11 @@ class Project:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
+    def shell(self, command, **env):
+        return subprocess.run(
+            command, shell=True, cwd=self.root, env=environment(**env), capture_output=True, text=True
+        )
+
     def commit(self, message="change"):
         if not (self.root / ".git").exists():
             self.git("init", "-q", "-b", "main")

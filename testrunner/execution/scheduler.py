@@ -18,11 +18,6 @@ class Holder:
     remaining: float  # expected seconds
 
 
-def cores_needed(task: Task, machine: Machine) -> int:
-    """A world larger than the machine takes all of it, and runs all the same."""
-    return machine.cores if task.settings.serial else min(machine.cores, task.settings.cpus * task.processes)
-
-
 def free_parts(machines: Mapping[str, Machine], running: Iterable[Holder]) -> dict[str, Slot]:
     slots = [holder.slot for holder in running]
     lanes = {(slot.machine, lane) for slot in slots for lane in slot.lanes}
@@ -64,7 +59,7 @@ def place(
             continue
         # The fewest GPUs first, so that CPU work leaves the GPU machines free; then the emptiest.
         for slot in sorted(free.values(), key=lambda slot: (len(slot.gpus), -len(slot.lanes))):
-            cores = cores_needed(task, machines[slot.machine])
+            cores = task.settings.width(machines[slot.machine].cores)
             if cores <= len(slot.lanes) and gpus <= len(slot.gpus):
                 return index, Slot(slot.machine, slot.lanes[:cores], slot.gpus[:gpus])
         if any(gpus <= len(slot.gpus) for slot in free.values()):

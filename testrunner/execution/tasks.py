@@ -21,10 +21,6 @@ class Task(Value, frozen=True):
     marked: bool = False
     list_only: bool = False  # collect, and run nothing
 
-    @property
-    def processes(self) -> int:
-        return self.settings.world_size or 1
-
 
 class Machine(Value, frozen=True):
     cores: int

@@ -103,7 +103,7 @@ class Watch:
                     value = plain.__getitem__(self, name)
                     return value
                 finally:
-                    if watch._active:
+                    if watch._active and isinstance(name, str):  # os.get_exec_path tries b"PATH" too
                         watch._read(name, value)
 
             def __iter__(self) -> Iterator[str]:

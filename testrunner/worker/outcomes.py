@@ -131,6 +131,8 @@ class Outcomes:
 def _failure(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
     """The one-line reason, and pytest's own account."""
     text = str(report.longrepr).strip("\n")
+    if text.startswith(("def ", "async def ", "@")):  # pytest has stripped the first line's indentation
+        text = f"    {text}"
     errors = [line[1:] for line in text.splitlines() if line.startswith("E ")]
     crash = getattr(report.longrepr, "reprcrash", None)
     return crash.message if crash else (errors or [text])[-1], text

@@ -1,0 +1,1 @@
+"""A very small network and its training loop, for trying testrunner on."""
