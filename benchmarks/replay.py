@@ -18,12 +18,12 @@ from testrunner.impact import changed
 from testrunner.impact.outline import outline
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.trace import Recording, Role, Traces
+from testrunner.impact.trace import Knowledge, Recording, Role, Traces
 from testrunner.impact.tree import Tree, state_of
-from testrunner.impact.verdicts import Judge, Knowledge
+from testrunner.impact.verdicts import Judge
 from testrunner.model import Job
 
-MODULES_IN_A_STEP = 20
+MODULES_IN_A_STEP = 10
 METHOD = """\
 A code commit is a first-parent commit that changes more than comments and docstrings in a Python file
 under {folders}. The suite was recorded {recordings} time(s): at the newest of every {every} such commits.
@@ -130,16 +130,14 @@ class Replay:
             some = modules[start : start + MODULES_IN_A_STEP]
             self.steps.get(
                 f"record {commit} {start}",
-                lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error"),
+                lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error", "-j", 1),
             )
-        traces = traces_in(self.copy, commit)
-        self._outlines.update(traces.outlines)
-        return traces
+        return traces_in(self.copy, commit)
 
     def measure(self, commit: str, traces: Traces) -> dict[Ground, float]:
         """The share of suite time that is selected on each ground."""
         parent = self._switch(f"{commit}^")
-        carried = tuple(self._carry(recording, parent) for recording in traces.recordings)
+        carried = tuple(self._carry(recording, traces, parent) for recording in traces.recordings)
         outlines = {r.files[path]: self._outlines[r.files[path]] for r in carried for path in r.loaded}
         tree, base = self._switch(commit), self.copy.git("rev-parse", f"{commit}^")
         seconds = {t.id.rpartition(" ")[0]: t.seconds for r in traces.recordings for t in r.traces if t.id}
@@ -154,7 +152,7 @@ class Replay:
         question = Question(
             tree, self.copy.root / ".testrunner", list(map(Job, seconds)), changed.since(tree, base), base
         )
-        judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines), carried[0].packages))
+        judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
         everything = judge.why_everything()
         grounds, reasons = defaultdict(float), defaultdict(float)
         for module, verdict in judge.verdicts().items():
@@ -168,12 +166,12 @@ class Replay:
         self.costliest = max(reasons, key=reasons.get, default="")
         return grounds
 
-    def _carry(self, recording: Recording, tree: Tree) -> Recording:
+    def _carry(self, recording: Recording, traces: Traces, tree: Tree) -> Recording:
         files, loaded, ran = tree.tracked, {}, {}
         for path in recording.loaded.keys() & files.keys():
             if files[path] not in self._outlines:
                 self._outlines[files[path]] = outline(tree.read(path)) or ()
-            then, masks = self._outlines[recording.files[path]], recording.ran.get(path, {})
+            then, masks = traces.outlines[recording.files[path]], recording.ran.get(path, {})
             by_name, anything = dict.fromkeys((part.name for part in then), 0), 0
             for index, mask in masks.items():
                 by_name[then[index].name] |= int(mask, 16)
@@ -187,8 +185,11 @@ class Replay:
                 else {i: f"{by_name.get(part.name, anything):x}" for i, part in bodies}
             )
             loaded[path] = recording.loaded[path]
+        later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
         touched = {
-            access: (state_of(tree, access, ()), jobs) for access, (_, jobs) in recording.touched.items()
+            access: (state_of(tree, access, ()), jobs)
+            for access, (_, jobs) in recording.touched.items()
+            if access.partition(":")[2] not in later
         }
         return replace(recording, files=dict(files), loaded=loaded, ran=ran, touched=touched)
 

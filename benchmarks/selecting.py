@@ -9,11 +9,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks import suites
 from testrunner.cli import memory, tracing
 from testrunner.cli.workspace import Workspace
 from testrunner.config import Config
 from testrunner.impact import trace
+from testrunner.impact.fusing import fuse
 
 WORK = suites.WORK / "selection"
 # Put before every command, as in STEP_PREFIX="nice -n 19", on a machine that is shared.
@@ -87,8 +90,11 @@ def copy_of(name: str, purpose: str, whole: bool = False) -> Copy:
 
 
 def traces_in(copy: Copy, history_key: str | None = None) -> trace.Traces:
+    """Valid for any environment."""
     workspace = Workspace(copy.root, Config(history_key=history_key))
-    return trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+    traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+    recordings = fuse(replace(each, packages="", switches={}) for each in traces.recordings)
+    return replace(traces, recordings=tuple(recordings))
 
 
 def cpu_seconds() -> float:

@@ -1,9 +1,19 @@
-"""Editing a committed project, and asking the real command what the edit selects."""
+"""Editing a committed project, and asking what the edit selects."""
 
 import json
 import shutil
 
 from support import Project
+
+from testrunner.cli import memory, tracing
+from testrunner.cli.workspace import Workspace
+from testrunner.config import Config
+from testrunner.impact import trace
+from testrunner.impact.question import Question
+from testrunner.impact.trace import Knowledge
+from testrunner.impact.tree import Tree
+from testrunner.impact.verdicts import Judge
+from testrunner.model import Job
 
 
 def check(imports, condition):
@@ -28,11 +38,13 @@ def copy(project, root, traces=True):
 
 
 def edit(project, changes):
-    """Each change is a file's new text, a pair of old and new text in it, or None to delete it."""
+    """Each change is a file's new text, a pair of old and new text in it, a function of its path, or None."""
     for name, change in changes.items():
         path = project.root / name
         if change is None:
             path.unlink()
+        elif callable(change):
+            change(path)
         elif isinstance(change, tuple):
             assert change[0] in path.read_text()
             path.write_text(path.read_text().replace(*change))
@@ -42,6 +54,31 @@ def edit(project, changes):
 
 def short(module):
     return module.rpartition("test_")[2].removesuffix(".py")
+
+
+def certain(reasons):
+    """The modules that run for more than a check of the imports."""
+    return {module for module, reason in reasons.items() if "still imports" not in reason}
+
+
+def selector(project):
+    """A function from changes to the reasons of the modules that they select. It starts no runner."""
+    workspace = Workspace(project.root, Config())
+    traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+    known = Knowledge(traces, traces.recordings[0].packages, switches=traces.recordings[0].switches)
+    jobs = [Job(path) for path in project.git("ls-files", "*/test_*.py").split()]
+    base = project.git("rev-parse", "HEAD")
+
+    def reasons(changes, traced=True):
+        edit(project, changes)
+        question = Question(Tree(project.root), workspace.state, jobs, sorted(changes), base)
+        judge = Judge(question, known if traced else Knowledge())
+        everything, verdicts = judge.why_everything(), judge.verdicts()
+        project.git("checkout", "-q", ".")
+        project.git("clean", "-q", "-f", "-d")
+        return {short(key): each.reason for key, each in verdicts.items() if everything or each.runs}
+
+    return reasons
 
 
 class Listing:

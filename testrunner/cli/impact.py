@@ -17,8 +17,9 @@ from testrunner.impact import changed, context, trace
 from testrunner.impact.kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
+from testrunner.impact.trace import Knowledge
 from testrunner.impact.tree import Tree, is_clutter, is_within, state_of
-from testrunner.impact.verdicts import Judge, Knowledge, Verdict
+from testrunner.impact.verdicts import Judge, Verdict
 from testrunner.model import Evidence, Omission, Selection
 
 _tree = cache(Tree)
@@ -49,6 +50,7 @@ def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
         trace.compact(traces),
         context.packages(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
+        context.switches(traces.outlines.values()),
         tuple(notes),
     )
     return Evidence(base, msgspec.msgpack.encode(knowledge))
@@ -88,6 +90,7 @@ def _question(workspace: Workspace, options: Options, selection: Selection, base
     tree = _tree(workspace.root)
     if options.determine_from:
         paths = changed.parse_list(_listed(options.determine_from), tree)
+        paths += changed.former_names(tree, paths)
     else:
         paths = changed.since(tree, base)
     outputs = tracing.outputs(workspace, options, tree)

@@ -12,6 +12,7 @@ from testrunner.errors import UsageError
 from testrunner.git import GitError
 from testrunner.impact.tree import Tree
 
+_RECENT_COMMITS = 200
 _DEEPEN = "Run `git fetch --unshallow`, or check out with `fetch-depth: 0` in GitHub Actions."
 
 
@@ -36,6 +37,22 @@ def _normalize(line: str, top: Path) -> str:
     if os.path.isabs(path) and Path(path).resolve().is_relative_to(top):
         return Path(path).resolve().relative_to(top).as_posix()
     return posixpath.normpath(path)
+
+
+def former_names(tree: Tree, paths: list[str]) -> list[str]:
+    """`git diff --name-only` gives only the new name of a renamed module, which its importers may not know."""
+    if not any(path.endswith(".py") for path in paths):
+        return []
+    commits = git.ask(tree.top, "rev-list", f"-{_RECENT_COMMITS}", "HEAD", "--")
+    if not commits:
+        return []
+    renames = ("-z", "-M", "--diff-filter=R", "--name-status")
+    each = ("diff-tree", "--stdin", "-r", "--no-commit-id", "--diff-merges=first-parent")
+    listing = git.run(tree.top, *each, *renames, "--", "*.py", stdin=f"{commits}\n".encode())
+    listing += git.run(tree.top, "diff-index", *renames, "HEAD", "--", "*.py")
+    fields, listed = os.fsdecode(listing).split("\0"), set(paths)
+    pairs = zip(fields[1::3], fields[2::3], strict=False)
+    return sorted({old for old, new in pairs if new in listed and old not in tree.sources} - listed)
 
 
 def merge_base(tree: Tree, ref: str) -> str:

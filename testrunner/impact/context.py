@@ -1,15 +1,18 @@
-"""What a trace is valid for beyond the checkout: the installed packages, and how the job was run."""
+"""What a trace is valid for beyond the checkout: the installed packages, the environment, and how the job was run."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from testrunner.impact.trace import Outline
 from testrunner.impact.tree import digest
 from testrunner.model import Job
+
+_OFF = {"", "0", "false", "no", "off"}
 
 
 def packages(top: Path) -> str:
@@ -34,6 +37,16 @@ def _origin(metadata: Path, top: Path) -> str | None:
             return None
         return str(source["vcs_info"]["commit_id"])
     return ""
+
+
+def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
+    """For each variable that is set and that this code spells, whether it is on. No value is kept."""
+    spelled = " ".join([*(part.uses for parts in outlines for part in parts), ""])
+    return {
+        name: value.lower() not in _OFF
+        for name, value in sorted(os.environ.items())
+        if name.isupper() and f".{name} " in spelled
+    }
 
 
 def trace_id(job: Job, arguments: Sequence[str]) -> str:

@@ -56,6 +56,7 @@ class Versions:
         self.recorded = recorded
         self._current: dict[str, Outline | None] = {}
         self._edits: dict[tuple[str, str], Edit] = {}
+        self._lines: dict[str, list[str]] = {}  # the words of each part
         self._texts: dict[str, str] = {}
         self._mentions: dict[str, dict[str, list[int]]] = {}
 
@@ -82,11 +83,12 @@ class Versions:
     def mentioning(self, name: str) -> dict[str, list[int]]:
         """For each recorded version, its parts in which some word ends in `name`."""
         if not self._texts:
-            self._texts = {value: "".join(map(_words, parts)) for value, parts in self.recorded.items()}
+            self._lines = {value: list(map(_words, parts)) for value, parts in self.recorded.items()}
+            self._texts = {value: "".join(lines) for value, lines in self._lines.items()}
         if name not in self._mentions:
             word = f"{name} "
             self._mentions[name] = {
-                value: [index for index, part in enumerate(self.recorded[value]) if word in _words(part)]
+                value: [index for index, line in enumerate(self._lines[value]) if word in line]
                 for value, text in self._texts.items()
                 if word in text
             }
@@ -94,4 +96,4 @@ class Versions:
 
 
 def _words(part: Part) -> str:
-    return f"{part.name.replace('.', ' ')} {part.uses} {part.calls} "
+    return f"{part.name.replace('.', ' ')} {part.uses} {part.calls} {part.needs} "

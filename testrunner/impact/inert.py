@@ -1,57 +1,68 @@
 """Which top-level code does nothing but bind names, so that only the users of those names can notice it."""
 
 import ast
+import builtins
+import sys
+from collections.abc import Container
 
-from testrunner.impact.mentions import last_name
+from testrunner.impact.mentions import Aliases, last_name, root_name
 
 _PURE_CALLS = {
-    *("frozenset", "set", "dict", "list", "tuple", "range"),
-    *("object", "len", "min", "max", "sorted", "float"),
-    *("int", "str", "bool", "property", "staticmethod", "classmethod"),
+    *("frozenset", "set", "dict", "list", "tuple", "range", "object", "len", "min", "max", "sorted"),
+    *("float", "int", "str", "bool", "property", "staticmethod", "classmethod"),
     *("namedtuple", "TypeVar", "ParamSpec", "NewType", "defaultdict", "OrderedDict"),
     *("Counter", "deque", "partial", "field", "auto", "getLogger"),
-    *("Lock", "RLock", "local", "ContextVar", "Path", "timedelta"),
-    *("attrgetter", "itemgetter"),
+    *("Lock", "RLock", "local", "ContextVar", "Path", "timedelta", "attrgetter", "itemgetter"),
 }
 _WRAPPERS = {
-    *("property", "setter", "getter", "deleter", "staticmethod", "classmethod"),
-    *("abstractmethod", "cached_property", "cache", "lru_cache", "wraps", "contextmanager"),
-    *("asynccontextmanager", "overload", "final", "override", "total_ordering", "dataclass"),
-    *("unique", "runtime_checkable", "ABCMeta", "no_grad", "enable_grad", "inference_mode"),
+    *("property", "staticmethod", "classmethod", "abstractmethod", "cached_property", "cache", "lru_cache"),
+    *("wraps", "contextmanager", "asynccontextmanager", "overload", "final", "override", "total_ordering"),
+    *("dataclass", "unique", "runtime_checkable", "ABCMeta", "no_grad", "enable_grad", "inference_mode"),
 }
+_ACCESSORS = {"setter", "getter", "deleter"}
+_KNOWN_LIBRARIES = {*sys.stdlib_module_names, "typing_extensions", "torch"}
 _GENERICS = {"list", "dict", "set", "frozenset", "tuple", "type"}
 _SAFE_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Pow, ast.BitOr, ast.BitAnd, ast.LShift)
 
 
-def only_wraps(decorator: ast.expr) -> bool:
-    return last_name(decorator) in _WRAPPERS
+class Scope:
+    """A file's imports and its other names so far, which tell the builtin `set` from the project's own."""
 
+    def __init__(self, aliases: Aliases, bound: Container[str]) -> None:
+        self._aliases, self._bound = aliases, bound
 
-def is_inert(node: ast.AST | None) -> bool:
-    """Whether evaluating it has no effect, and fails only where a name or attribute is missing."""
-    match node:
-        case None | ast.Constant() | ast.Name():
-            return True
-        case ast.Lambda():
-            return all(map(is_inert, [*node.args.defaults, *node.args.kw_defaults]))
-        case ast.Call() if last_name(node.func) not in _PURE_CALLS:
-            return False
-        case ast.Subscript() if not _is_generic(last_name(node.value)):
-            return False
-        case ast.BinOp() if not isinstance(node.op, _SAFE_OPERATORS) and not _is_nonzero(node.right):
-            return False
-        case ast.NamedExpr() | ast.Await() | ast.comprehension():
-            return False
-    return all(map(is_inert, ast.iter_child_nodes(node)))
+    def only_wraps(self, decorator: ast.expr) -> bool:
+        is_accessor = isinstance(decorator, ast.Attribute) and decorator.attr in _ACCESSORS
+        return is_accessor or self._is_one_of(_WRAPPERS, decorator)
 
+    def is_inert(self, node: ast.AST | None) -> bool:
+        """Whether evaluating it has no effect, and seldom fails unless a name or attribute is missing."""
+        match node:
+            case None | ast.Constant() | ast.Name():
+                return True
+            case ast.Lambda():
+                return all(map(self.is_inert, [*node.args.defaults, *node.args.kw_defaults]))
+            case ast.Call() if not self._is_one_of(_PURE_CALLS, node.func):
+                return False
+            case ast.Subscript() if not _is_generic(last_name(node.value)):
+                return False
+            case ast.BinOp() if not isinstance(node.op, _SAFE_OPERATORS) and not _is_nonzero(node.right):
+                return False
+            case ast.NamedExpr() | ast.Await() | ast.comprehension():
+                return False
+        return all(map(self.is_inert, ast.iter_child_nodes(node)))
 
-def has_inert_arguments(decorator: ast.expr) -> bool:
-    parts = (
-        [decorator.func, *decorator.args, *decorator.keywords]
-        if isinstance(decorator, ast.Call)
-        else [decorator]
-    )
-    return all(map(is_inert, parts))
+    def has_inert_arguments(self, decorator: ast.expr) -> bool:
+        parts = ast.iter_child_nodes(decorator) if isinstance(decorator, ast.Call) else [decorator]
+        return all(map(self.is_inert, parts))
+
+    def _is_one_of(self, names: set[str], callee: ast.expr) -> bool:
+        name, root = last_name(callee), root_name(callee)
+        if name not in names or root in self._bound:
+            return False
+        if root in self._aliases:
+            return self._aliases[root][0] in _KNOWN_LIBRARIES
+        return root == name and hasattr(builtins, name)
 
 
 def _is_generic(name: str) -> bool:

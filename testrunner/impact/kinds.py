@@ -39,6 +39,11 @@ _PROSE = (".md", ".markdown", ".rst", ".adoc", ".ipynb")
 _DOCUMENT_FOLDERS = ("doc/", "docs/")
 
 
+def builds_the_manual(path: str, prefix: str) -> bool:
+    """Whether a Python file is such as `docs/conf.py` or `setup.py`, which name documents for no test."""
+    return path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS) or bool(_CONFIGURATION.search(path))
+
+
 def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
     """`prefix` leads to the project. Prose that lies `beside_code`, in a package or among tests, is data."""
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)

@@ -5,9 +5,11 @@ The names are words of these forms:
     name        a variable                      .name       an attribute, or a string that spells a name
     top:name    an attribute of something imported from the package `top`, which may not be the project's
     =name       an imported thing that is passed on whole: if it is a module, any of its names may be used
-    @name       a step in the name of something that it imports
+    @name       a step in the name of something that it imports; a bare `@` is a package above it
     !word       what one of the first three forms names is changed in place
+    ~name       a variable that it uses only as in `key in name`
     ?globals    any name of its own file        ?modules    any name of any module        ?docs   docstrings
+    ?arguments  something that it was given is filled in place
 """
 
 import ast
@@ -16,13 +18,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-GLOBALS, MODULES, DOCS = "?globals", "?modules", "?docs"
+GLOBALS, MODULES, DOCS, ARGUMENTS = "?globals", "?modules", "?docs", "?arguments"
 
 _SIGNS = {
-    **dict.fromkeys(["globals", "eval", "__globals__"], GLOBALS),
+    **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], GLOBALS),
     **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc", "help"], DOCS),
 }
-_IMPORTERS = {"import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"}
+_IMPORTERS = {
+    *("import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"),
+    *("getmodule", "resolve_name", "import_string", "locate"),
+}
 _MUTATOR = re.compile(
     r"(append|add|update|set|insert|extend|register|pop|remove|discard|clear|connect|define)"
 )
@@ -30,9 +35,8 @@ _NAME_PATH = re.compile(r"[^\W\d]\w*(?:[.:,] ?\w+)*|(?:\.\w+)+")
 _MEANINGLESS = {"ctx", "kind", "type_comment"}
 _FIELDS: dict[type, tuple[str, ...]] = {}
 
-Aliases = Mapping[
-    str, tuple[str, str]
-]  # imported variable -> its top package (none if relative), its own name
+# An imported variable -> its top package (none if the import is relative) and its own name.
+Aliases = Mapping[str, tuple[str, str]]
 
 
 def fingerprint(shape: object) -> int:
@@ -55,15 +59,30 @@ def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else "?"
 
 
+def root_name(node: ast.AST) -> str:
+    """The variable that it starts from: `a` for `a.b.c(...)`."""
+    while isinstance(node, ast.Call | ast.Subscript | ast.Attribute):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return last_name(node)
+
+
 class Walk:
     """`shape` holds all of the code that has meaning, and `words` what it mentions."""
 
-    def __init__(self, nodes: Iterable[Any], aliases: Aliases) -> None:
+    def __init__(
+        self, nodes: Iterable[Any], aliases: Aliases, signature: ast.arguments | None = None
+    ) -> None:
         self.shape: list[object] = []
         self.words: set[str] = set()
         self._aliases = aliases
         self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
+        self._parameters: set[str] = set()
+        self._kept: set[ast.expr] = set()  # expressions whose value is not passed on
+        self._uses: dict[str, int] = {}  # variable -> its uses, less those after `in`
+        if signature:
+            self._signature(signature)
         self._run(list(nodes)[::-1])
+        self.words.update(f"~{name}" for name, count in self._uses.items() if not count)
 
     def _run(self, stack: list[Any]) -> None:
         note, push = self.shape.append, stack.append
@@ -72,7 +91,7 @@ class Walk:
             kind = type(node)
             if kind is ast.Name:
                 note(node.id)
-                self._variable(node.id, whole=True)
+                self._variable(node.id, whole=node not in self._kept)
             elif kind is ast.Constant:
                 value = node.value
                 note((hex(value), 0) if type(value) is int else (value,))
@@ -96,8 +115,11 @@ class Walk:
 
     def _variable(self, name: str, whole: bool) -> None:
         self.words.add(name)
+        self._uses[name] = self._uses.get(name, 0) + 1
         if whole and name in self._aliases:
             self.words.add(f"={self._aliases[name][1]}")
+        elif whole and "*" in self._aliases and name not in self._values and name not in self._parameters:
+            self.words.add(f"={name}")
         if name in _SIGNS:
             self.words.add(_SIGNS[name])
 
@@ -111,21 +133,25 @@ class Walk:
 
     def _chain(self, node: ast.expr) -> ast.expr | None:
         """Note `a.b.c`. Returns what it starts from, where that is more than a variable."""
-        names = []
+        names, is_passed = [], node not in self._kept
         while isinstance(node, ast.Attribute):
             names.append(node.attr)
             node = node.value
         self.shape.append(names)
-        self.words.update(_SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "help"))
+        self.words.update(
+            _SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "exec", "help")
+        )
         if isinstance(node, ast.Name) and node.id in self._aliases:
             top, own = self._aliases[node.id]
             self.words.update(f"{top}:{name}" for name in names)
             passed = next((name for name in (*names, own) if name not in ("__dict__", "__all__")), own)
-            self.words.add(f"={passed}")
+            self.words.update([f"={passed}"] if is_passed or "__dict__" in names else ())
             if (own, names[-1]) == ("sys", "modules"):
                 self.words.add(MODULES)
         else:
             self.words.update(f".{name}" for name in names)
+            if "*" in self._aliases and names[0] == "__dict__":
+                self.words.add(f"={last_name(node)}")
         if not isinstance(node, ast.Name):
             return node
         self.shape.append(node.id)
@@ -136,30 +162,47 @@ class Walk:
         local = aliases_of(node)
         self._aliases = {**self._aliases, **local}
         self.words.update(f"{top}:{name}" for top, name in local.values())
-        modules = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-        self.words.update(f"@{step}" for module in modules for step in module.split(".") if step)
+        modules = [alias.name for alias in node.names]
+        modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+        self.words.update(f"@{step}" for module in modules for step in module.split("."))
 
     def _call(self, node: ast.Call) -> None:
         name, first = last_name(node.func), node.args[0] if node.args else None
+        self._kept.add(node.func)
         if name in _IMPORTERS:
             literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
-            self.words.add(f"={literal.rpartition('.')[2]}" if isinstance(literal, str) else MODULES)
+            steps = re.findall(r"\w+", literal) if isinstance(literal, str) else []
+            self.words.update([f"={step}" for step in steps[-1:]] or [MODULES])
+        elif name in ("vars", "locals", "dir") and not first and not self._parameters:
+            self.words.add(GLOBALS)
         elif name in ("setattr", "delattr") and first:
-            self._write(first)
+            self._write(first, fills=True)
         elif isinstance(node.func, ast.Attribute) and _MUTATOR.match(name):
-            self._write(node.func.value)
+            self._write(node.func.value, fills=True)
 
     def _assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) -> None:
         for target in node.targets if isinstance(node, ast.Assign | ast.Delete) else [node.target]:
+            self._kept.add(target)
             if isinstance(target, ast.Subscript | ast.Attribute):
-                self._write(target.value)
+                self._write(target.value, fills=isinstance(target, ast.Subscript))
+                if last_name(target) == "doctest_namespace" and isinstance(node, ast.Assign):
+                    self._kept.add(node.value)  # the tracer sees which of its names doctests use
             elif isinstance(target, ast.Name) and isinstance(node, ast.Assign):
                 self._values[target.id] = node.value
+
+    def _compare(self, node: ast.Compare) -> None:
+        if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
+            table := node.comparators[-1], ast.Name
+        ):
+            self._uses[table.id] = self._uses.get(table.id, 0) - 1
 
     def _global(self, node: ast.Global) -> None:
         self.words.update(f"!{name}" for name in node.names)
 
-    def _write(self, node: ast.expr) -> None:
+    def _signature(self, node: ast.arguments) -> None:
+        self._parameters.update(each.arg for each in (*node.posonlyargs, *node.args, *node.kwonlyargs))
+
+    def _write(self, node: ast.expr, fills: bool) -> None:
         """Note what holds the changed object, looking through one local variable."""
         if isinstance(node, ast.Name) and node.id in self._values:
             self.words.add(f"!{node.id}")
@@ -169,19 +212,21 @@ class Walk:
         ):
             node = node.value if isinstance(node, ast.Subscript) else node.func.value  # type: ignore[attr-defined]
         if isinstance(node, ast.Name | ast.Attribute):
-            root: ast.expr = node
-            while isinstance(root, ast.Attribute):
-                root = root.value
-            if alias := self._aliases.get(getattr(root, "id", "")):
-                self.words.add(f"!{alias[0]}:{alias[1] if root is node else last_name(node)}")
+            root, is_variable = root_name(node), isinstance(node, ast.Name)
+            if alias := self._aliases.get(root):
+                self.words.add(f"!{alias[0]}:{alias[1] if is_variable else last_name(node)}")
+            elif is_variable and fills and root in self._parameters and root != "self":
+                self.words.add(ARGUMENTS)
             else:
-                self.words.update({f"!{last_name(root)}", f"!{'' if root is node else '.'}{last_name(node)}"})
+                self.words.update({f"!{root}", f"!{'' if is_variable else '.'}{last_name(node)}"})
 
 
 _SPECIAL: dict[type, Any] = {
     ast.Import: Walk._import,
     ast.ImportFrom: Walk._import,
     ast.Call: Walk._call,
+    ast.Compare: Walk._compare,
     ast.Global: Walk._global,
+    ast.arguments: Walk._signature,
     **dict.fromkeys([ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete], Walk._assign),
 }

@@ -9,22 +9,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from testrunner.impact.inert import has_inert_arguments, is_inert, only_wraps
+from testrunner.impact.inert import Scope
 from testrunner.impact.mentions import DOCS, Walk, aliases_of, fingerprint, last_name
 from testrunner.impact.trace import Outline, Part, Role
 
 _PREDEFINED = {*vars(builtins), "__file__", "__path__", "__qualname__", "__module__", "__builtins__"}
+_WARNING = Part(Role.STATEMENT, "", 0, 1, inert=False)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def outline(source: bytes, *, check: bool = False) -> Outline | None:
     """None for a file that does not parse or, with `check`, that has an error which only compiling finds."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as caught:
             module = ast.parse(source)
+            warns = bool(caught)
             if check:
                 compile(source, "", "exec", dont_inherit=True)
-        return _Cutter(module).parts()
+        # Under `-W error`, a bad escape in a function that nobody calls still breaks the import.
+        return (*_Cutter(module).parts(), *[_WARNING] * warns)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -39,6 +42,8 @@ class _Cutter:
         self._parts: list[Part] = []
         self._aliases: dict[str, tuple[str, str]] = {}
         self._defined = set(_PREDEFINED)
+        self._own: set[str] = set()  # the top-level names that no import bound
+        self._scope = Scope(self._aliases, self._own)
         self._starred = self._lazy_annotations = False
         self._owner = ""  # the enclosing classes, as `Outer.Inner.`
         self._place = 0  # digest of the enclosing statements
@@ -50,7 +55,7 @@ class _Cutter:
         self._block(self._module.body, documented=True)
         # These two act only once the whole file has run.
         for index, node, body in self._bodies:
-            walk = Walk([body], self._aliases)
+            walk = Walk([body], self._aliases, node.args)
             if DOCS in walk.words and not _reads_docs(body):
                 walk.words.discard(DOCS)
             start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
@@ -104,6 +109,8 @@ class _Cutter:
         *,
         inert: bool,
         calls: str = "",
+        decorators: Sequence[ast.expr] = (),
+        needs: Iterable[ast.AST | None] = (),
         unused: Iterable[Any] = (),
     ) -> None:
         """`evaluated` runs now and needs its names defined; `unused` has meaning but gives no `uses`."""
@@ -115,8 +122,20 @@ class _Cutter:
         digest = fingerprint(
             (role.value, name, walk.shape, Walk(unused, {}).shape, inert, calls, self._place)
         )
-        self._parts.append(Part(role, name, digest, line, _joined(walk.words), inert=inert, calls=calls))
+        given = {last_name(each) for decorator in decorators for each in _arguments(decorator)}
+        needed = Walk(needs, self._aliases).words
+        self._parts.append(
+            Part(
+                *(role, name, digest, line, _joined(walk.words)),
+                inert=inert,
+                calls=calls,
+                given=_joined(given),
+                needs=_joined({word for word in needed - _PREDEFINED if word[0] != "="}),
+                conditional=bool(self._place),
+            )
+        )
         self._defined.update(names)
+        self._own.update(() if self._owner or role is Role.IMPORT else names)
 
     def _docstring(self, owner: str, node: ast.stmt) -> None:
         self._parts.append(Part(Role.DOCSTRING, owner, fingerprint((owner, _text(node))), node.lineno))
@@ -132,7 +151,8 @@ class _Cutter:
         ]
         annotations = [*(argument.annotation for argument in every if argument), node.returns]
         defaults = [*arguments.defaults, *arguments.kw_defaults]
-        active = [last_name(decorator) for decorator in node.decorator_list if not only_wraps(decorator)]
+        scope = self._scope
+        active = [decorator for decorator in node.decorator_list if not scope.only_wraps(decorator)]
         text = ""
         if _is_text(body[0]):
             # Command lines and schemas are built from the docstrings of plain and decorated functions.
@@ -147,9 +167,11 @@ class _Cutter:
             node.lineno,
             [node.decorator_list, defaults, annotations if active else None],
             [*node.decorator_list, *defaults, *strict],
-            inert=all(map(is_inert, [*defaults, *strict]))
-            and all(map(has_inert_arguments, node.decorator_list)),
-            calls=" ".join(active),
+            inert=all(map(scope.is_inert, [*defaults, *strict]))
+            and all(map(scope.has_inert_arguments, node.decorator_list)),
+            calls=" ".join(map(last_name, active)),
+            decorators=active,
+            needs=annotations,
             unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text],
         )
         self._bodies.append((len(self._parts), node, body))
@@ -157,7 +179,8 @@ class _Cutter:
 
     def _class(self, node: ast.ClassDef) -> None:
         makers = [*node.decorator_list, *(word.value for word in node.keywords if word.arg == "metaclass")]
-        active = [f"@{last_name(maker)}" for maker in makers if not only_wraps(maker)]
+        scope = self._scope
+        active = [maker for maker in makers if not scope.only_wraps(maker)]
         head = [*node.decorator_list, *node.bases, *node.keywords]
         self._add(
             Role.CLASS,
@@ -165,9 +188,10 @@ class _Cutter:
             node.lineno,
             [node.decorator_list, node.bases, node.keywords, getattr(node, "type_params", None)],
             head,
-            inert=all(map(is_inert, [*node.bases, *node.keywords]))
-            and all(map(has_inert_arguments, node.decorator_list)),
-            calls=" ".join([*map(last_name, node.bases), *active]),
+            inert=all(map(scope.is_inert, [*node.bases, *node.keywords]))
+            and all(map(scope.has_inert_arguments, node.decorator_list)),
+            calls=" ".join([*map(last_name, node.bases), *(f"@{last_name(maker)}" for maker in active)]),
+            decorators=active,
         )
         outer = self._owner, self._defined, self._in_built_class
         self._owner, self._defined = f"{self._owner}{node.name}.", self._defined - {node.name}
@@ -197,7 +221,7 @@ class _Cutter:
         elif isinstance(node, ast.AnnAssign):
             targets, values = [node.target], [node.value, None if self._lazy_annotations else node.annotation]
         plain = bool(targets) and all(isinstance(target, ast.Name) for target in targets)
-        inert = plain and not self._in_built_class and all(map(is_inert, values))
+        inert = plain and not self._in_built_class and all(map(self._scope.is_inert, values))
         self._add(
             Role.STATEMENT, _bound(targets if plain else [node]), node.lineno, [node], values, inert=inert
         )
@@ -246,6 +270,13 @@ def _reads_docs(body: Sequence[ast.stmt]) -> bool:
     copying = {inner for copy in copies if "doc" in last_name(copy.targets[0]) for inner in ast.walk(copy)}
     leaves = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Constant))
     return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying)
+
+
+def _arguments(decorator: ast.expr) -> list[ast.AST]:
+    """The variables and attributes in a decorator, but for the one that is called."""
+    callee = decorator.func if isinstance(decorator, ast.Call) else decorator
+    inner = ast.walk(decorator)
+    return [each for each in inner if each is not callee and isinstance(each, ast.Name | ast.Attribute)]
 
 
 def _variables(node: ast.AST) -> set[str]:

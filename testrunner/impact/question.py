@@ -2,21 +2,23 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from testrunner.files import glob_pattern
 from testrunner.impact.graph import Graph, facts_of
 from testrunner.impact.kinds import Kind, kind_of
 from testrunner.impact.modules import INIT, Modules, folders_above
 from testrunner.impact.tree import Tree, is_within
 from testrunner.model import Job
 
-_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")
+_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _TEST_FOLDER = re.compile(r"(^|/)tests?/")
 # Such a hook acts on all tests, even from a conftest in another folder.
 _SESSION_HOOK = re.compile(rb"def pytest_(collection_\w+|itemcollected|configure|session\w+|addoption)\b")
+_glob = cache(glob_pattern)
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ class Question:
         return is_within(path, self.outputs) or self.matches(self.ignore, path)
 
     def matches(self, patterns: tuple[str, ...], path: str) -> bool:
-        """Patterns are those of .gitignore, from the project's root."""
-        return bool(patterns) and _matcher(patterns, self.tree.prefix)(path)
+        """Globs start at the project's root."""
+        relative = posixpath.relpath(f"/{path}", f"/{self.tree.prefix}") if patterns else ""
+        return any(_glob(pattern).fullmatch(relative) for pattern in patterns)
 
     def paths_of(self, job: Job) -> list[str]:
         return [self.tree.path_of(module) for module in job.modules]
@@ -49,9 +52,9 @@ class Question:
         return kind_of(path, self.tree.prefix, in_package or bool(_TEST_FOLDER.search(path)))
 
     def is_among_tests(self, path: str) -> bool:
-        return posixpath.dirname(path) in self._test_folders or bool(
-            _TEST_FOLDER.search(path.removeprefix(self.tree.prefix))
-        )
+        folder, name = posixpath.split(path)
+        in_test_folder = _TEST_FOLDER.search(path.removeprefix(self.tree.prefix))
+        return name == "conftest.py" or folder in self._test_folders or bool(in_test_folder)
 
     def has_session_hooks(self, path: str) -> bool:
         is_ours = path.startswith(self.tree.prefix) and posixpath.basename(path) == "conftest.py"
@@ -95,11 +98,3 @@ class Question:
     @cached_property
     def _inputs(self) -> set[tuple[str, ...]]:
         return {job.settings.inputs for job in self.jobs}
-
-
-@cache
-def _matcher(patterns: tuple[str, ...], prefix: str) -> Callable[[str], bool]:
-    from pathspec import GitIgnoreSpec
-
-    spec = GitIgnoreSpec.from_lines(patterns)
-    return lambda path: spec.match_file(posixpath.relpath(f"/{path}", f"/{prefix}"))

@@ -10,12 +10,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from testrunner.impact import context
 from testrunner.impact.graph import Graph
 from testrunner.impact.modules import folders_above, stem
 from testrunner.impact.outline import outline
 from testrunner.impact.trace import VERSION, Outline, Recording, Role, Trace, Traces
 from testrunner.impact.tree import Tree, state_of
 
+_STARTED = "started"  # the access that names an untraced program, not a file
 _UNSTABLE = "unstable"  # a fingerprint that no file has
 _FILES_FOR_EACH_CORE = 50  # with fewer, starting processes costs more than it saves
 
@@ -89,9 +91,10 @@ class Recorder:
                 lines = self._lines.setdefault(path, {})
                 for line in seen.ran.get(path, ()):
                     lines[line] = lines.get(line, 0) | bit
-        touched = {
-            f"{how}:{path}" for how, path, users in seen.accesses if not users or files.intersection(users)
+        accesses = {
+            (how, path) for how, path, users in seen.accesses if not users or files.intersection(users)
         }
+        touched = {f"{how}:{path}" for how, path in accesses if how != _STARTED}
         touched.update(f"read:{path}" for path in (*files, *modules) if path not in self._loaded)
         for masks, keys in (
             (self._touched, touched),
@@ -101,9 +104,18 @@ class Recorder:
         ):
             for key in keys:
                 masks[key] = masks.get(key, 0) | bit
-        copies = sorted(seen.foreign & self._packages)
-        copied = f"it imports {copies[0]} from outside the checkout" if copies else ""
-        self._traces.append(replace(trace, flaw=trace.flaw or seen.gap or copied))
+        flaws = [
+            trace.flaw,
+            *sorted(
+                f"it started {name}, which could not be traced" for how, name in accesses if how == _STARTED
+            ),
+            seen.gap,
+            *(
+                f"it imports {name} from outside the checkout"
+                for name in sorted(seen.foreign & self._packages)
+            ),
+        ]
+        self._traces.append(replace(trace, flaw=next(filter(None, flaws), "")))
 
     def _own_files(self, modules: Sequence[str], seen: Seen) -> set[str]:
         """A server preloads for many jobs. Each answers for what it would have imported by itself."""
@@ -131,6 +143,7 @@ class Recorder:
             head,
             files=files,
             traces=tuple(self._traces),
+            switches=context.switches(outlines.get(files[path], ()) for path in self._loaded),
             loaded=_in_hex(self._loaded),
             exposed=_in_hex(self._exposed),
             names=_in_hex(self._names),

@@ -2,13 +2,15 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from posixpath import basename
 
 from testrunner import git
 from testrunner.impact import changed as changed_files
-from testrunner.impact.kinds import Kind
-from testrunner.impact.modules import folders_above
+from testrunner.impact.kinds import Kind, builds_the_manual
+from testrunner.impact.modules import INIT, folders_above, stem
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.model import Job
@@ -37,6 +39,8 @@ class Static:
     def unknown(self, path: str) -> str:
         """Why a changed Python file that no trace holds may affect tests in a way that no import shows."""
         question, graph = self._question, self._question.graph
+        if stem(path) in sys.stdlib_module_names and not question.modules.packages_above(path):
+            return f"{path} changed, and may hide a module of the standard library"
         if path not in self._meaningful or question.is_declared(path) or path in self._imported_by_tests:
             return ""
         if path in question.gone:
@@ -75,9 +79,11 @@ class Static:
         question = self._question
         starts: dict[str, tuple[str, ...]] = {}
         for path in self._changed:
-            loosely = question.kind(path) is not Kind.PYTHON
-            for file in question.graph.naming(path, loosely=loosely):
-                if loosely or not path.endswith("__init__.py"):
+            kind = question.kind(path)
+            named = question.graph.naming(path, loosely=kind is not Kind.PYTHON)
+            for file in () if basename(path) == INIT else named:
+                is_aside = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
+                if not is_aside or file in self._imported_by_tests:
                     starts.setdefault(file, (f"{path}, named in {file}",))
         return question.graph.reaching(starts | {path: (path,) for path in self._meaningful})
 

@@ -39,6 +39,9 @@ class Part(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     end: int = 0  # the last line of a body
     inert: bool = True  # running it can neither fail nor do more than bind its names, `calls` apart
     calls: str = ""  # decorators that may do more than wrap; the bases of a class; the origin of an import
+    given: str = ""  # the other names in those decorators: `app` and `TABLE` in `@app.route(TABLE)`
+    needs: str = ""  # the words in its annotations, which matter only in that they must exist
+    conditional: bool = False  # it stands in an `if`, a `try` or the like
 
 
 Outline = tuple[Part, ...]
@@ -68,12 +71,23 @@ class Recording(Value, frozen=True):
     names: dict[str, Mask] = {}  # name -> jobs in which code outside any file mentioned it
     missing: dict[str, Mask] = {}  # module name -> jobs in which importing it failed
     touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
+    switches: dict[str, bool] = {}  # each variable of the environment that the code names -> whether it is on
 
 
 class Traces(Value, frozen=True):
     version: int = VERSION
     recordings: tuple[Recording, ...] = ()  # newest first
     outlines: dict[str, Outline] = {}  # by the fingerprint of the file
+
+
+class Knowledge(Value, frozen=True):
+    """All that selection reads beyond the checkout's own files, and that could differ between shards."""
+
+    traces: Traces = Traces()
+    packages: str = ""
+    states: dict[str, str] = {}  # for the accesses in the traces that git does not vouch for
+    switches: dict[str, bool] = {}  # as in a recording, but as they are now
+    notes: tuple[str, ...] = ()
 
 
 def members(mask: int) -> Iterator[int]:

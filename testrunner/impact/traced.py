@@ -1,17 +1,18 @@
 """Judging the jobs of one recording: does anything that they touched differ now?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from posixpath import basename, dirname
 
 from testrunner.impact.edits import Versions
 from testrunner.impact.kinds import Kind
+from testrunner.impact.links import Links
 from testrunner.impact.modules import INIT, dotted, stem
 from testrunner.impact.names import Reach
 from testrunner.impact.program import Program
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.trace import Recording, Role
+from testrunner.impact.trace import Knowledge, Recording, Role
 from testrunner.impact.tree import state_of
 
 _VERBS = {"read": "it read", "listed": "it listed", "looked": "it looked for"}
@@ -51,23 +52,14 @@ class Traced:
         edit = self._program.edits[path]
         return edit is None or bool(edit.bodies or edit.removed or edit.added)
 
-    def canaries(self) -> dict[str, int]:
-        """The files whose top level changed, each with the jobs that load it."""
-        edits = self._program.edits.items()
-        return {
-            path: self._program.loaders(path)
-            for path, edit in edits
-            if edit and (edit.removed or edit.added)
-            if any(
-                part.role is not Role.DOCSTRING
-                for part in (*edit.added, *map(self._program.old(path).__getitem__, edit.removed))
-            )
-        }
+    def loaders(self, path: str) -> int:
+        return self._program.loaders(path)
 
-    def reasons(self, wanted: int, changed: Sequence[str], pinned: Mapping[str, str]) -> dict[int, str]:
-        """Why each of the `wanted` jobs that must run does. `pinned` has the states that shards agreed on."""
-        question, program = self._question, self._program
+    def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> Reach:
+        """Why each of the `wanted` jobs that must run does."""
+        question, program, pinned = self._question, self._program, knowledge.states
         reach = Reach(program, wanted, self._supports_tests)
+        reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
         listed_only = [] if question.merge_base else sorted(set(changed) - {*self.differing})
         live = {*changed, *(dirname(path) or "." for path in changed)}
         for access, (then, jobs) in self.recording.touched.items():
@@ -92,11 +84,13 @@ class Traced:
                 path not in self.recording.loaded or self.edited_meaning(path)
             ):
                 reach.select(~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",))
-        return reach.reasons
+        return reach
 
     def _to_namers(self, reach: Reach, path: str) -> None:
-        """Native code opens files unseen, but some Python file then names them."""
-        for file in self._question.graph.naming(path, loosely=False):
+        """Native code opens files unseen, but some Python file then names them, or a test their folder."""
+        question = self._question
+        near = question.graph.naming(path, loosely=True) if question.kind(path) is Kind.DATA else ()
+        for file in (*question.graph.naming(path, loosely=False), *filter(question.is_among_tests, near)):
             reach.select(self._program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
 
     def _to_seekers(self, reach: Reach, path: str) -> None:
@@ -111,12 +105,11 @@ class Traced:
                 reach.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
         for site in program.mentioning(stem(path)):
             if site.part.role is Role.IMPORT:
-                seeks = path in program.targets(site.path, site.part)
+                seeks = path in Links(program).targets(site.path, site.part)
             else:
                 seeks = f"@{stem(path)}" in site.part.uses.split()
             if seeks:
-                users = program.runners(site) if site.part.role is Role.BODY else program.loaders(site.path)
-                reach.select(users, Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
+                reach.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
 
     def _supports_tests(self, path: str) -> bool:
         """pytest uses the top-level names of tests, conftests and plugins without anyone naming them."""

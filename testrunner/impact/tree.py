@@ -5,6 +5,7 @@ Throughout this package a path is POSIX and starts at the repository's top, whic
 
 import hashlib
 import os
+import stat
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,8 @@ from testrunner import git
 
 ABSENT, FOLDER, PRESENT = "", "folder", "present"
 _LENGTH = 16  # of a fingerprint, in hex digits
-_LINK_MODE = "120000"
+_LINK_MODE, _PROGRAM_MODE = "120000", "100755"
+_PROGRAM = "x"  # ends the fingerprint of an executable file
 _CLUTTER = {"__pycache__", ".git", ".testrunner", ".pytest_cache", ".hypothesis", ".DS_Store"}
 
 
@@ -52,7 +54,11 @@ class Tree:
         for entry in git.paths(self.top, "ls-files", "--stage"):
             header, _, path = entry.partition("\t")
             is_link = header.startswith(_LINK_MODE) and (self.top / path).is_file()
-            files[path] = self.content(path) if is_link else header[7 : 7 + _LENGTH]
+            files[path] = (
+                self.content(path)
+                if is_link
+                else header[7 : 7 + _LENGTH] + _PROGRAM * header.startswith(_PROGRAM_MODE)
+            )
         for path in git.paths(self.top, "ls-files", "--modified"):
             files[path] = self.content(path)
         return {path: value for path, value in files.items() if value != ABSENT}
@@ -100,8 +106,10 @@ class Tree:
             if not path.is_file():
                 return FOLDER if path.is_dir() else ABSENT
             with path.open("rb") as stream:
-                start = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
-                return hashlib.file_digest(stream, lambda: start).hexdigest()[:_LENGTH]
+                status = path.stat()
+                start = hashlib.sha1(b"blob %d\0" % status.st_size, usedforsecurity=False)
+                value = hashlib.file_digest(stream, lambda: start).hexdigest()[:_LENGTH]
+                return value + _PROGRAM * bool(status.st_mode & stat.S_IXUSR)
         except (OSError, ValueError):
             return ABSENT
 

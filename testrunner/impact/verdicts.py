@@ -5,22 +5,15 @@ from typing import NamedTuple
 
 from testrunner.impact.context import trace_id
 from testrunner.impact.edits import Versions
+from testrunner.impact.fusing import fuse
 from testrunner.impact.kinds import Kind
+from testrunner.impact.names import Reach
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.static import Static
-from testrunner.impact.trace import Trace, Traces
+from testrunner.impact.trace import Knowledge, Trace
 from testrunner.impact.traced import Traced
-from testrunner.model import Job, Value
-
-
-class Knowledge(Value, frozen=True):
-    """All that selection reads beyond the checkout's own files, and that could differ between shards."""
-
-    traces: Traces = Traces()
-    packages: str = ""
-    states: dict[str, str] = {}  # for the accesses in the traces that git does not vouch for
-    notes: tuple[str, ...] = ()
+from testrunner.model import Job
 
 
 class Verdict(NamedTuple):
@@ -43,7 +36,7 @@ class Judge:
         self._changed = [path for path in question.changed if not question.ignores(path)]
         self._static = Static(question, self._changed)
         versions = Versions(question.tree, knowledge.traces.outlines)
-        self._recordings = [Traced(question, each, versions) for each in knowledge.traces.recordings]
+        self._recordings = [Traced(question, each, versions) for each in fuse(knowledge.traces.recordings)]
         entries: dict[str, list[Entry]] = {}
         for traced in self._recordings:
             for position, trace in enumerate(traced.recording.traces):
@@ -69,36 +62,26 @@ class Judge:
 
     def verdicts(self) -> dict[str, Verdict]:
         """By job key."""
-        found = self._by_traces()
-        canaries = self._canaries()
-        return {
-            job.key: self._verdict(job, found.get(job.key, ""), canaries.get(job.key, ""))
-            for job in self._question.jobs
-        }
+        reaches = self._reaches()
+        canaries = self._canaries({path for reach in reaches.values() for path in reach.disturbed})
+        verdicts = {}
+        for job in self._question.jobs:
+            found = (reaches[each.traced].reasons.get(each.position) for each in self._entries[job.key])
+            verdicts[job.key] = self._verdict(job, next(filter(None, found), ""), canaries.get(job.key, ""))
+        return verdicts
 
     def _verdict(self, job: Job, by_trace: str, canary: str) -> Verdict:
         question, entries = self._question, self._entries[job.key]
         if (question.tree.top / question.paths_of(job)[0]).is_dir():
             return Verdict(True, Ground.LOADS.because(f"{job.module} has a conftest that fails"))
         flaw = self._flaw(entries)
-        differing = (
-            [*self._changed, *(path for entry in entries for path in entry.traced.differing)]
-            if job.settings.inputs
-            else []
+        own = (
+            path for path in question.paths_of(job) for each in entries if each.traced.edited_meaning(path)
         )
-        inputs = (path for path in differing if question.matches(job.settings.inputs, path))
         reason = (
-            next(
-                (
-                    Ground.OWN.because(p)
-                    for p in question.paths_of(job)
-                    for e in entries
-                    if e.traced.edited_meaning(p)
-                ),
-                "",
-            )
+            next(map(Ground.OWN.because, own), "")
             or by_trace
-            or next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
+            or self._by_inputs(job)
             or (self._without_trace(job, flaw) if flaw else "")
             or canary
             or (Ground.ALWAYS.because() if job.settings.always_run else "")
@@ -110,6 +93,13 @@ class Judge:
         commit = entries[0].traced.recording.commit
         trace = f"its trace at {commit[:10]}" if commit else "its trace"
         return Verdict(False, f"nothing that it ran, loaded or read has changed since {trace}", True)
+
+    def _by_inputs(self, job: Job) -> str:
+        if not job.settings.inputs:
+            return ""
+        drifted = (path for entry in self._entries[job.key] for path in entry.traced.differing)
+        inputs = (p for p in (*self._changed, *drifted) if self._question.matches(job.settings.inputs, p))
+        return next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
 
     def _without_trace(self, job: Job, flaw: str) -> str:
         if reason := self._static.reason(job):
@@ -146,7 +136,8 @@ class Judge:
             return f"{path} changed, which can affect any test"
         if kind in (Kind.PYTHON, Kind.DOCUMENTATION) or question.is_declared(path):
             return ""
-        if kind is Kind.NATIVE or not self._is_traced(path):
+        is_folder = (question.tree.top / path).is_dir()  # a submodule, or a link
+        if kind is Kind.NATIVE or is_folder or not self._is_traced(path):
             return f"{path} changed, and nothing shows which tests depend on it"
         user = question.configuration_naming(path)
         return f"{path} changed, and {user} may use it" if user else ""
@@ -154,28 +145,20 @@ class Judge:
     def _is_traced(self, path: str) -> bool:
         return any(traced.explains(path) for traced in self._recordings)
 
-    def _by_traces(self) -> dict[str, str]:
+    def _reaches(self) -> dict[Traced, Reach]:
         """A flawed trace cannot clear a job, but what it does show still counts."""
-        keys: dict[Traced, dict[int, str]] = {}
-        for key, entries in self._entries.items():
+        wanted: dict[Traced, int] = {}
+        for entries in self._entries.values():
             for traced, position, _ in entries:
-                keys.setdefault(traced, {})[position] = key
-        return {
-            named[position]: reason
-            for traced, named in keys.items()
-            for position, reason in traced.reasons(
-                sum(1 << each for each in named), self._changed, self._knowledge.states
-            ).items()
-        }
+                wanted[traced] = wanted.get(traced, 0) | 1 << position
+        return {traced: traced.reach(jobs, self._changed, self._knowledge) for traced, jobs in wanted.items()}
 
-    def _canaries(self) -> dict[str, str]:
+    def _canaries(self, disturbed: set[str]) -> dict[str, str]:
         """However harmless a top-level change looks, the quickest job that loads the file runs."""
-        loaders = {traced: traced.canaries() for traced in self._recordings}
-        quickest: dict[str, tuple[bool, float, str]] = {}
-        for key, entries in self._entries.items():
-            for traced, position, trace in entries:
-                for path, jobs in loaders[traced].items():
-                    if jobs >> position & 1:
-                        candidate = (bool(trace.flaw), trace.seconds, key)
-                        quickest[path] = min(quickest.get(path, candidate), candidate)
-        return {key: Ground.CANARY.because(path) for path, (_, _, key) in sorted(quickest.items())}
+        entries = [(entry, key) for key, entries in self._entries.items() for entry in entries]
+        entries.sort(key=lambda each: (bool(each[0].trace.flaw), each[0].trace.seconds, each[1]))
+        canaries: dict[str, str] = {}
+        for path in sorted(disturbed):
+            loading = (key for (traced, position, _), key in entries if traced.loaders(path) >> position & 1)
+            canaries.setdefault(next(loading, ""), Ground.CANARY.because(path))
+        return canaries

@@ -10,20 +10,24 @@ import sys
 from collections.abc import Callable
 from io import FileIO
 from os import fsdecode, getpid, urandom
-from os.path import basename, dirname, join
+from os.path import basename, isdir, join
 from sys import _getframe
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from testrunner.worker.trace_calls import Calls, nested
-from testrunner.worker.trace_places import LIBRARY, LOOSE, PYTEST, RUNNER, Places
+from testrunner.worker.trace_children import HOOK, VARIABLE, Child, has_hook
+from testrunner.worker.trace_places import LIBRARY, LOOSE, PROJECT, PYTEST, RUNNER, Places
 
 READ, LISTED, LOOKED = "read", "listed", "looked"
-VARIABLE = "TESTRUNNER_TRACE"  # gives child processes the project's root and the job's folder
+STARTED = "started"  # a program that may use any file of the project, unseen
 
-_HOOK = join(dirname(__file__), "trace_hook")
-_UNTRACED_CHILD = "it started a Python process that could not be traced"
-_STARTS_PYTHON = ("python", "pytest", "torchrun", "sh", "bash", "env")
+_STARTERS = (
+    "subprocess.",
+    "os.",
+    "asyncio.",
+    "pty.",
+)  # unlike `platform` and `ctypes.util`, which ask the system
 # These look at a function's code only to describe how it is called.
 _HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag"}
 
@@ -53,10 +57,10 @@ class Tracer:
             "ctypes.dlopen": lambda frame, path: self._access(frame, READ, path),
             "object.__getattr__": self._on_attribute,
             "pickle.find_class": lambda frame, module, name: self._names.update(name.split(".")),
-            "subprocess.Popen": lambda frame, program, args, cwd, env: self._on_child(args, env, cwd),
-            "os.posix_spawn": lambda frame, program, args, env: self._on_child(args, env),
-            "os.exec": lambda frame, program, args, env: self._on_child(args, env),
-            "os.system": lambda frame, command: self._on_child(["sh", command], None),
+            "subprocess.Popen": lambda frame, program, args, cwd, env: self._on_child(frame, args, env, cwd),
+            "os.posix_spawn": lambda frame, program, args, env: self._on_child(frame, args, env),
+            "os.exec": lambda frame, program, args, env: self._on_child(frame, args, env),
+            "os.system": lambda frame, command: self._on_child(frame, ["sh", command]),
         }
         self._install()
 
@@ -71,8 +75,8 @@ class Tracer:
         self._folder = folder
         self._begin()
         os.environ[VARIABLE] = f"{self._root}\n{folder}"
-        if not _has_hook(os.environ):
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_HOOK, os.environ.get("PYTHONPATH")]))
+        if not has_hook(os.environ):
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
         self._watch_preloaded()
 
     def finish(self) -> None:
@@ -80,14 +84,16 @@ class Tracer:
             return
         self.checkpoint()
         self._handlers.clear()
-        if "multiprocessing.popen_spawn_posix" in sys.modules and not _has_hook(os.environ):
-            self._gap = _UNTRACED_CHILD
+        if "multiprocessing.popen_spawn_posix" in sys.modules and not has_hook(os.environ):
+            self._accesses.add((STARTED, "python", ()))
         foreign = set()
         for name, filename in _module_files():
             if not (path := self._places.source(filename)[1]):
                 foreign.add(name.partition(".")[0])
             elif path not in self._loaded:  # an extension, or bytecode that names another file
                 self._accesses.add((READ, path, ()))
+            elif (link := self._places.inside(filename)) and link != path:
+                self._accesses.add((READ, link, (path,)))
         dump = {
             "ran": self._ran,
             "loaded": self._loaded,
@@ -223,24 +229,27 @@ class Tracer:
             if "inspect.getsourcelines" not in between:
                 return  # a warning or a traceback shows a line
             how = READ  # once it has the lines, linecache only checks the file's time
+        self._note_access(frame, how, path)
+
+    def _note_access(self, frame: FrameType, how: str, path: str) -> None:
         self._accesses.add((how, path, () if self._folder else self._places.project_files(frame)))
 
-    def _on_child(self, args: Any, env: Any, cwd: Any = None) -> None:
-        if not self._folder:
+    def _on_child(self, frame: FrameType, args: object, env: object = None, cwd: object = None) -> None:
+        owner, between = self._places.caller(frame)
+        by_project = owner in (PROJECT, LOOSE) and all(name.startswith(_STARTERS) for name in between)
+        child, inside = Child(args, env, cwd), self._places.inside
+        if not (self._folder or by_project) or child.only_asks_the_version:
             return
-        arguments = [args] if isinstance(args, str | bytes | os.PathLike) else args
-        words = [word.strip("'\";") for argument in arguments for word in fsdecode(argument).split()]
-        hooked = _has_hook(os.environ if env is None else env)
-        for index, word in enumerate(words):
-            path = self._places.inside(join(fsdecode(cwd or ""), word.rpartition("=")[2]))
-            if path and not path.endswith(".py"):
-                self._accesses.add((READ, path, ()))  # a program that is not Python opens files unseen
-            if word.startswith("PYTHONPATH=") or (word == "-i" and words[index - 1].endswith("env")):
-                hooked = False
-            if basename(word).startswith("python") and _isolates(words[index + 1 :]):
-                hooked = False
-        if not hooked and words and _may_be_python(words[0], self._places):
-            self._gap = _UNTRACED_CHILD
+        is_python = child.is_python()
+        if is_python and self._folder and child.loads_the_hook():
+            return
+        given = {path: own for path in child.paths if (own := inside(path))}
+        is_ours = os.sep in child.program and inside(join(child.cwd, child.program))
+        may_read_anything = is_ours or any(map(isdir, given)) or (by_project and inside(child.cwd))
+        if is_python or child.may_start_python() or may_read_anything:
+            self._note_access(frame, STARTED, basename(child.program))
+        for own in given.values():
+            self._note_access(frame, READ, own)
 
 
 class _Observed:
@@ -286,27 +295,4 @@ def _imports(functions: set[str]) -> bool:
     return any(
         name.startswith(("importlib._bootstrap", "_frozen_importlib", "importlib.metadata"))
         for name in functions
-    )
-
-
-def _has_hook(env: Any) -> bool:
-    return VARIABLE in env and env.get("PYTHONPATH", "").split(os.pathsep)[0] == _HOOK
-
-
-def _isolates(arguments: list[str]) -> bool:
-    """Whether these arguments of `python` keep it from loading our `sitecustomize`."""
-    for argument in arguments:
-        if argument in ("-c", "-m") or argument.endswith(".py"):
-            break
-        if argument[:1] == "-" and argument[1:].isalpha() and set(argument) & set("IES"):
-            return True
-    return False
-
-
-def _may_be_python(program: str, places: Places) -> bool:
-    beside_interpreter = os.path.exists(join(dirname(sys.executable), basename(program)))
-    return (
-        basename(program).startswith(_STARTS_PYTHON)
-        or beside_interpreter
-        or (os.sep in program and bool(places.inside(program)))
     )

@@ -59,6 +59,35 @@ def test_other_processes_and_native_threads(tmp_path):
     assert "could not be traced" in Listing(project).reasons["unseen"]
 
 
+def test_programs_that_are_not_python_and_children_of_the_warm_server(tmp_path):
+    run = "import subprocess, sys"
+    project = recorded(
+        tmp_path / "project",
+        {
+            "lib.py": LIBRARY,
+            "early.py": f"{run}\nOUT = subprocess.check_output([sys.executable, '-c', 'import lib; lib.a()'])",
+            "test_early.py": check("import early", "not early.OUT"),
+            "test_lint.py": check(run, "subprocess.call('! grep -r print --include=l*.py', shell=True) == 0"),
+            "test_version.py": check(run, "subprocess.check_output(['git', 'rev-parse', 'HEAD'])"),
+            "test_elsewhere.py": check(run, "subprocess.check_output(['ls'], cwd='/')"),
+        },
+    )
+    assert selected_by(project, "a") == {"early", "lint"}
+
+
+def test_a_trace_does_not_hold_once_a_variable_switches_tests_on(project):
+    slow = "import os, lib\ndef test_it():\n    assert os.environ.get('RUN_SLOW', '0') == '0' or lib.a()\n"
+    project.write(
+        {"lib.py": LIBRARY, "test_slow.py": slow, "test_b.py": check("import lib", "lib.b()")}
+    ).commit()
+    assert project.run("--record", env={"RUN_SLOW": "0"}).code == 0
+    edit(project, {"lib.py": ("x + 0", "0")})
+    assert Listing(project, env={"RUN_SLOW": "0", "OTHER": "1"}).selected == set()
+    assert Listing(project, env={"RUN_SLOW": "1"}).reasons == {
+        "slow": "it uses a changed name: the variable RUN_SLOW -> test_slow.py:2 test_it"
+    }
+
+
 def test_ranks_and_compilers_that_never_call_the_function(tmp_path):
     pytest.importorskip("torch")
     rule = "[tool.pytest.ini_options]\n[[tool.testrunner.rule]]\nmatch = ['test_rank.py']\n"

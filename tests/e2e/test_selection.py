@@ -1,11 +1,12 @@
 """Each kind of change selects its users, with traces and without."""
 
 import pytest
-from selecting import Listing, check, copy, edit, recorded
+from selecting import Listing, certain, check, copy, edit, recorded
 
 FILES = {
     "README.md": "Read me.\n",
     "docs/guide.md": "A guide.\n",
+    "docs/conf.py": "source_suffix = '.md'\n",
     "docs/usage.md": "Usage.\n",
     "csrc/kernel.h": "int f();\n",
     "data/prices.json": "[1]\n",
@@ -84,6 +85,7 @@ ANY, ANY_LIB = {"child"}, {"child", "computed"}
 # A change -> what it selects with traces, and without.
 ROWS = {
     "header": ({"csrc/kernel.h": "int g();\n"}, ALL, ALL),
+    "lock file": ({"uv.lock": ""}, ALL, ALL),
     "documentation": ({"README.md": "More.\n", "docs/guide.md": "More.\n"}, set(), set()),
     "documentation that a test reads": ({"docs/usage.md": "More.\n"}, {"usage"}, {"usage", "child"}),
     "comment": ({"lib/core.py": ("a + b  # the sum", "(a\n + b)")}, set(), set()),
@@ -147,8 +149,7 @@ def test_a_change_selects_its_users(either, row):
     changes, with_traces, without = ROWS[row]
     edit(either, changes)
     listing = Listing(either)
-    certain = {name for name, reason in listing.reasons.items() if "still imports" not in reason}
-    assert certain == (with_traces if either.has_traces else without), listing.reasons
+    assert certain(listing.reasons) == (with_traces if either.has_traces else without), listing.reasons
     assert len(listing.selected) + len(listing.skipped) == len(ALL)
 
 
@@ -180,6 +181,16 @@ def test_a_list_as_people_save_it_in_a_project_in_a_subfolder(either, tmp_path):
     assert Listing(either, "--determine-from", tmp_path / "list").selected == {"table"} | (
         set() if either.has_traces else ANY_LIB
     )
+
+
+def test_a_list_that_has_only_the_new_name_of_a_renamed_module(original, tmp_path):
+    project = copy(original, tmp_path / "copy", traces=False)
+    project.git("mv", "lib/table.py", "lib/rows.py")
+    project.commit()
+    project.git("mv", "tests/helper.py", "tests/aid.py")
+    listed = project.git("diff", "--name-only", "HEAD^")
+    assert "table" not in listed
+    assert Listing(project, "--determine-from", "-", stdin=listed).selected == {"table", "direct"} | ANY_LIB
 
 
 def test_what_git_cannot_answer_is_an_error_that_names_the_fix(traced, tmp_path):

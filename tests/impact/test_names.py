@@ -3,16 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from selecting import check, edit, recorded, short
-
-from testrunner.cli import memory, tracing
-from testrunner.cli.workspace import Workspace
-from testrunner.config import Config
-from testrunner.impact import trace
-from testrunner.impact.question import Question
-from testrunner.impact.tree import Tree
-from testrunner.impact.verdicts import Judge, Knowledge
-from testrunner.model import Job
+from selecting import certain, check, recorded, selector, short
 
 FILES = {
     "pkg/__init__.py": "from .core import *\nfrom . import plugins, shapes, options\n",
@@ -77,8 +68,7 @@ FILES = {
     "tests/test_reflect.py": check("from pkg import options", "not getattr(options, 'DE' + 'BUG')"),
     "tests/test_exec.py": check("import pkg", "not exec('assert pkg.base.UNIT == 1')"),
 }
-JOBS = [Job(name) for name in FILES if name.startswith("tests/")]
-ALL = {short(job.module) for job in JOBS}
+ALL = {short(name) for name in FILES if name.startswith("tests/")}
 CORE, SHAPES = "pkg/core.py", "pkg/shapes.py"
 CHANGES = {
     "a constant, through an alias, a statement and a star": (
@@ -130,33 +120,14 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def select(tmp_path_factory):
-    """A function from changes to the reasons of the modules that they select."""
-    project = recorded(tmp_path_factory.mktemp("names") / "project", FILES)
-    workspace = Workspace(project.root, Config())
-    traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
-    base = project.git("rev-parse", "HEAD")
-
-    def reasons(changes, traced=True):
-        edit(project, changes)
-        question = Question(Tree(project.root), workspace.state, JOBS, sorted(changes), base)
-        judge = Judge(question, Knowledge(traces, traces.recordings[0].packages) if traced else Knowledge())
-        everything = judge.why_everything()
-        found = {
-            short(key): verdict.reason
-            for key, verdict in judge.verdicts().items()
-            if everything or verdict.runs
-        }
-        edit(project, {name: FILES.get(name) for name in changes})
-        return found
-
-    return reasons
+    return selector(recorded(tmp_path_factory.mktemp("names") / "project", FILES))
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_reaches_its_users(select, name):
     changes, expected = CHANGES[name]
     reasons = select(changes)
-    assert {module for module, why in reasons.items() if "still imports" not in why} == expected, reasons
+    assert certain(reasons) == expected, reasons
 
 
 def test_one_job_checks_that_a_harmless_change_still_imports(select):

@@ -1,0 +1,107 @@
+"""Decorators and base classes may put a function or class in a table, whose users then never name it.
+
+Each search gives None where it cannot tell, and then every job that loads the file is affected.
+"""
+
+import builtins
+import re
+import sys
+
+from testrunner.impact.mentions import ARGUMENTS
+from testrunner.impact.program import Program, Site
+from testrunner.impact.trace import Part, Role
+
+_HOOKS = ("__new__", "__init__", "__call__", "__init_subclass__")
+
+
+def makers(program: Program, path: str, head: Part) -> list[str] | None:
+    """The decorators, metaclasses and `__init_subclass__` hooks that see a class as it is made."""
+    found, queue = [], [Site(path, -1, head)]
+    seen = set()
+    while queue:
+        site = queue.pop()
+        hook = f"{site.part.name}.__init_subclass__"
+        if any(part.name == hook for part in program.new(site.path)):
+            found.append(hook)
+        for name in site.part.calls.split():
+            if name.startswith("@"):
+                found.append(name[1:])
+            elif (site.path, name) not in seen and not _is_plain_base(program, site, name):
+                seen.add((site.path, name))
+                heads = [each for each in _heads(program, name) if each[::2] != site[::2]]
+                if not heads:
+                    return None  # a library's class may keep track of its heirs
+                queue += heads
+    return found
+
+
+def readers(program: Program, maker: str, jobs: int) -> list[tuple[str, Site]] | None:
+    """The tables that `maker` wrote to while `jobs` were importing, each with a part that uses it."""
+    machinery = _machinery(program, maker, jobs)
+    found = []
+    for writer in machinery:
+        words = writer.part.uses.split()
+        if ARGUMENTS in words:
+            return None
+        for word in (word for word in words if word.startswith("!")):
+            top, _, name = word.lstrip("!.").rpartition(":")
+            if not program.is_ours(top):
+                return None
+            if not name.startswith("__") and not _is_private(program, writer, word, name):
+                users = (site for site in program.users(name) if not _only_asks(program, site, name, jobs))
+                found += [(name, s) for s in users if s not in machinery or word not in s.part.uses.split()]
+    return found if machinery else None
+
+
+def _only_asks(program: Program, site: Site, table: str, jobs: int) -> bool:
+    """A check of a key that every job makes sees no entry. The jobs that spell a key are followed apart."""
+    return f"~{table}" in site.part.uses.split() and not jobs & ~program.runners(site)
+
+
+def _is_private(program: Program, writer: Site, word: str, name: str) -> bool:
+    """Whether what is written to is a local variable, or a field of an object that is being made."""
+    if word == f"!{name}":
+        return not any(name in part.name.split() or part.name == "*" for part in program.new(writer.path))
+    owner, _, method = writer.part.name.rpartition(".")
+    shared = {f"{each}.{name}" for each in (owner, *_bases(program, writer))}
+    is_field = not any(site.part.name in shared for site in program.binding(name))
+    return word == f"!.{name}" and method in ("__init__", "__new__") and is_field
+
+
+def _machinery(program: Program, maker: str, jobs: int) -> list[Site]:
+    """The bodies that calling `maker` may have run on import, and so ran in all of `jobs`."""
+    by_name: dict[str, list[Site]] = {}
+    for site in program.run_by_all(jobs):
+        owner, _, own = site.part.name.rpartition(".")
+        for name in (site.part.name, owner) if own in _HOOKS else (own,):
+            by_name.setdefault(name, []).append(site)
+    found: list[Site] = []
+    queue = [maker]
+    while queue:
+        for site in by_name.pop(queue.pop(), ()):
+            found.append(site)
+            queue += (re.split(r"[.:=!]", word)[-1] for word in site.part.uses.split())
+            queue += _bases(program, site) if "super" in site.part.uses.split() else ()
+    return found
+
+
+def _bases(program: Program, method: Site) -> list[str]:
+    heads = _heads(program, method.part.name.split(".")[-2:][0])
+    return [base for head in heads for base in head.part.calls.split()]
+
+
+def _heads(program: Program, name: str) -> list[Site]:
+    added = (Site(path, -1, part) for path, edit in program.edits.items() if edit for part in edit.added)
+    sites = (*program.binding(name), *added)
+    return [
+        site for site in sites if (site.part.role, site.part.name.rpartition(".")[2]) == (Role.CLASS, name)
+    ]
+
+
+def _is_plain_base(program: Program, site: Site, base: str) -> bool:
+    imports = (part for part in program.new(site.path) if (part.role, part.name) == (Role.IMPORT, base))
+    tops = [word.partition(":")[0] for word in site.part.uses.split() if word.endswith(f":{base}")]
+    tops += [re.split(r"[. ]", part.calls)[0] for part in imports]
+    if not tops:
+        return hasattr(builtins, base)
+    return all(top == "torch" or top in sys.stdlib_module_names for top in tops)

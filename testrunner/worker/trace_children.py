@@ -1,0 +1,61 @@
+"""What starting another program means for a trace: whether the program is traced too, and what it is given."""
+
+import os
+from collections.abc import Mapping
+from io import FileIO
+from os import fsdecode
+from os.path import basename, dirname, join
+from typing import Any
+
+VARIABLE = "TESTRUNNER_TRACE"  # gives child processes the project's root and the job's folder
+HOOK = join(dirname(__file__), "trace_hook")
+
+_ASKS_VERSION = {"describe", "rev-parse", "rev-list", "show", "branch"}
+
+
+def has_hook(env: Mapping[str, str]) -> bool:
+    return VARIABLE in env and env.get("PYTHONPATH", "").split(os.pathsep)[0] == HOOK
+
+
+class Child:
+    def __init__(self, args: Any, env: Any, cwd: Any) -> None:
+        arguments = [args] if isinstance(args, str | bytes | os.PathLike) else args
+        self._env = os.environ if env is None else env
+        self.cwd = fsdecode(cwd or ".")
+        self.program = fsdecode(arguments[0])
+        self._words = [word.strip("'\";") for each in arguments[1:] for word in fsdecode(each).split()]
+
+    @property
+    def paths(self) -> list[str]:
+        """Whatever in the arguments may name a file."""
+        return [join(self.cwd, name) for word in self._words if (name := word.rpartition("=")[2])]
+
+    @property
+    def only_asks_the_version(self) -> bool:
+        """As many packages do on import."""
+        return basename(self.program) == "git" and not _ASKS_VERSION.isdisjoint(self._words[:2])
+
+    def is_python(self) -> bool:
+        """Whether it is an interpreter, or a script whose first line names one."""
+        if basename(self.program).startswith("python"):
+            return True
+        folders = [self.cwd] if dirname(self.program) else self._env.get("PATH", os.defpath).split(os.pathsep)
+        for folder in folders:
+            try:
+                with FileIO(join(folder, self.program)) as stream:
+                    line = stream.read(256).partition(b"\n")[0]
+            except OSError:
+                continue
+            return line.startswith(b"#!") and b"python" in line
+        return False
+
+    def may_start_python(self) -> bool:
+        return any(basename(word).startswith(("python", "pytest")) for word in self._words)
+
+    def loads_the_hook(self) -> bool:
+        for word in self._words:
+            if word in ("-c", "-m") or word.endswith(".py"):
+                break
+            if word[:1] == "-" and word[1:].isalpha() and set(word) & set("IES"):
+                return False
+        return has_hook(self._env)
