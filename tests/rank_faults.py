@@ -203,6 +203,6 @@ def made_up_torch(backends):
                 devices = next((os.environ[name] for name in names if name in os.environ), "")
                 return len(devices.split(",")) if devices else 0
         """,
-        "torch/distributed.py": "is_available = lambda: True\n"
+        "torch/distributed/__init__.py": "is_available = lambda: True\n"
         + "".join(f"is_{name}_available = lambda: {name in backends}\n" for name in ("gloo", "nccl", "mpi")),
     }

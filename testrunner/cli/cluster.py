@@ -1,5 +1,6 @@
 """`--cluster`: reaching a Dask scheduler, and saying what its workers must have and do."""
 
+import importlib
 import logging
 import os
 import re
@@ -22,25 +23,39 @@ _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,
 _LONGEST_CONNECT = 30.0
 
 
-@contextmanager
-def connect(workspace: Workspace, options: Options, host: Host, found: Found) -> Iterator[Executor]:
-    address, patience = options.cluster or "", workspace.config.cluster_wait
-    if not (match := _ADDRESS.fullmatch(address)) or not 0 < int(match[1]) < 2**16:
-        raise UsageError(f"--cluster {address!r} is no address. Give tcp://HOST:PORT or tls://HOST:PORT.")
-    host.wind_down()  # no test runs here
-    invitation = _invitation(workspace, options, host, found)
+def check(options: Options) -> None:
+    """Refuse bad flags, and import Dask while this machine's pytest is starting."""
+    if not (match := _ADDRESS.fullmatch(options.cluster or "")) or not 0 < int(match[1]) < 2**16:
+        raise UsageError(
+            f"--cluster {options.cluster!r} is no address. Give tcp://HOST:PORT or tls://HOST:PORT."
+        )
+    for name in options.cluster_env:
+        if name not in os.environ:
+            name = name.partition("=")[0]
+            raise UsageError(
+                f"--cluster-env takes the names of variables that are set. Export {name}, and name it."
+            )
     try:
-        from testrunner.execution.cluster.executor import Cluster
+        importlib.import_module("distributed")
     except ModuleNotFoundError as error:
         raise missing_extra("--cluster", "cluster", "distributed") from error
     # Each thing that Dask would log or warn of reaches the user as one error or refusal of ours.
     logging.disable()
     warnings.filterwarnings("ignore", module="distributed")
 
+
+@contextmanager
+def connect(workspace: Workspace, options: Options, host: Host, found: Found) -> Iterator[Executor]:
+    from testrunner.execution.cluster.executor import Cluster
+
+    host.wind_down()  # no test runs here
+    address, patience = options.cluster or "", workspace.config.cluster_wait
+    invitation = _invitation(workspace, options, host, found)
+
     def say(text: str) -> None:
         print(text, file=sys.stderr)
 
-    with closing(Cluster(address, patience, invitation, host.artifacts, say)) as cluster:
+    with closing(Cluster(address, patience, invitation, host, say)) as cluster:
         try:
             cluster.connect(min(patience, _LONGEST_CONNECT))
         except Exception as error:  # Dask has no base class for these
@@ -53,24 +68,20 @@ def connect(workspace: Workspace, options: Options, host: Host, found: Found) ->
 
 
 def _invitation(workspace: Workspace, options: Options, host: Host, found: Found) -> Invitation:
-    for name in options.cluster_env:
-        if name not in os.environ:
-            name = name.partition("=")[0]
-            raise UsageError(
-                f"--cluster-env takes the names of variables that are set. Export {name}, and name it."
-            )
     forwarded = [name for name in (*workspace.config.cluster_env, *options.cluster_env) if name in os.environ]
     modules = tuple(dict.fromkeys(module for job in found.selection.jobs for module in job.modules))
     preloads = Preloads(workspace.root, found.sources, found.survey)
     for module in modules:
         preloads.needs(module)  # reads every source that a worker will ask about
     given = (options.report_dir, options.junit_xml, options.plan, options.times, options.determine_from)
+    outputs = [*filter(None, given), *(workspace.root / name for name in [workspace.config.store] if name)]
     return Invitation(
-        original=likeness.describe(workspace.root, modules, [path for path in given if path]),
+        original=likeness.describe(workspace.root, modules, outputs),
         env={name: os.fsencode(os.environ[name]) for name in forwarded},
         invocation=host.invocation,
         defaults=host.defaults,
         sources=dict(found.sources),
+        lazy_imports={module: dict(host.lazy_imports.of(module)) for module in modules},
         selected=modules,
         jobs=(),
     )

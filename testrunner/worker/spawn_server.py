@@ -16,7 +16,7 @@ import sys
 from multiprocessing import process, resource_tracker, spawn
 from typing import Any, NoReturn
 
-from testrunner.worker import keeper, preload, protocol, server, spawn_protocol, system
+from testrunner.worker import keeper, preload, protocol, punctual, server, spawn_protocol, system
 from testrunner.worker.hazards import Watch
 from testrunner.worker.inheritance import Inheritance, StalenessCheck, reseed
 from testrunner.worker.process import exit_quickly
@@ -127,6 +127,7 @@ def _run_child(birth: Birth, imports: _Imports) -> NoReturn:
     """The steps of `multiprocessing.spawn._main`, with a chance to start over once the modules are imported."""
     inherited = len(sys.modules)
     reseed()
+    punctual.install()
     gc.enable()
     if sys.stdout.isatty():
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

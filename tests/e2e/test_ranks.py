@@ -75,6 +75,24 @@ def test_two_runners_share_a_machine_where_port_29500_is_taken(project):
             assert list(run.outcomes.values()) == ["passed"] * 8, run.output
 
 
+def test_a_forked_rank_reaches_for_the_store_only_once_it_listens(project):
+    test = """
+        import os, socket, threading, torch.distributed.rendezvous
+
+        def test():
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            if os.environ["RANK"] == "1":
+                listeners = []
+                threading.Timer(0.01, lambda: listeners.append(socket.create_server(address))).start()
+                torch.distributed.rendezvous._create_c10d_store(*address, 1)
+    """
+    store = "import socket\ndef _create_c10d_store(*args):\n    socket.create_connection(args[:2]).close()"
+    files = rank_faults.made_up_torch(["gloo"])
+    files["torch/distributed/rendezvous.py"] = store
+    run = project.write({**files, "pyproject.toml": RULE, "test_a.py": test}).run()
+    assert run.outcomes == {"test_a.py::test@gloo": "passed"}, run.output
+
+
 @pytest.fixture
 def gloo_only(project):
     """A project whose torch only answers the probe, for tests that form no group."""

@@ -89,10 +89,19 @@ LIBRARIES = {
     "late_targets.py": """
         import os
         os.environ["LIBRARY_MODE"] = "set before the import"
-        import plain_library
+        import plain_library, targets
 
         def look(connection):
-            connection.send({"mode": plain_library.MODE})
+            connection.send({"mode": plain_library.MODE, "warm": targets.is_warm()})
+    """,
+    "site-packages/reading_library.py": "import plain_library\nSEEN = getattr(plain_library, 'flag', None)",
+    "patching_targets.py": """
+        import plain_library
+        plain_library.flag = "set before the import"
+        import reading_library
+
+        def look(connection):
+            connection.send({"seen": reading_library.SEEN})
     """,
 }
 PROBE = """
@@ -176,11 +185,18 @@ PROBE = """
         import odd_targets
         note(ask(odd_targets.look))
 
-    def test_variable_before_import(note, monkeypatch):
-        monkeypatch.setenv("LIBRARY_MODE", "")
+    def test_variable_before_import(note):
         import late_targets
-        os.environ["LIBRARY_MODE"] = ""
         note(ask(late_targets.look))
+
+    def test_variable_changed_again(note):
+        import late_targets
+        del os.environ["LIBRARY_MODE"]
+        note(ask(late_targets.look))
+
+    def test_patch_before_import(note):
+        import patching_targets
+        note(ask(patching_targets.look))
 
     def test_sockets_forbidden(note, monkeypatch):
         ours, theirs = spawn.Pipe()
@@ -226,7 +242,7 @@ def test_a_warm_child_sees_what_a_fresh_one_does(notes):
             name: {**note, "warm": None} if isinstance(note, dict) else note for name, note in seen.items()
         }
 
-    assert len(notes["fork"]) == 14
+    assert len(notes["fork"]) == 16
     assert comparable(notes["fork"]) == comparable(notes["spawn"])
     assert notes["fork"]["test_changed"]["inherited"] == "now behind"
     assert notes["fork"]["test_endings"][0] == [3, 4, 1, 1, -9]
@@ -234,6 +250,7 @@ def test_a_warm_child_sees_what_a_fresh_one_does(notes):
 
 def test_children_are_warm_by_default_unless_they_would_differ(notes):
     names = ["first", "changed", "read_at_import[a]", "read_at_import[b]", "shared", "pools", "nested"]
+    names += ["variable_before_import"]
     assert warm_cases(notes["fork"]) == {f"test_{name}" for name in names}
     assert warm_cases(notes["spawn"]) == set()
 
@@ -290,6 +307,11 @@ def test_a_warm_child_does_not_outlive_its_job(project, ending):
 def test_torch_spawns_ranks_that_form_a_group_and_report_their_errors(project):
     test = """
         import sys, pytest, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+        torch.backends.cuda.matmul.allow_tf32 = False
+        if not dist.is_available():
+            sys.exit(0)
+
         from torch.testing._internal.common_distributed import MultiProcessTestCase
 
         def add(rank, file, shared):

@@ -64,8 +64,10 @@ class Agent:
             if not passthrough:
                 raise RunnerError(self._masker.text(str(error))) from error
             self._host.survey(drop_args=[argument.partition("=")[0] for argument in passthrough])
+        for module, imports in invitation.lazy_imports.items():
+            self._host.lazy_imports.learn(module, imports)
         self._host.focus(invitation.selected)
-        self._host.prepare(invitation.jobs)
+        self._host.prepare(invitation.jobs, shared=True)
         for job in invitation.jobs[:1]:
             self._host.would_wait(Task(job, job.settings))  # starts the imports
 
@@ -133,7 +135,8 @@ class Agent:
             leftovers=tuple(map(mask, ending.leftovers)),
             logs=tuple(map(mask, ending.logs)),
         )
-        return Delivery(ending, time.monotonic() - began, artifacts)
+        imports = dict(self._host.lazy_imports.of(task.job.module))
+        return Delivery(ending, time.monotonic() - began, artifacts, imports)
 
     def _masked(self, news: Progress) -> Progress:
         """Only this worker knows its own secrets. Ids stay, since the runner asks for cases by them."""

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import msgpack
@@ -17,6 +16,7 @@ from testrunner.errors import RunnerError
 from testrunner.execution.cluster import likeness
 from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
 from testrunner.execution.cluster.pool import Lost, Member, Pool
+from testrunner.execution.host import Host
 from testrunner.execution.tasks import Ending, Machine, Progress, Slot, Stop, Task
 from testrunner.files import slug, write_atomically
 from testrunner.model import Hardware, Job
@@ -34,13 +34,13 @@ class Cluster:
         address: str,
         patience: float,
         invitation: Invitation,
-        artifacts: Path,
+        home: Host,
         say: Callable[[str], None],
     ) -> None:
-        """`say` tells the user of a wait before the run starts. Call `close` when done."""
+        """`home` keeps what comes back, and `say` tells of a wait before the run starts. Call `close` when done."""
         self._patience = patience
         self._invitation = invitation
-        self._artifacts = artifacts
+        self._home = home
         self._say = say
         self._pool = Pool(address, patience)
         self._places: dict[tuple[str, int | None], Member] = {}  # of running attempts, by job and number
@@ -58,11 +58,14 @@ class Cluster:
         self._wait(self._pool.close())
 
     def prepare(self, jobs: Sequence[Job]) -> None:
+        self._invitation = replace(self._invitation, jobs=tuple(jobs))
+        if jobs:
+            self._recruit()
+
+    def _recruit(self) -> None:
         """Returns when the workers that are there now have been admitted or refused."""
-        if not jobs:
-            return
-        pool, invitation = self._pool, replace(self._invitation, jobs=tuple(jobs))
-        self._wait(pool.invite(likeness.own_code(), msgpack.encode(invitation)))
+        pool = self._pool
+        self._wait(pool.invite(likeness.own_code(), msgpack.encode(self._invitation)))
         if not pool.members and not pool.failure:
             self._say(f"Waiting up to {self._patience:g} s for a worker to join {pool.address}")
         self._staffed, deadline = time.monotonic(), float("inf")
@@ -105,6 +108,8 @@ class Cluster:
     @cached_property
     def hardware(self) -> Hardware:
         """The most that any one worker offers."""
+        if not self._invitation.jobs:
+            self._recruit()
         found = self._wait(self._pool.probe())
         if not found:
             raise RunnerError(
@@ -134,7 +139,8 @@ class Cluster:
         except RunnerError as error:
             raise RunnerError(f"on worker {slot.machine}: {error}") from error
         for name, content in delivery.artifacts.items():
-            write_atomically(self._artifacts / slug(task.job.id) / os.path.basename(name), content)
+            write_atomically(self._home.artifacts / slug(task.job.id) / os.path.basename(name), content)
+        self._home.lazy_imports.learn(task.job.module, delivery.lazy_imports)
         in_transit = max(0.0, time.monotonic() - began - delivery.seconds)
         return replace(delivery.ending, waited=delivery.ending.waited + in_transit)
 
@@ -160,7 +166,7 @@ class Cluster:
         try:
             handover = await self._handover(task, member)
             if handover and handover.start >= handover.stop:
-                return Delivery(Ending(forked=True), 0.0, {})
+                return Delivery(Ending(forked=True))
             delivery = await pool.run(member, Assignment(tag, task, slot, handover), Delivery)
             await pool.unless_lost(member, all_heard.wait())
             return delivery

@@ -27,6 +27,7 @@ class Invitation(Value, frozen=True):
     invocation: Invocation
     defaults: Settings
     sources: dict[str, Source]
+    lazy_imports: dict[str, dict[str, int]]  # the runner remembers them, since workers come and go
     selected: tuple[str, ...]  # the modules of all shards
     jobs: tuple[Job, ...]
 
@@ -53,5 +54,6 @@ class Handover(Value, frozen=True):
 
 class Delivery(Value, frozen=True):
     ending: Ending
-    seconds: float
-    artifacts: dict[str, bytes]  # the coverage data and traces in the job's folder, by file name
+    seconds: float = 0.0
+    artifacts: dict[str, bytes] = {}  # the coverage data and traces in the job's folder, by file name
+    lazy_imports: dict[str, int] = {}
