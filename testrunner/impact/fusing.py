@@ -42,6 +42,7 @@ def _side_by_side(one: Recording, other: Recording) -> Recording:
         one,
         traces=one.traces + other.traces,
         loaded=masks(one.loaded, other.loaded),
+        assumed=masks(one.assumed, other.assumed),
         exposed=masks(one.exposed, other.exposed),
         names=masks(one.names, other.names),
         missing=masks(one.missing, other.missing),

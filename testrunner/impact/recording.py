@@ -67,6 +67,7 @@ class Recorder:
         self._tree, self._graph, self._outputs, self._since = tree, graph, outputs, since
         self._traces: list[Trace] = []
         self._loaded: dict[str, int] = {}
+        self._assumed: dict[str, int] = {}
         self._exposed: dict[str, int] = {}
         self._names: dict[str, int] = {}
         self._missing: dict[str, int] = {}
@@ -84,7 +85,7 @@ class Recorder:
 
     def add(self, trace: Trace, modules: Sequence[str], seen: Seen) -> None:
         bit = 1 << len(self._traces)
-        files = self._own_files(modules, seen)
+        files = self._own_files(modules, seen, seen.preloaded)
         for path in files:
             if path.endswith(".py"):
                 self._loaded[path] = self._loaded.get(path, 0) | bit
@@ -100,6 +101,7 @@ class Recorder:
             (self._touched, touched),
             (self._names, seen.names),
             (self._missing, seen.missing),
+            (self._assumed, files - self._own_files(modules, seen, set())),
             (self._exposed, seen.exposed & files),
         ):
             for key in keys:
@@ -117,13 +119,16 @@ class Recorder:
         ]
         self._traces.append(replace(trace, flaw=next(filter(None, flaws), "")))
 
-    def _own_files(self, modules: Sequence[str], seen: Seen) -> set[str]:
-        """A server preloads for many jobs. Each answers for what it would have imported by itself."""
+    def _own_files(self, modules: Sequence[str], seen: Seen, assumable: set[str]) -> set[str]:
+        """A server preloads for many jobs. Each answers for what it would have imported by itself.
+
+        Only the first import of a file is seen there, so the graph stands in for those of `assumable` files.
+        """
         conftests = {f"{folder}conftest.py" for module in modules for folder in folders_above(module)}
         files: set[str] = set()
         fresh = seen.used | (conftests & seen.loaded)
         while fresh:
-            files |= fresh | self._graph.reached_from(fresh & seen.preloaded, within=seen.preloaded - files)
+            files |= fresh | self._graph.reached_from(fresh & assumable, within=assumable - files)
             fresh = {imported for importer, imported in seen.imports if importer in files} - files
         return files
 
@@ -145,6 +150,7 @@ class Recorder:
             traces=tuple(self._traces),
             switches=context.switches(outlines.get(files[path], ()) for path in self._loaded),
             loaded=_in_hex(self._loaded),
+            assumed=_in_hex(self._assumed),
             exposed=_in_hex(self._exposed),
             names=_in_hex(self._names),
             missing=_in_hex(self._missing),

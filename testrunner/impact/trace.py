@@ -66,6 +66,7 @@ class Recording(Value, frozen=True):
     files: dict[str, str]  # path -> fingerprint; stored as the difference from the recording before it
     traces: tuple[Trace, ...]
     loaded: dict[str, Mask] = {}  # Python file -> jobs
+    assumed: dict[str, Mask] = {}  # Python file -> those of its jobs that were not seen to load it, but may
     exposed: dict[str, Mask] = {}  # Python file -> jobs in which a library imported it
     ran: dict[str, dict[int, Mask]] = {}  # Python file -> index of a body in its outline -> jobs
     names: dict[str, Mask] = {}  # name -> jobs in which code outside any file mentioned it

@@ -52,8 +52,9 @@ class Traced:
         edit = self._program.edits[path]
         return edit is None or bool(edit.bodies or edit.removed or edit.added)
 
-    def loaders(self, path: str) -> int:
-        return self._program.loaders(path)
+    def loaders(self, path: str, *, surely: bool) -> int:
+        assumed = int(self.recording.assumed.get(path, "0"), 16) if surely else 0
+        return self._program.loaders(path) & ~assumed
 
     def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> Reach:
         """Why each of the `wanted` jobs that must run does."""

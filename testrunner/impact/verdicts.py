@@ -159,6 +159,11 @@ class Judge:
         entries.sort(key=lambda each: (bool(each[0].trace.flaw), each[0].trace.seconds, each[1]))
         canaries: dict[str, str] = {}
         for path in sorted(disturbed):
-            loading = (key for (traced, position, _), key in entries if traced.loaders(path) >> position & 1)
+            loading = (
+                key
+                for surely in (True, False)
+                for (traced, position, _), key in entries
+                if traced.loaders(path, surely=surely) >> position & 1
+            )
             canaries.setdefault(next(loading, ""), Ground.CANARY.because(path))
         return canaries

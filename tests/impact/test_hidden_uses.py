@@ -91,8 +91,8 @@ FILES = {
     "tests/test_link.py": check("import link", "link.VALUE == 1"),
     "tests/test_mode.py": check("import os", "not os.access('hook' + '.txt', os.X_OK)"),
     "tests/test_hook.py": check(
-        "import pickle, pkg",
-        "pickle.Unpickler(open('hook.txt', 'rb')).find_class(*open('hook.txt').read().split())() == 1",
+        "import io, pathlib, pickle, pkg",
+        "pickle.Unpickler(io.BytesIO()).find_class(*pathlib.Path('hook.txt').read_text().split())() == 1",
     ),
     "tests/test_other.py": check("", 1),
 }
