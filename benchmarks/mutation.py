@@ -17,7 +17,7 @@ from testrunner.impact.tree import digest
 
 COUNTS = {"click": 90, "networkx": 90, "gpytorch": 40}
 TRIED = 4  # selected modules that are run to see a real failure
-RUN = ("-j", 1, "--timeout", 60)
+RUN = ("-j", 1, "--timeout", 120)
 METHOD = f"""\
 Every module that a change would skip is run with that change in place, together with up to {{group}} - 1
 other changes that also skip it; if it fails, the group is halved until single changes are judged.
@@ -177,9 +177,7 @@ def _testmon(copy: Copy) -> subprocess.CompletedProcess:
         "--tb=no",
         "-q",
     ]
-    return copy.execute(
-        [suites.python(), "-m", "pytest", *flags, *copy.paths], PYTHONPATH=f"{copy.root / 'src'}:{home}"
-    )
+    return copy.execute([suites.python(), "-m", "pytest", *flags, *copy.paths], PYTHONPATH=str(home))
 
 
 if __name__ == "__main__":

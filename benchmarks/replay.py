@@ -95,6 +95,7 @@ class Replay:
         self.copy, self.steps = copy, steps
         self.costliest = ""  # the reason behind most of the last commit's selection
         self._outlines: dict[str, tuple] = {}
+        self._seconds: dict[str, float] = {}  # of each module in the last recording
 
     def _switch(self, commit: str) -> Tree:
         self.copy.git("checkout", "-q", "-f", "--detach", commit)
@@ -126,12 +127,14 @@ class Replay:
             f"list {commit}", lambda: self.copy.runner(*self.copy.paths, "--dry-run", "--json").stdout
         )
         modules = sorted(job["module"] for job in json.loads(listed)["jobs"])
+        self._seconds = {}
         for start in range(0, len(modules), MODULES_IN_A_STEP):
             some = modules[start : start + MODULES_IN_A_STEP]
-            self.steps.get(
+            results = self.steps.get(
                 f"record {commit} {start}",
                 lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error", "-j", 1),
             )
+            self._seconds |= {module: seconds for module, (_, seconds) in results.items()}
         return traces_in(self.copy, commit)
 
     def measure(self, commit: str, traces: Traces) -> dict[Ground, float]:
@@ -140,7 +143,7 @@ class Replay:
         carried = tuple(self._carry(recording, traces, parent) for recording in traces.recordings)
         outlines = {r.files[path]: self._outlines[r.files[path]] for r in carried for path in r.loaded}
         tree, base = self._switch(commit), self.copy.git("rev-parse", f"{commit}^")
-        seconds = {t.id.rpartition(" ")[0]: t.seconds for r in traces.recordings for t in r.traces if t.id}
+        seconds = dict(self._seconds)
         typical, homes = statistics.median(seconds.values()), {module.partition("/")[0] for module in seconds}
         new = (
             path

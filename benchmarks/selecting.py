@@ -22,6 +22,15 @@ WORK = suites.WORK / "selection"
 # Put before every command, as in STEP_PREFIX="nice -n 19", on a machine that is shared.
 PREFIX = shlex.split(os.environ.get("STEP_PREFIX", ""))
 _CANNOT_START = "pytest cannot start here"  # the change broke the root conftest, so the whole run is red
+# A job's weight is its processor time, which other work on the machine does not stretch.
+_STOPWATCH = """
+import os, time
+
+def pytest_sessionfinish(session):
+    with open(os.path.join(os.path.dirname(__file__), "seconds"), "a") as log:
+        for item in getattr(session, "items", [])[:1]:
+            print(item.nodeid.partition("::")[0], time.process_time(), file=log)
+"""
 
 
 @dataclass(frozen=True)
@@ -39,13 +48,14 @@ class Copy:
 
     def execute(self, command: list, **env: str) -> subprocess.CompletedProcess:
         # The copy's own code must win over any installed one.
-        source = {"PYTHONPATH": str(self.root / "src")} if (self.root / "src").is_dir() else {}
-        environment = suites.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **source) | env
+        path = os.pathsep.join(filter(None, [str(self.root / "src"), env.pop("PYTHONPATH", "")]))
+        environment = suites.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONPATH=path, **env)
         command = [*PREFIX, *suites.offline(command)]
         return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True)
 
-    def runner(self, *args: object) -> subprocess.CompletedProcess:
-        done = self.execute([self.python or suites.python(), suites.REPOSITORY / "run_tests.py", *args])
+    def runner(self, *args: object, **env: str) -> subprocess.CompletedProcess:
+        command = [self.python or suites.python(), suites.REPOSITORY / "run_tests.py", *args]
+        done = self.execute(command, **env)
         if done.returncode not in (0, 1, 5) and _CANNOT_START not in done.stderr:
             sys.exit(
                 f"testrunner {' '.join(map(str, args))} failed in {self.root}:\n{done.stdout}{done.stderr}"
@@ -53,15 +63,20 @@ class Copy:
         return done
 
     def run(self, *args: object) -> dict[str, tuple[bool, float]]:
-        """For each module that ran: whether it failed, and its seconds."""
-        report = self.root.with_name(f"{self.root.name}-report")
-        if self.runner(*args, "--report-dir", report).returncode == 2:
+        """For each module that ran: whether it failed, and its processor seconds."""
+        report, watch = (self.root.with_name(f"{self.root.name}-{use}") for use in ("report", "watch"))
+        watch.mkdir(exist_ok=True)
+        (watch / "stopwatch.py").write_text(_STOPWATCH)
+        (watch / "seconds").write_text("")
+        done = self.runner(*args, "--report-dir", report, PYTHONPATH=str(watch), PYTEST_PLUGINS="stopwatch")
+        if _CANNOT_START in done.stderr:
             return {}
+        seconds = dict(line.rsplit(" ", 1) for line in (watch / "seconds").read_text().splitlines())
         failures = {"failed", "errored", "crashed", "timed out"}
         return {
             result["job"]["module"]: (
                 any(case["outcome"] in failures for case in result["cases"]),
-                sum(attempt["seconds"] for attempt in result["attempts"]),
+                float(seconds.get(result["job"]["module"], 0)),
             )
             for result in json.loads((report / "run.json").read_text())["results"]
             if result.get("attempts")
