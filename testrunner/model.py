@@ -146,6 +146,7 @@ class Survey(Value, frozen=True):
     late_conftests: tuple[str, ...] = ()  # those that pytest imports only during collection
     collecting_conftests: tuple[str, ...] = ()  # conftests whose hooks can change any module's cases
     assume: dict[str, str] = {}  # variables that hooks set before collection
+    junit: str = ""  # where pytest's own options ask for a JUnit file
     libraries_only: bool = False  # hooks may change what importing the project does, so it is not preloaded
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from testrunner.model import RunRecord
 
@@ -57,6 +58,13 @@ def wait_for(condition, seconds=60):
     return value
 
 
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 @dataclass
 class Run:
     code: int
@@ -86,6 +94,14 @@ class Run:
     @property
     def outcomes(self):
         return {name: case.outcome.value for name, case in self.cases.items()}
+
+    @property
+    def by_name(self):
+        """Outcomes by the last part of each id."""
+        return {name.rpartition("::")[2]: outcome for name, outcome in self.outcomes.items()}
+
+    def attempts_of(self, module):
+        return next(result.attempts for result in self.record.results if result.job.module == module)
 
     @property
     def modules(self):

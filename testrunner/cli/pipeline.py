@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -96,7 +97,8 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         notes, problems = coverage.conclude(workspace, options, record, host.artifacts, report_dir)
         record = replace(record, problems=(*record.problems, *problems), instrumented=True)
     notes += changes.conclude(workspace, options, plan, record, host.artifacts)
-    folder.write_reports(record, report_dir, options.junit_xml, rerun)
+    junit = options.junit_xml or (Path(found.survey.junit) if found.survey.junit else None)
+    folder.write_reports(record, report_dir, junit, rerun)
     notes += memory.remember(workspace, options, record)
     github.publish(record, workspace.root, os.environ)
     terminal.summary(record, report_dir, notes)

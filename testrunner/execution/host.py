@@ -65,7 +65,8 @@ class Host:
         self._conftests: list[str] = []
         self._preloads = Preloads(root, sources, self._survey)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
-        self._warmth = Warmth(self._start_chain, LazyImports(cache / "lazy-imports.json"))
+        self.lazy_imports = LazyImports(cache / "lazy-imports.json")
+        self._warmth = Warmth(self._start_chain, self.lazy_imports)
         if _may_fork(defaults):
             self._warmth.open(self._recipe(defaults, {}))
         self._spawner = Spawner(root, self.scratch, sources)
@@ -116,9 +117,12 @@ class Host:
     def machines(self) -> Mapping[str, Machine]:
         return {"": Machine(self._cores, self.hardware.gpus if "hardware" in vars(self) else ())}
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
+    def prepare(self, jobs: Sequence[Job], *, shared: bool = False) -> None:
+        """`shared` says that other machines will run some of these jobs."""
         forked = [(job, self._needs(job)) for job in jobs if _may_fork(job.settings) and not job.skip]
-        self._warmth.expect([(job, self._recipe(job.settings, needs), needs) for job, needs in forked])
+        self._warmth.expect(
+            [(job, self._recipe(job.settings, needs), needs) for job, needs in forked], shared
+        )
 
     def would_wait(self, task: Task) -> bool:
         needs = self._needs(task.job)

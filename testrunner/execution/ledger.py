@@ -74,6 +74,12 @@ class Ledger:
         self.active -= 1
         self._attempts[task.number] = attempt
         self._stopped = self._stopped or ending.stopped
+        if ending.redo:
+            for name, result in list(self._results.items()):
+                if result.attempt == task.number and result.outcome.is_green and name in self._cases:
+                    del self._results[name]
+                    if result.earlier:
+                        self._tries[name] = result.earlier
         if ending.lost:
             self._losses += 1
             self._progress = True

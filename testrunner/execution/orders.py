@@ -30,7 +30,8 @@ def for_task(
         kind=settings.framework,
         folder=folder,
         modules=list(job.modules),
-        targets=[*survey.targets, *(str(root / module) for module in job.unlisted)],
+        # pytest drops a file from its arguments when they also hold a folder above it.
+        targets=[str(root / module) for module in job.modules] if job.unlisted else list(survey.targets),
         args=environment.script_arguments(settings, invocation) if script else [],
         keyword=invocation.keyword,
         marker=invocation.marker,

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from testrunner.model import Source, Survey
+from testrunner.worker.protocol import package_of
 
 _TEST_FILE = re.compile(r"(^|/)(test[^/]*|[^/]*_test|conftest)\.py$")
 
@@ -19,6 +20,7 @@ class Needs:
     steps: tuple[str, ...]
     lazy: tuple[str, ...]
     never: frozenset[str]  # packages that it imports only after preparing the ground
+    prepares_for: frozenset[str]  # those among them that the module itself names, and loads no other way
     cold: str  # why it cannot use preloaded modules at all
     anchor: str  # a folder whose conftest has to be imported before anything is preloaded
     ranked: bool
@@ -43,10 +45,12 @@ class Preloads:
             for path, source in files.items()
             if source.tampers and path not in prepared
         ]
+        own_late = files[module].late_imports if module in files else ()
         return Needs(
             steps=tuple(dict.fromkeys(steps)),
             lazy=tuple(name for source in files.values() for name in source.lazy_imports),
             never=frozenset(name for source in files.values() for name in source.late_imports),
+            prepares_for=frozenset(map(package_of, own_late)).difference(map(package_of, steps)),
             cold=cold[0] if cold else "",
             anchor=os.path.dirname(conftests[-1]) if prepared else "",
             ranked=any(source.ranked for source in files.values()),

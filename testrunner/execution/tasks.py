@@ -78,6 +78,7 @@ class Ending(Value, frozen=True):
     ending: str = ""
     stopped: str = ""  # why the job's remaining cases must not run
     lost: bool = False  # its machine went away, through no fault of the job
+    redo: bool = False  # and took the coverage or traces of its green cases with it
     waited: float = 0.0  # seconds before its process could start
     leftovers: tuple[str, ...] = ()
     logs: tuple[str, ...] = ()  # the text of each process's log

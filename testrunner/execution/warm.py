@@ -1,5 +1,6 @@
 """Choosing, for each job, the warmest process from which it still behaves as in a fresh interpreter."""
 
+import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from testrunner.execution.preloader import Preloader
 from testrunner.execution.preloads import Needs
 from testrunner.execution.servers import Chain
 from testrunner.model import Job, Survey
-from testrunner.worker.protocol import Extension
+from testrunner.worker.protocol import Extension, package_of
 
 _MOST_CHAINS = 8
 _MOST_DEATHS = 50
@@ -33,6 +34,16 @@ class _Demand:
     @cached_property
     def forbids(self) -> Callable[[str], bool]:
         return forbidden(self.modules)
+
+    @cached_property
+    def _packages(self) -> set[str]:
+        steps = (step for need in self.modules.values() for step in need.steps)
+        return set(map(package_of, steps)) - sys.stdlib_module_names
+
+    def why_cold(self, need: Needs) -> str:
+        if names := need.prepares_for & self._packages:
+            return need.cold or f"it prepares the ground before it imports {min(names)}, which is preloaded"
+        return need.cold
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class Warmth:
         self._open: dict[tuple[Recipe, bool], Chain] = {}  # the least recently used first
         self._preloaders: dict[Chain, Preloader] = {}
         self._started: list[Chain] = []
+        self._shared = False
         self._deaths = 0
         self._lock = threading.RLock()
 
@@ -73,8 +85,8 @@ class Warmth:
         if not survey.late_conftests:  # else some of the imports are theirs
             self._everywhere = [name for name, weight in imports.items() if weight < HEAVY]
 
-    def expect(self, jobs: Sequence[tuple[Job, Recipe, Mapping[str, Needs]]]) -> None:
-        """Replace the demand on each server by that of these jobs."""
+    def expect(self, jobs: Sequence[tuple[Job, Recipe, Mapping[str, Needs]]], shared: bool) -> None:
+        """Replace the demand on each server by that of these jobs. If `shared`, only some of them will come."""
         demands: dict[Recipe, _Demand] = defaultdict(_Demand)
         for job, recipe, needs in jobs:
             demand = demands[recipe]
@@ -86,13 +98,13 @@ class Warmth:
             demand.varying.update(JOB_VARIABLES if ranked or job.settings.gpus else ())
             demand.timeout = max(demand.timeout, job.settings.timeout)
         with self._lock:
-            self._demands, self._preloaders = demands, {}
+            self._demands, self._preloaders, self._shared = demands, {}, shared
 
     def start_for(
         self, recipe: Recipe, needs: Mapping[str, Needs], env: Mapping[str, str], timeout: float, cold: str
     ) -> Start:
         """Waits until the server is ready. `cold` says why the job must not see preloaded modules."""
-        cold = cold or next((need.cold for need in needs.values() if need.cold), "")
+        cold = cold or next(filter(None, map(self._demands[recipe].why_cold, needs.values())), "")
         bare = recipe.framework == "script"
         worth_a_server = self._demands[recipe].processes > 1 and not cold
         if self._deaths > _MOST_DEATHS:
@@ -126,6 +138,8 @@ class Warmth:
                 )
                 everywhere = [] if not pytest else ["testrunner.worker.session"] if bare else self._everywhere
                 batches = plan_batches(demand.modules, self._lazy.of, everywhere if demand.modules else [])
+                if self._shared:  # what one job alone needs may never be needed here
+                    batches[1:] = [batch for batch in batches[1:] if len(batch.users) != 1]
                 self._preloaders[chain] = Preloader(chain, template, batches, demand.timeout)
             return self._preloaders[chain]
 

@@ -79,7 +79,9 @@ class Selectors:
     def resolve(self, selector: str, flag: str = "") -> Match:
         if match := self.find(selector):
             return match
-        near = suggestion(selector.partition("::")[0], list(self._named)) or " --dry-run lists the modules."
+        text = selector.partition("::")[0]
+        alike = [name for name in self._named if name.endswith(".py") == text.endswith(".py")]
+        near = suggestion(text, alike) or " --dry-run lists the modules."
         raise UsageError(f"{flag}{' ' if flag else ''}{selector!r} names no test module.{near}")
 
     def _paths(self, text: str) -> list[str]:

@@ -10,7 +10,9 @@ from testrunner.model import Source
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ORDERING = re.compile(rb"mark\.(order|run|dependency|depends|incremental|xdist_group)\b")
-_CHANGES_IMPORTS = re.compile(rb"environ|setenv|putenv|sys\.modules|sys\.path|syspath_prepend")
+_CHANGES_IMPORTS = re.compile(
+    rb"environ(\[[^\n=]*\] *=[^=]|\.(update|setdefault|pop)|[\"']?,)|(set|del|put)env|sys\.(modules|path)|syspath_prepend"
+)
 # torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}

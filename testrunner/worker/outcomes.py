@@ -104,7 +104,10 @@ class Outcomes:
             expected = hasattr(report, "wasxfail")
             note("xfailed" if expected else "skipped", report.wasxfail if expected else _skip_reason(report))
         elif report.when == "call" and report.passed:
-            note("passed", "passed, though marked xfail" if hasattr(report, "wasxfail") else "")
+            output = _output(report) if self._job.order.ranks > 1 else ""  # another rank may fail
+            note(
+                "passed", "passed, though marked xfail" if hasattr(report, "wasxfail") else "", output=output
+            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:

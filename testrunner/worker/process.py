@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NoReturn
 
-from testrunner.worker import origins, system, warm_spawn
+from testrunner.worker import origins, punctual, system, warm_spawn
 from testrunner.worker.inheritance import Inheritance, LateImports, StalenessCheck, reseed
 from testrunner.worker.instruments import Instruments
 from testrunner.worker.journal import Journal
@@ -52,6 +52,8 @@ class JobProcess:
             reseed()
             sys.meta_path.insert(0, self._late)
             gc.enable()
+            if order.ranks > 1:
+                punctual.install()
         self.watch_for_faults()
         self.journal.write("began", pid=os.getpid())
         if order.warm_spawn:

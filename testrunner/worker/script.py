@@ -47,7 +47,7 @@ def run(job: JobProcess) -> int:
         watcher.report_module(
             f'the script {ending}ran no unittest case. Call unittest.main(), or drop framework = "script"'
         )
-    return status
+    return int(status)  # unittest exits with a bool
 
 
 def _leaves(suite: Any) -> Iterator[Any]:

@@ -91,12 +91,12 @@ class Gate:
             job.end(probe.run(job))
         for old, path in zip(self._captures, job.order.files.captures, strict=False):
             redirect(old, path, os.O_RDWR)
-        _adjust(config, job)
         if job.order.kind == "survey":
             config.pluginmanager.register(Survey(job, config))
         else:
             config.pluginmanager.register(Scope(job, config))
             config.pluginmanager.register(Outcomes(job))
+        _adjust(config, job)
         return (yield)
 
 

@@ -25,6 +25,8 @@ class Survey:
         self._finders = len(sys.meta_path)
         self._assume: dict[str, str] = {}
         self._hooks_import = False
+        junit = getattr(config.option, "xmlpath", None)
+        self._junit = os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else ""
         self._initial = self._conftests()
 
     def _name(self, path: str | Path) -> str:
@@ -70,6 +72,7 @@ class Survey:
             late_conftests=[name for name in self._conftests() if name not in self._initial],
             collecting_conftests=[self._name(name) for name in collecting if name.endswith("conftest.py")],
             assume=self._assume,
+            junit=self._junit,
             libraries_only=self._hooks_import or any(set(code.co_names) - _INERT_NAMES for code in own),
         )
         self._job.journal.write("answer", value=survey)

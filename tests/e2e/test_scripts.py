@@ -34,14 +34,10 @@ def scripts(project):
     )
 
 
-def short(run):
-    return {name.rpartition("::")[2]: outcome for name, outcome in run.outcomes.items()}
-
-
 def test_reports_each_unittest_case(scripts, isolation):
     scripts.write({"checks/basics.py": CASES + MAIN, "checks/other.py": FAILING + MAIN})
     run = scripts.run("--continue-through-error", *isolation)
-    assert short(run) == {
+    assert run.by_name == {
         "test_1_main": "passed",
         "test_2_fails": "failed",
         "test_3_crashes": "crashed",
@@ -61,12 +57,12 @@ def test_reports_each_unittest_case(scripts, isolation):
 )
 def test_cases_can_be_selected(scripts, args):
     run = scripts.write({"checks/basics.py": CASES + MAIN}).run(*args)
-    assert (run.code, short(run)) == (0, {"test_1_main": "passed"})
+    assert (run.code, run.by_name) == (0, {"test_1_main": "passed"})
 
 
 def test_pytest_flag_overrides_the_rule(scripts):
     run = scripts.write({"checks/basics.py": CASES + MAIN}).run("-pt", "-k", "1_main")
-    assert short(run) == {"test_1_main": "failed"}
+    assert run.by_name == {"test_1_main": "failed"}
 
 
 def test_a_script_cannot_hide_a_failure_or_pass_without_cases(scripts, isolation):
