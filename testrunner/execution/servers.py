@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,9 +18,10 @@ from pathlib import Path
 from testrunner.execution import launcher
 from testrunner.execution.launcher import Process
 from testrunner.worker import protocol
-from testrunner.worker.protocol import WHOLE_ENVIRONMENT, Boot, Extension, Loaded, Order
+from testrunner.worker.protocol import WHOLE_ENVIRONMENT, Boot, Extension, Loaded, Order, package_of
 
 _MOST_HAZARDS = 30
+_STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
 _LONGEST_IMPORT = 300.0
 
 
@@ -114,8 +116,10 @@ class Chain:
                 if loaded.hazard:
                     channel.close()
                     left_out.add(steps[loaded.done])
-                    instead = [step for step in loaded.instead if step not in left_out]
-                    steps = [*steps[: loaded.done], *instead, *steps[loaded.done + 1 :]]
+                    strikes = Counter(map(package_of, left_out))
+                    rest = [*loaded.instead, *steps[loaded.done + 1 :]]
+                    hopeful = [s for s in rest if s not in left_out and strikes[package_of(s)] < _STRIKES]
+                    steps = [*steps[: loaded.done], *hopeful]
                     if not loaded.expected and not self.abandoned:
                         self._remark(f"not preloaded: {loaded.hazard}")
                     continue

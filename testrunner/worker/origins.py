@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OURS = os.path.dirname(__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_standard(path: str) -> bool:

@@ -83,6 +83,11 @@ def test_an_unsafe_import_is_left_out_and_the_rest_is_imported_once(counted, tmp
     assert imports(counted) <= 1 + len(HAZARDS) and all(attempt.forked for attempt in run.attempts)
 
 
+def test_the_installed_plugin_does_not_keep_the_project_from_being_preloaded(counted):
+    run = counted.write(users("sys", "1")).run("--", "-p", "testrunner.pytest_plugin")
+    assert (run.code, imports(counted)) == (0, 1)
+
+
 def test_an_import_that_crashes_fails_only_its_users(counted):
     counted.write({"bomb.py": "import os; os.abort()", **users("bomb", "1"), **users("sys", "1")})
     assert sorted(counted.run(*ALL).outcomes.values()) == ["crashed"] * 3 + ["passed"] * 3
