@@ -44,11 +44,15 @@ class Links:
         """
         if site.path == path and name in words:
             return True
-        steps = {re.split(r"[@.:]", word)[-1] for word in words}
-        is_near = GLOBALS in words or ("@" in words and path in self._modules.packages_above(site.path))
-        return self._program.names_attribute(words, name) and (
-            is_near or not steps.isdisjoint(self._known_as(path))
-        )
+        if not self._program.names_attribute(words, name):
+            return False
+        if GLOBALS in words or ("@" in words and path in self._modules.packages_above(site.path)):
+            return True
+        if site.part.role is Role.BODY and not any(word.endswith(f":{name}") for word in words):
+            # An attribute of what the file imports has the form `top:name`, so `items.reverse()` is no `nx.reverse`.
+            imported = {part.name for part in self._program.old(site.path) if part.role is Role.IMPORT}
+            words = [word for word in words if word not in imported]
+        return not self._known_as(path).isdisjoint(re.split(r"[@.:]", word)[-1] for word in words)
 
     def holders(self, path: str) -> list[Site]:
         """The parts that may use anything in the file without naming it."""

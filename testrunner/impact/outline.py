@@ -222,8 +222,11 @@ class _Cutter:
             targets, values = [node.target], [node.value, None if self._lazy_annotations else node.annotation]
         plain = bool(targets) and all(isinstance(target, ast.Name) for target in targets)
         inert = plain and not self._in_built_class and all(map(self._scope.is_inert, values))
+        names = _bound(targets if plain else [node])
+        made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
+        calls = " ".join(map(last_name, made))
         self._add(
-            Role.STATEMENT, _bound(targets if plain else [node]), node.lineno, [node], values, inert=inert
+            Role.STATEMENT, names, node.lineno, [node], values, inert=inert, calls=calls, decorators=made
         )
 
     def _compound(self, node: ast.stmt) -> None:

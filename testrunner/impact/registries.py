@@ -37,8 +37,10 @@ def makers(program: Program, path: str, head: Part) -> list[str] | None:
 
 def readers(program: Program, maker: str, jobs: int) -> list[tuple[str, Site]] | None:
     """The tables that `maker` wrote to while `jobs` were importing, each with a part that uses it."""
-    machinery = _machinery(program, maker, jobs)
-    found = []
+    machinery, found = _machinery(program, [maker], jobs), []
+    if not machinery and (entries := _behind_object(program, maker)):
+        machinery = _machinery(program, entries, jobs)
+        found = [(maker, site) for site in program.users(maker)]  # the object may be the table
     for writer in machinery:
         words = writer.part.uses.split()
         if ARGUMENTS in words:
@@ -51,6 +53,16 @@ def readers(program: Program, maker: str, jobs: int) -> list[tuple[str, Site]] |
                 users = (site for site in program.users(name) if not _only_asks(program, site, name, jobs))
                 found += [(name, s) for s in users if s not in machinery or word not in s.part.uses.split()]
     return found if machinery else None
+
+
+def _behind_object(program: Program, name: str) -> list[str]:
+    """What calling `name` may run, where `name = Class(function, ...)` made it from its own file's functions."""
+    match list(program.binding(name)):
+        case [Site(path, _, part)] if part.role is Role.STATEMENT and part.calls:
+            functions = {each.name for each in program.old(path) if each.role is Role.BODY}
+            if functions.issuperset(part.given.split()):
+                return [f"{part.calls}.__call__", *part.given.split()]
+    return []
 
 
 def _only_asks(program: Program, site: Site, table: str, jobs: int) -> bool:
@@ -68,15 +80,15 @@ def _is_private(program: Program, writer: Site, word: str, name: str) -> bool:
     return word == f"!.{name}" and method in ("__init__", "__new__") and is_field
 
 
-def _machinery(program: Program, maker: str, jobs: int) -> list[Site]:
-    """The bodies that calling `maker` may have run on import, and so ran in all of `jobs`."""
+def _machinery(program: Program, entries: list[str], jobs: int) -> list[Site]:
+    """The bodies that `entries` may have run on import, and so ran in all of `jobs`. The first must have."""
     by_name: dict[str, list[Site]] = {}
     for site in program.run_by_all(jobs):
         owner, _, own = site.part.name.rpartition(".")
         for name in (site.part.name, owner) if own in _HOOKS else (own,):
             by_name.setdefault(name, []).append(site)
     found: list[Site] = []
-    queue = [maker]
+    queue = list(entries) if entries[0] in by_name else []
     while queue:
         for site in by_name.pop(queue.pop(), ()):
             found.append(site)

@@ -38,8 +38,8 @@ class Part(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     uses: str = ""
     end: int = 0  # the last line of a body
     inert: bool = True  # running it can neither fail nor do more than bind its names, `calls` apart
-    calls: str = ""  # decorators that may do more than wrap; the bases of a class; the origin of an import
-    given: str = ""  # the other names in those decorators: `app` and `TABLE` in `@app.route(TABLE)`
+    calls: str = ""  # decorators that may do more than wrap; bases; an import's origin; `f` in `x = f()`
+    given: str = ""  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`
     needs: str = ""  # the words in its annotations, which matter only in that they must exist
     conditional: bool = False  # it stands in an `if`, a `try` or the like
 

@@ -30,6 +30,8 @@ _STARTERS = (
 )  # unlike `platform` and `ctypes.util`, which ask the system
 # These look at a function's code only to describe how it is called.
 _HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag"}
+# A function that names no more than these gives the same code another name, and a call of the copy is seen.
+_COPYING = {"types", "FunctionType", "functools", "update_wrapper"}
 
 
 class Tracer:
@@ -204,7 +206,7 @@ class Tracer:
     def _on_attribute(self, frame: FrameType, function: Any, name: str) -> None:
         """A compiler reads a function's code or source in place of running it."""
         reader = frame.f_code
-        harmless = reader.co_name in _HARMLESS_READERS
+        harmless = reader.co_name in _HARMLESS_READERS or _only_copies(reader)
         if not harmless and self._places.source(reader.co_filename)[0] not in (PYTEST, RUNNER):
             self._note_run(function.__code__)
 
@@ -279,6 +281,11 @@ class _Observed:
         ):
             if original in able:
                 able.add(observed)
+
+
+def _only_copies(code: CodeType) -> bool:
+    names = code.co_names
+    return "FunctionType" in names and all(name in _COPYING or name.startswith("__") for name in names)
 
 
 def _module_files() -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from selecting import certain, check, recorded, selector, short
 
 FILES = {
-    "pkg/__init__.py": "from .core import *\nfrom . import plugins, shapes, options\n",
+    "pkg/__init__.py": "from .core import *\nfrom . import copies, plugins, shapes, options\n",
     "pkg/core.py": """
         import math
         from .base import UNIT as STEP
@@ -34,8 +34,29 @@ FILES = {
 
         def names():
             return sorted(TABLE)
+
+        class Tag:
+            tagged = []
+
+            def __call__(self, function):
+                self.tagged.append(function)
+                return function
+
+        tag = Tag()
     """,
-    "pkg/plugins.py": "from .registry import register\n\n@register\ndef first():\n    return 1\n",
+    "pkg/copies.py": """
+        import types
+
+        def copy(function):
+            return types.FunctionType(function.__code__, function.__globals__)
+
+        def original():
+            return 1
+
+        twin = copy(original)
+    """,
+    "pkg/plugins.py": "from .registry import register, tag\n\n@register\ndef first():\n    return 1\n"
+    "@tag\ndef marked(): pass\n",
     "pkg/shapes.py": '''
         class Shape:
             """A shape."""
@@ -62,6 +83,11 @@ FILES = {
     "tests/test_root.py": check("from pkg import root", "root(4) == 2"),
     "tests/test_big.py": check("import pkg as p", "p.BIG == 10"),
     "tests/test_names.py": check("from pkg.registry import names", "names() == ['first']"),
+    "tests/test_tagged.py": check("from pkg.registry import tag", "len(tag.tagged) == 1"),
+    "tests/test_twin.py": check("import pkg", "pkg.copies.twin() == 1"),
+    "tests/test_namesake.py": check(
+        "import pathlib, pkg", "not pkg.options.__name__.isupper() and pathlib.Path('/').root"
+    ),
     "tests/test_square.py": check("import pkg", "pkg.shapes.Square().describe() == 4"),
     "tests/test_plain.py": check("import pkg", "pkg.shapes.Plain().size == 1"),
     "tests/test_doc.py": check("import pkg", "pkg.shapes.Shape.__doc__"),
@@ -109,6 +135,12 @@ CHANGES = {
         {"pkg/plugins.py": FILES["pkg/plugins.py"] + "@register\ndef second(): pass\n"},
         {"names"},
     ),
+    "a new entry in the table of a decorator that is an object": (
+        {"pkg/plugins.py": FILES["pkg/plugins.py"] + "@tag\ndef second(): pass\n"},
+        {"tagged"},
+    ),
+    "a function that is copied on import": ({"pkg/copies.py": ("return 1", "return 2")}, {"twin"}),
+    "a default of a function whose name other things have too": ({CORE: ("root(x)", "root(x=1)")}, {"root"}),
     "an unknown decorator": ({CORE: ("def spare", "@math.floor\ndef spare")}, ALL),
     "a class attribute": ({SHAPES: ("size = 1", "size = 2")}, {"plain"}),
     "a new special method": ({SHAPES: ("def grow", "def __init__(self): 1 / 0\n    def grow")}, {"plain"}),
