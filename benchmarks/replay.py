@@ -4,6 +4,7 @@ import argparse
 import ast
 import fnmatch
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -28,8 +29,9 @@ METHOD = """\
 A code commit is a first-parent commit that changes more than comments and docstrings in a Python file
 under {folders}. The suite was recorded {recordings} time(s): at the newest of every {every} such commits.
 Approximation: for each commit, that recording is carried to the commit's parent by function name. A function
-that the recording never saw counts as run by every job that ran anything in its file, and a module that it
-never saw has no trace and the median time. Tests are not run at each commit."""
+that the recording never saw counts as run by the jobs that ran code that names it; such a method or test, by all
+that ran anything in its file. A module that it never saw has no trace and the median time.
+Tests are not run at each commit."""
 
 
 def main(argv: list[str]) -> None:
@@ -170,31 +172,45 @@ class Replay:
         return grounds
 
     def _carry(self, recording: Recording, traces: Traces, tree: Tree) -> Recording:
-        files, loaded, ran = tree.tracked, {}, {}
-        for path in recording.loaded.keys() & files.keys():
+        files = tree.tracked
+        loaded = {path: jobs for path, jobs in recording.loaded.items() if path in files}
+        runners: dict[tuple[str, int], int] = {}  # of each part of each file
+        unseen = defaultdict(list)
+        for path in loaded:
             if files[path] not in self._outlines:
                 self._outlines[files[path]] = outline(tree.read(path)) or ()
-            then, masks = traces.outlines[recording.files[path]], recording.ran.get(path, {})
-            by_name, anything = dict.fromkeys((part.name for part in then), 0), 0
-            for index, mask in masks.items():
-                by_name[then[index].name] |= int(mask, 16)
-                anything |= int(mask, 16)
-            bodies = (
-                (i, part) for i, part in enumerate(self._outlines[files[path]]) if part.role is Role.BODY
-            )
-            ran[path] = (
-                masks
-                if files[path] == recording.files[path]
-                else {i: f"{by_name.get(part.name, anything):x}" for i, part in bodies}
-            )
-            loaded[path] = recording.loaded[path]
+            then = traces.outlines[recording.files[path]]
+            by_name, anything = {part.name: 0 for part in then if part.role is Role.BODY}, 0
+            masks = {index: int(jobs, 16) for index, jobs in recording.ran.get(path, {}).items()}
+            for index, jobs in masks.items():
+                by_name[then[index].name] |= jobs
+                anything |= jobs
+            for index, part in enumerate(self._outlines[files[path]]):
+                if part.role is not Role.BODY:
+                    runners[path, index] = int(loaded[path], 16)
+                elif files[path] == recording.files[path]:
+                    runners[path, index] = masks.get(index, 0)
+                else:
+                    runners[path, index] = by_name.get(part.name, anything)
+                    if part.name not in by_name and "." not in part.name and "test" not in path:
+                        unseen[part.name].append((path, index))
+        callers = dict.fromkeys(unseen, 0)
+        for (path, index), jobs in runners.items():
+            part = self._outlines[files[path]][index]
+            for name in callers.keys() & re.findall(r"\w+", part.uses) if callers else ():
+                callers[name] |= jobs
+        runners |= {place: callers[name] for name, places in unseen.items() for place in places}
+        ran = defaultdict(dict)
+        for (path, index), jobs in runners.items():
+            if jobs and self._outlines[files[path]][index].role is Role.BODY:
+                ran[path][index] = f"{jobs:x}"
         later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
         touched = {
             access: (state_of(tree, access, ()), jobs)
             for access, (_, jobs) in recording.touched.items()
             if access.partition(":")[2] not in later
         }
-        return replace(recording, files=dict(files), loaded=loaded, ran=ran, touched=touched)
+        return replace(recording, files=dict(files), loaded=loaded, ran=dict(ran), touched=touched)
 
 
 def _code(source: bytes) -> str:
