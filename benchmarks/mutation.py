@@ -15,9 +15,9 @@ from benchmarks.selecting import WORK, Copy, Steps, copy_of, cpu_seconds, traces
 from testrunner.impact.reasons import likelihood
 from testrunner.impact.tree import digest
 
-COUNTS = {"click": 90, "networkx": 90, "gpytorch": 40}
+COUNTS = {"click": 104, "networkx": 72, "gpytorch": 32}
 TRIED = 4  # selected modules that are run to see a real failure
-RUN = ("-j", 1, "--timeout", 120)
+RUN = ("-j", 1, "--timeout", 60)
 METHOD = f"""\
 Every module that a change would skip is run with that change in place, together with up to {{group}} - 1
 other changes that also skip it; if it fails, the group is halved until single changes are judged.
