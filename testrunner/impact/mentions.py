@@ -22,7 +22,7 @@ GLOBALS, MODULES, DOCS, ARGUMENTS = "?globals", "?modules", "?docs", "?arguments
 
 _SIGNS = {
     **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], GLOBALS),
-    **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc", "help"], DOCS),
+    **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], DOCS),
 }
 _IMPORTERS = {
     *("import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"),
@@ -138,9 +138,7 @@ class Walk:
             names.append(node.attr)
             node = node.value
         self.shape.append(names)
-        self.words.update(
-            _SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "exec", "help")
-        )
+        self.words.update(_SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "exec"))
         if isinstance(node, ast.Name) and node.id in self._aliases:
             top, own = self._aliases[node.id]
             self.words.update(f"{top}:{name}" for name in names)
@@ -175,6 +173,8 @@ class Walk:
             self.words.update([f"={step}" for step in steps[-1:]] or [MODULES])
         elif name in ("vars", "locals", "dir") and not first and not self._parameters:
             self.words.add(GLOBALS)
+        elif name == "help":
+            self.words.add(DOCS)
         elif name in ("setattr", "delattr") and first:
             self._write(first, fills=True)
         elif isinstance(node.func, ast.Attribute) and _MUTATOR.match(name):

@@ -272,7 +272,9 @@ def _reads_docs(body: Sequence[ast.stmt]) -> bool:
     ]
     copying = {inner for copy in copies if "doc" in last_name(copy.targets[0]) for inner in ast.walk(copy)}
     leaves = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Constant))
-    return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying)
+    return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying) or any(
+        isinstance(node, ast.Call) and last_name(node) == "help" for node in nodes
+    )
 
 
 def _arguments(decorator: ast.expr) -> list[ast.AST]:

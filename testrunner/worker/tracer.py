@@ -29,7 +29,7 @@ _STARTERS = (
     "pty.",
 )  # unlike `platform` and `ctypes.util`, which ask the system
 # These look at a function's code only to describe how it is called.
-_HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag"}
+_HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag", "overload"}
 # A function that names no more than these gives the same code another name, and a call of the copy is seen.
 _COPYING = {"types", "FunctionType", "functools", "update_wrapper"}
 

@@ -45,7 +45,10 @@ FILES = {
         tag = Tag()
     """,
     "pkg/copies.py": """
-        import types
+        import types, typing
+
+        @typing.overload
+        def original(): ...
 
         def copy(function):
             return types.FunctionType(function.__code__, function.__globals__)
@@ -74,6 +77,7 @@ FILES = {
             sides = 4
 
         class Plain:
+            help = ""
             size = 1
 
             def grow(self):
