@@ -133,6 +133,7 @@ class Source(Value, frozen=True):
     imports: tuple[str, ...] = ()  # what its top level imports before doing anything else
     late_imports: tuple[str, ...] = ()  # what it imports after changing the interpreter's state
     tampers: str = ""  # how it changes what its imports see, if it does
+    patches: bool = False  # it tampers with more than environment variables
     lazy_imports: tuple[str, ...] = ()  # heavy libraries that its cases are sure to pull in
     ranked: bool = False  # it mentions the `distributed` marker
 
@@ -153,6 +154,7 @@ class Survey(Value, frozen=True):
 class Hardware(Value, frozen=True):
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
     unavailable: dict[str, str] = {}  # backend -> why
+    may_grow: bool = False  # machines with more GPUs may still join
 
 
 class Timing(Value, frozen=True):

@@ -41,6 +41,10 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         from testrunner.cli import coverage
 
         coverage.check(workspace)
+    if options.cluster is not None:
+        from testrunner.cli import cluster
+
+        cluster.check(options)
     found = discovery.discover(workspace, options, host)
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan = sharding.make_plan(workspace, options, found, shard[1] if shard else None)

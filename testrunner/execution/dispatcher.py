@@ -148,8 +148,7 @@ class Dispatcher:
             self._waiting_work -= task.job.estimate if task.number == 0 else 0.0
             self._start(task, placed[1])
         elif not self._running and machines and self._waiting:
-            task = self._waiting[0]
-            raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
+            self._executor.stranded(self._waiting[0])
         return placed is not None
 
     def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
@@ -189,9 +188,8 @@ class Dispatcher:
                 run.ledger.collected(run.task, news)
                 run.pace.collected(news, now)
                 self._release(run, news)
-            case FixtureCost(seconds, shared):
-                run.pace.startup += seconds
-                run.pace.shared_setup += seconds * shared
+            case FixtureCost():
+                run.pace.fixture(news)
             case Remark(text, verbose):
                 self._tell(events.Notice(self._policy.masker.text(text), verbose))
             case Ending():

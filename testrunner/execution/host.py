@@ -130,6 +130,9 @@ class Host:
             self._recipe(task.settings, needs), task.job.modules
         )
 
+    def stranded(self, task: Task) -> None:
+        raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
+
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         job, settings, began = task.job, task.settings, time.monotonic()
         with self._folder() as folder, ExitStack() as held:

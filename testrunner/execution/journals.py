@@ -95,7 +95,7 @@ class ProcessState:
     troubled: Troubled | None = None
     ended: deque[Ended] = field(default_factory=deque)  # waiting for the other ranks to end the same case
     problems: list[Problem] = field(default_factory=list)
-    fixtures: list[FixtureCost] = field(default_factory=list)
+    fixtures: deque[FixtureCost] = field(default_factory=deque)
     stale: str = ""
     stopped: str = ""
     answer: dict[str, Any] | None = None

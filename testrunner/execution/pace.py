@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import accumulate
 
-from testrunner.execution.tasks import Collected, Task
+from testrunner.execution.tasks import Collected, FixtureCost, Task
 
 _LEAST_GAIN = 0.4  # seconds that a second process must save, beyond paying for itself twice over
 
@@ -17,6 +17,8 @@ class Pace:
         self.shared_setup = 0.0
         self.helper: int | None = None  # an attempt that is about to cut in
         self._known = known
+        self._setting_up = 0  # wide fixtures whose cost is not known yet
+        self._class_setup = 0.0  # of the latest class, which a helper may have to repeat
         self._collected: Collected | None = None
         self._before: list[float] = [0.0]  # the known seconds before each case
         self._unknown: list[int] = [0]  # and how many of the cases before it have none
@@ -31,6 +33,15 @@ class Pace:
         self._before = [0.0, *accumulate(self._known.get(name, 0.0) for name in collected.run)]
         self._unknown = [0, *accumulate(int(name not in self._known) for name in collected.run)]
         self.startup += collected.seconds
+
+    def fixture(self, cost: FixtureCost) -> None:
+        self._setting_up += 1 if cost.seconds is None else -1
+        seconds = cost.seconds or 0.0
+        if cost.scope == "class":
+            self._class_setup = seconds
+        else:
+            self.startup += seconds
+            self.shared_setup += seconds * (cost.scope != "module")
 
     def finished(self, count: int, seconds: float, now: float) -> None:
         self._done = min(self._end, self._done + count)
@@ -73,7 +84,7 @@ class Pace:
         if not (collected and collected.divisible and job.splittable) or alone or self.helper is not None:
             return None
         remaining = self.remaining(now)
-        if remaining - fair_share < _LEAST_GAIN or self._done + 1 >= self._end:
+        if remaining - fair_share < _LEAST_GAIN or self._done + 1 >= self._end or self._setting_up:
             return None
         keep = max(fair_share, remaining / 2)
 
@@ -82,5 +93,5 @@ class Pace:
             return max(own, keep, remaining - own)
 
         best = min(range(self._end - 1, self._done, -1), key=finish)
-        worth_it = remaining - finish(best) > _LEAST_GAIN + 2 * self.startup
+        worth_it = remaining - finish(best) > _LEAST_GAIN + 2 * (self.startup + self._class_setup)
         return collected.first + best if worth_it else None

@@ -47,12 +47,14 @@ def place(
         return None
     busy_groups = {holder.task.settings.group for holder in running} - {""}
     horizon = max((holder.remaining for holder in running), default=0.0)
+    most_gpus = max(len(machine.gpus) for machine in machines.values())
     cores_reserved = gpus_reserved = False
     for index, task in enumerate(islice(waiting, _LOOKAHEAD)):
         gpus = task.settings.gpus
         reserved = cores_reserved or (gpus_reserved and gpus > 0)
         if (
-            task.settings.group in busy_groups
+            gpus > most_gpus
+            or task.settings.group in busy_groups
             or (reserved and task.job.estimate >= horizon)
             or held_back(task)
         ):

@@ -127,7 +127,7 @@ class Supervisor:
             self._collections += 1
             self._diverged.clear()
         while first.fixtures:
-            self._report(first.fixtures.pop())
+            self._report(first.fixtures.popleft())
         results = []
         while all(state.ended for state in self.states):
             views = [state.ended.popleft() for state in self.states]

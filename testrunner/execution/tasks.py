@@ -56,8 +56,10 @@ class Finished(Value, frozen=True, tag=True, tag_field="kind"):
 
 
 class FixtureCost(Value, frozen=True, tag="fixture", tag_field="kind"):
-    seconds: float
-    shared: bool  # wider than the module
+    """A fixture that is wider than one case is being set up, or has been."""
+
+    scope: str
+    seconds: float | None = None  # None until it is done
 
 
 class Remark(Value, frozen=True, tag=True, tag_field="kind"):
@@ -105,6 +107,9 @@ class Executor(Protocol):
 
     def would_wait(self, task: Task) -> bool:
         """Whether the task would only sit and wait for a warm server."""
+
+    def stranded(self, task: Task) -> None:
+        """Hear, at every turn, that nothing runs and no machine has the task's GPUs. Raises once that is final."""
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         """Run one attempt to its end. Several threads call this at once."""

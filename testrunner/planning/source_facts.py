@@ -20,7 +20,7 @@ _CHANGES_STATE = re.compile(
     rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
 )
 _HARMLESS_CALLS = re.compile(
-    r"sys\.path\.\w+|pytest\.\w+|warnings\.\w+|logging\.\w+|print|(contextlib\.)?suppress"
+    r"sys\.(path\.\w+|exit)|pytest\.\w+|warnings\.\w+|logging\.\w+|print|(contextlib\.)?suppress"
 )
 
 
@@ -43,6 +43,7 @@ def read(text: bytes) -> Source:
         imports=tuple(dict.fromkeys(top.imports)),
         late_imports=tuple(sorted({step.partition(":")[0] for step in late} - early)),
         tampers=top.tampers,
+        patches=bool(top.tampers) and top.patched,
         lazy_imports=("torch._dynamo",) if b"torch" in text and _USES_DYNAMO.search(text) else (),
         ranked=b"mark.distributed" in text,
     )
@@ -75,6 +76,8 @@ class _TopLevel:
         self.imports: list[str] = []
         self.late: list[str] = []
         self.tampers = ""
+        self.patched = False  # it has changed more than environment variables
+        self._tuned = ""  # it has set a flag of torch's, which torch's own imports leave alone
         self._acted = False  # it has run something whose effect is unknown
         self._prepared = ""  # it has changed something that an import would see
 
@@ -93,7 +96,7 @@ class _TopLevel:
                 for item in statement.items:
                     self._expression(item.context_expr)
                     if not _HARMLESS_CALLS.fullmatch(_dotted(item.context_expr)):
-                        self._prepared = "patches something before an import"
+                        self._prepared, self.patched = "patches something before an import", True
                 self.visit(statement.body)
             else:
                 self._expression(statement)
@@ -108,17 +111,23 @@ class _TopLevel:
         for node in ast.walk(root):
             name = _dotted(node)
             if name.startswith("sys.modules"):
-                self.tampers = "uses sys.modules at import"
+                self.tampers, self.patched = "uses sys.modules at import", True
             elif name.endswith("register_assert_rewrite") or name == "pytest_plugins":
                 self.tampers = "registers a module for assertion rewriting"
             elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                if not name.startswith("sys.path"):
+                if name.startswith("torch.backends."):
+                    self._tuned = f"sets {name} before an import"
+                elif not name.startswith("sys.path"):
                     self._prepared = f"sets {name} before an import"
+                    self.patched |= not name.endswith("environ")
             elif isinstance(node, ast.Call) and re.search(
                 r"environ\.(update|setdefault|pop)|putenv|load_dotenv|patch.*start", name
             ):
                 self._prepared = f"calls {name} before an import"
+                self.patched |= "patch" in name
             for step in _steps(node):
+                if self._tuned and not re.match(r"torch\b", step):
+                    self._prepared, self.patched = self._tuned, True
                 self.tampers = self.tampers or self._prepared
                 (self.late if self._acted else self.imports).append(step)
         if isinstance(root, ast.Expr) and isinstance(root.value, ast.Call):

@@ -111,15 +111,15 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
-        if fixturedef.scope in ("function", "class"):
+        if fixturedef.scope == "function":
             return (yield)
         journal = self._job.journal
+        journal.write("fixture", scope=fixturedef.scope)
         start = real.clock()
         try:
             return (yield)
         finally:
-            if (seconds := real.clock() - start) > 0.01:
-                journal.write("fixture", seconds=seconds, shared=fixturedef.scope != "module")
+            journal.write("fixture", scope=fixturedef.scope, seconds=real.clock() - start)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):

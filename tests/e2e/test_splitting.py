@@ -33,6 +33,22 @@ def test_a_failure_says_that_its_module_was_split(project):
     assert run.code == 1 and "split" in run.stdout
 
 
+@pytest.mark.parametrize("scope", ["class", "module"])
+def test_a_costly_fixture_is_not_set_up_again_for_quick_cases(project, scope):
+    module = f"""
+        import time, pytest
+
+        @pytest.fixture(scope={scope!r})
+        def costly():
+            time.sleep(1.5)
+
+        class TestAll:
+            @pytest.mark.parametrize("n", range(20))
+            def test_it(self, costly, n): pass
+    """
+    assert len(project.write({"test_quick.py": module}).run("-j", 3).attempts) == 1
+
+
 @pytest.mark.parametrize(
     "addition",
     [
