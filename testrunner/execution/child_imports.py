@@ -42,7 +42,7 @@ def libraries(wish: Wish, sources: Mapping[str, Source]) -> list[str]:
             seen.add(name)
             if not library:
                 read[path] = None
-            if sources[path].tampers:
+            if sources[path].patches:  # a changed variable is for the child itself to notice
                 break
             pending += reversed([*_imports(name, path, sources[path]), name])
     if any(_mentions(path, _USES_KINSHIP) for path in read):

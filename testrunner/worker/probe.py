@@ -1,10 +1,15 @@
 """Asking the project's own torch, in a process that then ends, for its backends and GPUs."""
 
+import os
+import sys
+
 from testrunner.worker.process import JobProcess
 
 
 def run(job: JobProcess) -> int:
     gpus, unavailable = 0, {}
+    if os.getcwd() not in sys.path:  # as under `python -m pytest`: the project may be torch itself
+        sys.path.insert(0, os.getcwd())
     try:
         import torch
         import torch.distributed as distributed

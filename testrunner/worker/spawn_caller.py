@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from multiprocessing import connection, context, popen_fork, reduction, resource_tracker, spawn, util
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -89,8 +90,7 @@ class WarmPopen(popen_fork.Popen):
         if len(numbers) >= spawn_protocol.MOST_DESCRIPTORS or command[0] != sys.executable:
             return
         environment, cwd = spawn_protocol.real_environment(), os.getcwd()
-        files = {name: origins.file_of(name) for name in list(sys.modules)}
-        files = {name: path for name, path in files.items() if not origins.is_standard(path)}
+        files = _files(tuple(sys.modules))
         wish = Wish(needed, files, self.job_modules, list(map(str, sys.path)), environment, cwd)
         birth = Birth(
             needed=needed,
@@ -126,6 +126,11 @@ class WarmPopen(popen_fork.Popen):
                         "status"
                     ]
         return self.returncode
+
+
+@lru_cache(maxsize=1)
+def _files(modules: tuple[str, ...]) -> dict[str, str]:
+    return {name: path for name in modules if not origins.is_standard(path := origins.file_of(name))}
 
 
 def _close(keeper: socket.socket | None, *descriptors: int) -> None:

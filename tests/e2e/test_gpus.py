@@ -71,10 +71,11 @@ def test_narrow_jobs_do_not_starve_a_wide_one(made_up):
         ({"ROCR_VISIBLE_DEVICES": "5,3"}, "0,1"),
     ],
 )
-def test_nccl_takes_a_gpu_for_each_rank_under_both_names(made_up, inherited, given):
+def test_nccl_takes_a_gpu_for_each_rank_on_cuda_and_rocm(made_up, inherited, given):
     made_up.write({"test_a.py": HOLD, **rules(a='backends = ["nccl"]')})
     assert made_up.run(env={"CUDA_VISIBLE_DEVICES": None, **inherited}).code == 0
-    assert held(made_up)["test_a"][2:] == [given, given, "2"]
+    hip = given if "HIP_VISIBLE_DEVICES" in inherited else None  # else ROCm obeys CUDA's variable
+    assert held(made_up)["test_a"][2:] == [given, hip, "2"]
 
 
 def test_a_missing_gpu_is_a_skip_unless_the_backend_is_required(made_up):
