@@ -19,12 +19,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def is_running(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 class DaskCluster:
     def __init__(self, folder, protocol="tcp", env=None):
         self._folder = folder

@@ -13,6 +13,7 @@ def fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
     """The settings with their world size and GPUs fixed, and why they cannot run here, if so."""
     backend, gpus = settings.backend, len(hardware.gpus)
     under_mpi = settings.launch == "mpiexec" or backend == "mpi"
+    waits = hardware.may_grow and settings.gpus > gpus  # for a machine with the GPUs that its rule asks for
     if settings.distributed:
         usual = 2 if gpus == 2 and not under_mpi else USUAL_WORLD_SIZE
         world = 1 if backend == "test" else settings.world_size or usual
@@ -21,7 +22,7 @@ def fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
     reason = hardware.unavailable.get(backend or "", "")
     if under_mpi:
         reason = reason or hardware.unavailable.get("mpiexec", "")
-    if settings.gpus > gpus:
+    if settings.gpus > gpus and not waits:
         reason = (
             reason or f"it needs {settings.gpus} GPU{'s' * (settings.gpus > 1)}, and this machine has {gpus}"
         )

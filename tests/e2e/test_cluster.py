@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from coverage import CoverageData
-from dask_cluster import THIS_TESTRUNNER, DaskCluster, free_port, is_running, tls_settings
-from support import Project, wait_for
+from dask_cluster import THIS_TESTRUNNER, DaskCluster, free_port, tls_settings
+from support import Project, is_running, wait_for
 
 pytest.importorskip("distributed")
 
@@ -167,6 +167,23 @@ def test_jobs_get_only_named_variables_and_secrets_are_masked(site):
     assert not any(b"known-only" in path.read_bytes() for path in run.report.rglob("*.*"))
 
 
+def test_spawned_children_are_warm_on_a_worker(site):
+    test = """
+        import multiprocessing, sys, msgspec
+
+        def child():
+            assert "testrunner.worker.spawn_server" in sys.modules
+
+        def test_it():
+            process = multiprocessing.get_context("spawn").Process(target=child)
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+        """
+    run = site.publish({"test_1.py": test}).run()
+    assert run.outcomes == {"test_1.py::test_it": "passed"}, run.output
+
+
 def test_a_differing_checkout_is_refused_by_name(site):
     site.publish({f"test_{n}.py": PASSING for n in range(4)})
     Project(site.checkouts["b"]).write({"test_0.py": "", "conftest.py": ""})
@@ -240,17 +257,17 @@ def test_a_gloo_job_runs_and_one_that_no_worker_can_hold_is_an_error(site):
         match = ["test_ranks.py"]
         launch = "ranks"
         backends = ["gloo", "nccl"]
-        init-methods = ["env"]
+        init-methods = ["file"]
         world-size = 2
         [[tool.testrunner.rule]]
         match = ["test_big.py"]
         gpus = 64
         """
     ranks = """
-        import torch, torch.distributed as dist
+        import os, torch, torch.distributed as dist
 
         def test_sum():
-            dist.init_process_group("gloo")
+            dist.init_process_group("gloo", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
             total = torch.tensor(dist.get_rank() + 1)
             dist.all_reduce(total)
             assert total == 3

@@ -47,8 +47,8 @@ def test_content_decides_with_or_without_a_repository(runner, tmp_path, reposito
     runner.write({"lib/shared.py": "changed"}).commit()
     (worker.root / "app/é b.txt").unlink()
     worker.write({"app/conftest.py": ""})
-    named = "../lib/shared.py differs, conftest.py is only on the worker, reports/run.json is missing, é b.txt is missing"
-    assert named in refusal(runner, worker)
+    named = "../lib/shared.py differs, conftest.py is only on the worker, reports/run.json is missing"
+    assert f"{named}, é b.txt is missing" in refusal(runner, worker)
 
     worker.write({"lib/shared.py": "changed", "app/é b.txt": "B", "app/reports/run.json": ""})
     runner.write({"app/conftest.py": ""})

@@ -6,10 +6,11 @@ that dies and a worker that closes all end its processes, with no heartbeat of o
 
 import asyncio
 import os
+import pkgutil
 import shutil
 import threading
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,9 @@ class Agent:
         self._busy: Counter[str] = Counter()  # attempts in progress, by job
         self._lock = threading.Lock()
         cache = Path(worker.local_directory, slug(str(root)))
+        sources = ChainMap(invitation.sources, pkgutil.resolve_name(invitation.source_reader)(root, cache))
         self._host = Host(
-            root, cache, invitation.invocation, invitation.defaults, invitation.sources, self.cores, environ
+            root, cache, invitation.invocation, invitation.defaults, sources, self.cores, environ
         )
         _agents[self.id] = self
         threading.Thread(target=self._watch, args=[worker.get_current_task()], daemon=True).start()

@@ -45,6 +45,7 @@ class Cluster:
         self._pool = Pool(address, patience)
         self._places: dict[tuple[str, int | None], Member] = {}  # of running attempts, by job and number
         self._staffed = time.monotonic()  # when a worker was last there
+        self._worked = time.monotonic()  # when an attempt last ran
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -61,6 +62,7 @@ class Cluster:
         self._invitation = replace(self._invitation, jobs=tuple(jobs))
         if jobs:
             self._recruit()
+        self._worked = time.monotonic()
 
     def _recruit(self) -> None:
         """Returns when the workers that are there now have been admitted or refused."""
@@ -120,11 +122,18 @@ class Cluster:
             for name, why in found[0].unavailable.items()
             if all(name in h.unavailable for h in found)
         }
-        return Hardware(max((each.gpus for each in found), key=len), nowhere)
+        return Hardware(max((each.gpus for each in found), key=len), nowhere, may_grow=True)
 
     def would_wait(self, task: Task) -> bool:
         """No: every worker has to do the imports, whichever job it gets."""
         return False
+
+    def stranded(self, task: Task) -> None:
+        if time.monotonic() - self._worked > self._patience:
+            raise RunnerError(
+                f"{task.job.id} has gpus = {task.settings.gpus}, and no worker with as many has joined in "
+                f"{self._patience:g} s. Start one, or exclude the job."
+            )
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         began = time.monotonic()
@@ -138,6 +147,8 @@ class Cluster:
             return Ending(lost=True, ending="its worker was lost", redo=measured and not stop.requested)
         except RunnerError as error:
             raise RunnerError(f"on worker {slot.machine}: {error}") from error
+        finally:
+            self._worked = time.monotonic()
         for name, content in delivery.artifacts.items():
             write_atomically(self._home.artifacts / slug(task.job.id) / os.path.basename(name), content)
         self._home.lazy_imports.learn(task.job.module, delivery.lazy_imports)
