@@ -65,19 +65,13 @@ def test_fails(dist):
     assert dist.rank == 0
     check_sum(1)
 """
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--junitxml=junit.xml"]
-OURS = [
-    sys.executable,
-    "-m",
-    "testrunner",
-    "-j",
-    2,
-    "--continue-through-error",
-    "--report-dir",
-    "report",
-    "--junit-xml",
-    "junit.xml",
-]
+PYTEST = "-m pytest -q --junitxml=junit.xml"
+OURS = "-m testrunner -j 2 --continue-through-error --report-dir report --junit-xml junit.xml"
+TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 -m pytest -q"
+
+
+def python(arguments: str, *more: object) -> list:
+    return [suites.python(), *arguments.split(), *more]
 
 
 def make(name: str, files: dict[str, str], rules: str = "") -> Path:
@@ -89,13 +83,13 @@ def make(name: str, files: dict[str, str], rules: str = "") -> Path:
     return folder
 
 
-def passing(command: list, folder: Path, cases: int) -> float:
+def passing(arguments: str, folder: Path, cases: int) -> float:
     """The time of a first run, in which exactly that many cases must pass."""
     shutil.rmtree(folder / ".testrunner", ignore_errors=True)
-    seconds, done = suites.timed(command, folder)
+    seconds, done = suites.timed(python(arguments), folder)
     outcomes = [outcome for _, _, outcome in read_outcomes(folder / "junit.xml").elements()]
     if done.returncode or outcomes != ["passed"] * cases:
-        sys.exit(f"{command} went wrong:\n{done.stdout}{done.stderr}")
+        sys.exit(f"{arguments} went wrong:\n{done.stdout}{done.stderr}")
     return seconds
 
 
@@ -113,9 +107,14 @@ def race(contestants: dict[str, Callable[[], float]], rounds: int) -> None:
 def modules(options: argparse.Namespace) -> None:
     files = {f"test_{number}.py": MODULE for number in range(20)}
     folder = make("modules", files, RANKS)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *PYTEST[1:]]
+
+    def torchrun(module: str) -> float:
+        seconds, done = suites.timed(python(TORCHRUN, module), folder)
+        assert (done.returncode, done.stdout.count("3 passed")) == (0, 2), done
+        return seconds
+
     contestants = {
-        "torchrun -m pytest, for each": lambda: sum(passing([*torchrun, name], folder, 3) for name in files),
+        "torchrun -m pytest, for each": lambda: sum(map(torchrun, files)),
         "testrunner": lambda: passing(OURS, folder, 60),
     }
     race(contestants, options.rounds)
@@ -145,8 +144,8 @@ def pytorch(options: argparse.Namespace) -> None:
         (folder / "temp" / name).mkdir(parents=True)
     variables = {"BACKEND": "gloo", "WORLD_SIZE": "2", "TEMP_DIR": str(folder / "temp")}
     wholes, results = [], []
-    for command, env in ((PYTEST, variables), (OURS, {})):
-        wholes.append(suites.timed([*command, *["-k", options.k] * bool(options.k)], folder, **env)[0])
+    for arguments, env in ((PYTEST, variables), (OURS, {})):
+        wholes.append(suites.timed(python(arguments, "-k", options.k), folder, **env)[0])
         results.append(read_cases(folder / "junit.xml"))
     plain, ours = results
     differing = [name for name in plain | ours if plain.get(name, " ")[0] != ours.get(name, " ")[0]]
@@ -160,13 +159,15 @@ def pytorch(options: argparse.Namespace) -> None:
         for name, pair in {"median passing case": middles, "whole command": wholes}.items()
     ]
     suites.print_table(["", "pytest", "testrunner", "speed"], rows)
-    print("each case:", *(f"{ratio:.1f}x" for ratio in sorted(plain[n][1] / ours[n][1] for n in passed)))
+    ratios = sorted((plain[name][1] / ours[name][1], name) for name in passed)
+    rows = [[name, *(f"{cases[name][1]:.2f} s" for cases in results), f"{r:.1f}x"] for r, name in ratios]
+    suites.print_table(["passing case", "pytest", "testrunner", "speed"], rows)
 
 
 def failure(options: argparse.Namespace) -> None:
     folder, times = make("failure", {"test_a.py": FAILING}), []
     for _ in range(options.rounds):
-        suites.timed(OURS, folder)
+        suites.timed(python(OURS), folder)
         (result,) = json.loads((folder / "report/run.json").read_text())["results"]
         assert result["cases"][0]["reason"].startswith("rank 1: AssertionError"), result
         times.append(result["attempts"][-1]["seconds"])
@@ -184,7 +185,7 @@ with socket.create_server(("127.0.0.1", 29500)):
     runners = [subprocess.Popen([*sys.argv[1:], "--report-dir", name]) for name in "ab"]
     sys.exit(max([runner.wait() for runner in runners]))
 """
-    command = suites.offline([sys.executable, "-c", both, *OURS, "-j", 8, "--timeout", 60])
+    command = suites.offline([sys.executable, "-c", both, *python(OURS, "-j", 8, "--timeout", 60)])
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=suites.environment(), stdout=subprocess.DEVNULL)
     results = [
@@ -201,7 +202,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3, help="for all but pytorch and ports, which run once")
-    parser.add_argument("-k", help="which of PyTorch's 285 cases to run; all take half an hour")
+    parser.add_argument("-k", default="", help="which of PyTorch's 285 cases to run, as in pytest")
     options = parser.parse_args(argv)
     for name in options.parts:
         print(f"## {name}", flush=True)
