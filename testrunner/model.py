@@ -129,6 +129,7 @@ class Source(Value, frozen=True):
     """What a module's text shows without importing it. It depends on the file's content alone."""
 
     cases: int = 0  # a guess
+    lines: int = 0
     order_dependent: bool = False  # ordering marks, or state that cases pass on to each other
     imports: tuple[str, ...] = ()  # what its top level imports before doing anything else
     late_imports: tuple[str, ...] = ()  # what it imports after changing the interpreter's state

@@ -17,9 +17,10 @@ from testrunner.worker.cases import lies_under
 class _Costs(NamedTuple):
     start: float  # seconds for each job
     rate: float  # seconds for each case that its source shows
+    per_line: float = 0.0  # few but long cases are often the slow ones
 
 
-UNTIMED = _Costs(0.2, 0.1)  # what a project without any timing is assumed to cost
+UNTIMED = _Costs(0.2, 0.1, 0.01)  # what a project without any timing is assumed to cost
 SAMPLED = 200
 
 
@@ -31,7 +32,7 @@ def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source
     estimated = []
     for job, timing in zip(jobs, found, strict=True):
         if timing is None:
-            seconds = job.estimate or typical().start + typical().rate * _count(job, sources)
+            seconds = job.estimate or _guess(job, typical(), sources)
         elif job.piece or job.select or job.deselect or job.rerun:
             seconds = _part(job, timing)
         elif timing.partial:
@@ -40,6 +41,11 @@ def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source
             seconds = timing.seconds
         estimated.append(replace(job, estimate=round(seconds, 4)))
     return tuple(estimated)
+
+
+def _guess(job: Job, costs: _Costs, sources: Mapping[str, Source]) -> float:
+    lines = sum(sources.get(module, Source()).lines for module in job.modules)
+    return costs.start + costs.rate * _count(job, sources) + costs.per_line * lines
 
 
 def _count(job: Job, sources: Mapping[str, Source]) -> int:

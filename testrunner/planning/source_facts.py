@@ -15,6 +15,7 @@ _CHANGES_IMPORTS = re.compile(
 )
 # torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
+_DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}
 _CHANGES_STATE = re.compile(
     rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
@@ -39,12 +40,13 @@ def read(text: bytes) -> Source:
     early = {step.partition(":")[0] for step in top.imports}
     return Source(
         cases=sum(_count(function) for function in _functions(tree) if function.name.startswith("test")),
+        lines=text.count(b"\n"),
         order_dependent=bool(_ORDERING.search(text)) or _passes_state(tree, text),
         imports=tuple(dict.fromkeys(top.imports)),
         late_imports=tuple(sorted({step.partition(":")[0] for step in late} - early)),
         tampers=top.tampers,
         patches=bool(top.tampers) and top.patched,
-        lazy_imports=("torch._dynamo",) if b"torch" in text and _USES_DYNAMO.search(text) else (),
+        lazy_imports=_DYNAMO if b"torch" in text and _USES_DYNAMO.search(text) else (),
         ranked=b"mark.distributed" in text,
     )
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from typing import NoReturn
 
 import pytest
+from _pytest import cacheprovider
 
 from testrunner.worker import marker, probe, server, system
 from testrunner.worker.hazards import Watch
@@ -75,6 +76,7 @@ class Gate:
         self._obtain_job = obtain_job
         self._watch = watch
         self._captures: list[str] = []
+        self._until_session = pytest.MonkeyPatch()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
@@ -97,7 +99,13 @@ class Gate:
             config.pluginmanager.register(Scope(job, config))
             config.pluginmanager.register(Outcomes(job))
         _adjust(config, job)
+        for name in ("LFPlugin", "NFPlugin"):  # though blocked, they would read the ids of the whole suite
+            self._until_session.setattr(cacheprovider, name, lambda _: self, raising=False)
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        self._until_session.undo()
 
 
 def _adjust(config: pytest.Config, job: JobProcess) -> None:
