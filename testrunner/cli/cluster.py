@@ -1,5 +1,6 @@
 """`--cluster`: reaching a Dask scheduler, and saying what its workers must have and do."""
 
+import gc
 import importlib
 import logging
 import os
@@ -36,10 +37,14 @@ def check(options: Options) -> None:
             raise UsageError(
                 f"--cluster-env takes the names of variables that are set. Export {name}, and name it."
             )
+    gc.disable()  # the import makes little garbage, and collecting takes a fifth of its time
     try:
         importlib.import_module("distributed")
     except ModuleNotFoundError as error:
         raise missing_extra("--cluster", "cluster", "distributed") from error
+    finally:
+        gc.freeze()
+        gc.enable()
     # Each thing that Dask would log or warn of reaches the user as one error or refusal of ours.
     logging.disable()
     warnings.filterwarnings("ignore", module="distributed")

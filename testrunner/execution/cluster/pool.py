@@ -25,6 +25,7 @@ from testrunner.model import Hardware
 T = TypeVar("T")
 _ROLL_CALL = 0.5
 _CLOSING = 2.0
+_RELEASE = 0.02
 
 
 class Lost(Exception):
@@ -185,8 +186,8 @@ class Pool:
         future = self._submit(member, "call", member.welcome.agent, "run", msgpack.encode(request))
         try:
             return await self._answer(member, future, kind)
-        finally:
-            future.release()
+        finally:  # Dask holds a message back for 10 ms after another, and the next attempt is about to be sent
+            asyncio.get_running_loop().call_later(_RELEASE, future.release)
 
     async def ask(self, member: Member, method: str, request: object, kind: type[T]) -> T:
         async def reply() -> object:
