@@ -6,6 +6,7 @@ users of those names, and so on through further statements. Any other reaches ev
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from posixpath import basename
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from testrunner.impact.trace import Outline, Part, Role, members
 Chain = tuple[str, ...]
 _DECORATED = (Role.DEFINITION, Role.CLASS)
 _ACT_UNNAMED = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__"}
+_IMPORT_WATCHES = ("modules", "__import__", "meta_path", "importtime")
 
 
 class Change(NamedTuple):
@@ -108,6 +110,8 @@ class Reach:
     def _edited(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         if part.role is not Role.DOCSTRING:
             self.disturbed.add(path)
+        if part.role is Role.IMPORT:
+            self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
             owner = part.name.rpartition(".")[2]
             for site in self._program.saying(DOCS):
@@ -118,6 +122,17 @@ class Reach:
             self.select(jobs, Ground.LOADS, chain)
         else:
             self._rebind(path, part, jobs, chain)
+
+    @cached_property
+    def _import_watchers(self) -> int:
+        """The jobs that may check what is imported, as tests of a quick start do."""
+        program, jobs = self._program, 0
+        for name in _IMPORT_WATCHES:
+            jobs |= int(program.recording.names.get(name, "0"), 16)
+            # Those that name `sys.modules` are among the holders of every module.
+            for site in program.mentioning(name) if name != "modules" else ():
+                jobs |= program.runners(site) if self._supports_tests(site.path) else 0
+        return jobs
 
     def _rebind(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         """A statement that runs on import may now do something else."""

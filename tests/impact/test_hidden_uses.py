@@ -94,6 +94,10 @@ FILES = {
         "import io, pathlib, pickle, pkg",
         "pickle.Unpickler(io.BytesIO()).find_class(*pathlib.Path('hook.txt').read_text().split())() == 1",
     ),
+    "tests/test_light.py": check(
+        "import subprocess, sys",
+        "not subprocess.call([sys.executable, '-c', 'import pkg, sys; exit(\"fractions\" in sys.modules)'])",
+    ),
     "tests/test_other.py": check("", 1),
 }
 
@@ -125,6 +129,7 @@ CHANGES = {
     ),
     "an import that only an annotation needs": ({"pkg/annotated.py": ("Hint\n", "STEP\n")}, "annotated"),
     "a member that another file's top level reads": ({"pkg/values.py": ("fast", "quick")}, "default"),
+    "an import that a test forbids": ({"pkg/kinds.py": ("class", "import fractions\nclass")}, "light"),
     "a link to a module": ({"link.py": point_at_second}, "link"),
     "a file's mode": ({"hook.txt": lambda path: path.chmod(0o755)}, "mode"),
     "a function that only data names": ({"pkg/tools.py": ("n=1", "n=2")}, "hook"),
