@@ -46,11 +46,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show each commit")
     options = parser.parse_args(argv)
     name = options.name or options.repository.resolve().name
-    copy = Copy(WORK / f"replay-{name}", tuple(options.tests), options.python)
-    if not copy.root.exists():
-        subprocess.run(["git", "clone", "-q", "--shared", options.repository, copy.root], check=True)
-        (copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
-    replay = Replay(copy, Steps(f"replay-{name}"))
+    replay = Replay(options.repository, name, tuple(options.tests), options.python)
+    copy = replay.copy
     head = copy.git("rev-parse", "origin/HEAD" if options.head == "HEAD" else options.head)
     folders = sorted({path.partition("/")[0] for path in replay.record(head).recordings[0].loaded})
     commits = replay.steps.get(
@@ -93,8 +90,11 @@ def report(name: str, rows: list[dict[Ground, float]]) -> None:
 
 
 class Replay:
-    def __init__(self, copy: Copy, steps: Steps) -> None:
-        self.copy, self.steps = copy, steps
+    def __init__(self, repository: Path, name: str, tests: tuple[str, ...], python: Path | None) -> None:
+        self.copy, self.steps = Copy(WORK / f"replay-{name}", tests, python), Steps(f"replay-{name}")
+        if not self.copy.root.exists():
+            subprocess.run(["git", "clone", "-q", "--shared", repository, self.copy.root], check=True)
+            (self.copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
         self.costliest = ""  # the reason behind most of the last commit's selection
         self._outlines: dict[str, tuple] = {}
         self._seconds: dict[str, float] = {}  # of each module in the last recording

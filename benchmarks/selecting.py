@@ -82,17 +82,17 @@ class Copy:
             if result.get("attempts")
         }
 
-    def select(self, base: str) -> dict[str, str]:
+    def select(self, base: str, *args: str) -> dict[str, str]:
         """The modules that the changes since `base` select, each with its reason, in starting order."""
-        done = self.runner(*self.paths, "--changed-since", base, "--dry-run", "--json")
+        done = self.runner(*self.paths, *args, "--changed-since", base, "--dry-run", "--json")
         if done.returncode:
             return {".": _CANNOT_START}
         return {job["module"]: job["reason"] for job in json.loads(done.stdout)["jobs"]}
 
 
-def copy_of(name: str, purpose: str, whole: bool = False) -> Copy:
+def copy_of(name: str, purpose: str) -> Copy:
     """A suite as a git repository with one commit, made on first use and otherwise restored."""
-    copy = Copy(WORK / f"{purpose}-{name}", () if whole else tuple(suites.SUITES[name].paths.split()))
+    copy = Copy(WORK / f"{purpose}-{name}", tuple(suites.SUITES[name].paths.split()))
     if not (copy.root / ".git").exists():
         clutter = shutil.ignore_patterns("__pycache__", ".testrunner", ".git", ".*_cache", ".coverage*")
         shutil.copytree(suites.checkout(name), copy.root, ignore=clutter, dirs_exist_ok=True)

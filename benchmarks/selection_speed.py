@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import suites
+from benchmarks.replay import Replay
 from benchmarks.selecting import WORK, Copy, copy_of
 
 PARTS = ["record", "select", "graph"]
@@ -44,11 +45,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--python", type=Path, help="another interpreter, with numpy, scipy and our dependencies"
     )
+    parser.add_argument("--networkx", type=Path, metavar="REPOSITORY", help="its git history, for select")
     options = parser.parse_args(argv)
     if "record" in options.parts:
         recording(replace(copy_of("networkx", "record"), python=options.python))
-    if "select" in options.parts:
-        selecting(replace(copy_of("networkx", "select"), paths=("networkx",), python=options.python))
+    if "select" in options.parts and options.networkx:
+        selecting(Replay(options.networkx, "networkx", ("networkx",), options.python))
+    elif "select" in options.parts:
+        print("Selection is not timed without --networkx.\n")
     if "graph" in options.parts:
         graph()
 
@@ -62,7 +66,8 @@ def seconds(copy: Copy, *args: object) -> float:
 
 def recording(copy: Copy) -> None:
     """The first recording also outlines every file; later ones reuse the outlines of unchanged files."""
-    seconds(copy)  # bytecode and timings
+    if not (copy.root / ".testrunner").exists():
+        seconds(copy)  # bytecode and timings
     rounds = []
     for _ in range(REPEATS):
         shutil.rmtree(copy.root / ".testrunner/history/traces", ignore_errors=True)
@@ -72,10 +77,11 @@ def recording(copy: Copy) -> None:
     suites.print_table(["suite", "plain", "first --record", "later --record"], [row])
 
 
-def selecting(copy: Copy) -> None:
+def selecting(replay: Replay) -> None:
     """The time that --changed-since adds to a dry run of the whole suite, with no cache but the traces."""
-    if not list(copy.root.glob(".testrunner/history/traces/*/*")):
-        copy.runner(*copy.paths, "--record", "--continue-through-error")
+    copy, head = replay.copy, replay.copy.git("rev-parse", "origin/HEAD")
+    replay.record(head)
+    key = ("--history-key", head)
     rows = []
     for name, (path, old, new) in EDITS.items():
         text = (copy.root / path).read_text()
@@ -85,9 +91,9 @@ def selecting(copy: Copy) -> None:
         for _ in range(REPEATS + 2):
             for cache in copy.root.glob(".testrunner/cache/imports-*"):
                 cache.unlink()
-            plain = seconds(copy, "--dry-run")
-            added.append(seconds(copy, "--dry-run", "--changed-since", "HEAD") - plain)
-        rows.append([name, len(copy.select("HEAD")), f"{statistics.median(added):.2f} s"])
+            plain = seconds(copy, *key, "--dry-run")
+            added.append(seconds(copy, *key, "--dry-run", "--changed-since", "HEAD") - plain)
+        rows.append([name, len(copy.select("HEAD", *key)), f"{statistics.median(added):.2f} s"])
         (copy.root / path).write_text(text)
     suites.print_table(["change to networkx", "jobs selected", "selection takes"], rows)
 
