@@ -86,6 +86,10 @@ class Trial:
         def select() -> dict[str, str]:
             with self.changed([mutant]):
                 listed = self.copy.select("main")
+            if any("installed packages differ" in why for why in listed.values()):
+                sys.exit(
+                    f"Packages have changed since the recording. Delete {self.copy.root}* and start again."
+                )
             # A folder whose conftest fails stands for its modules.
             return {
                 m: why
