@@ -124,8 +124,10 @@ def sleeping(data: Path, scale: float, contestants: list[str]) -> None:
         for contestant in contestants:
             shutil.rmtree(folder / ".testrunner", ignore_errors=True)
             if contestant == "cluster":
+                learn = [suites.python(), "-m", "testrunner", "stats", "import", "times.json"]
+                subprocess.run(learn, cwd=folder, check=True, stdout=subprocess.DEVNULL)
                 with cluster(folder, variables):
-                    runs = [run(folder, "sleeping", "--times", "times.json", "--cluster", ADDRESS)]
+                    runs = [run(folder, "sleeping", "--cluster", ADDRESS)]
             else:
                 with ThreadPoolExecutor(len(variables)) as pool:
                     runs = list(pool.map(shard, range(len(variables))))
@@ -145,7 +147,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3, help="of gpytorch")
     parser.add_argument(
-        "--scale", type=float, default=0.25, help="the share of its real time that a case sleeps"
+        "--scale", type=float, default=0.5, help="the share of its real time that a case sleeps"
     )
     options = parser.parse_args(argv)
     if ISOLATED not in os.environ:
