@@ -46,6 +46,10 @@ class Problem(Verdict, frozen=True):
     """An error or a skip outside every case."""
 
 
+class Waiting(Line, frozen=True):
+    port: int  # which another job holds; 0 when the wait is over
+
+
 class Stale(Line, frozen=True):
     reason: str
 
@@ -77,6 +81,7 @@ _decode = msgspec.json.Decoder(
     | Ended
     | Problem
     | FixtureCost
+    | Waiting
     | Stale
     | Stopped
     | Answer
@@ -96,6 +101,7 @@ class ProcessState:
     ended: deque[Ended] = field(default_factory=deque)  # waiting for the other ranks to end the same case
     problems: list[Problem] = field(default_factory=list)
     fixtures: deque[FixtureCost] = field(default_factory=deque)
+    awaited_port: int = 0
     stale: str = ""
     stopped: str = ""
     answer: dict[str, Any] | None = None
@@ -120,7 +126,7 @@ class ProcessState:
             line = _decode(text)
         except msgspec.DecodeError:  # a full disk cut the line before it short
             line = Problem("", Outcome.ERRORED, "its results are damaged. Is the disk full?")
-        if isinstance(line, Started | Ended | Collected | Finished):
+        if isinstance(line, Started | Ended | Collected | Waiting | Finished):
             self.heard = now
         match line:
             case Started():
@@ -140,6 +146,8 @@ class ProcessState:
                 self.problems.append(line)
             case FixtureCost():
                 self.fixtures.append(line)
+            case Waiting():
+                self.awaited_port = line.port
             case Stale():
                 self.stale = line.reason
             case Stopped():

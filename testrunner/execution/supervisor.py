@@ -11,7 +11,7 @@ from contextlib import suppress
 from testrunner.execution import blame, launcher, verdicts
 from testrunner.execution.journals import ProcessState, Verdict
 from testrunner.execution.launcher import Process
-from testrunner.execution.tasks import Finished, Progress, Running, Stop
+from testrunner.execution.tasks import Finished, Progress, Remark, Running, Stop
 from testrunner.execution.verdicts import Cause, Remains
 from testrunner.model import CaseResult, Outcome
 from testrunner.worker.journal import clipped_file
@@ -50,6 +50,7 @@ class Supervisor:
         self._collections = 0
         self._diverged: dict[float, float] = {}  # each patience -> when it first applied in this step
         self._shown = ""
+        self._port = 0
         self._slow_at = 0.0
         self._cause = Cause.EXITED
         self._end = 0.0
@@ -128,6 +129,11 @@ class Supervisor:
             self._diverged.clear()
         while first.fixtures:
             self._report(first.fixtures.popleft())
+        if first.awaited_port and first.awaited_port != self._port:
+            self._port = first.awaited_port
+            self._report(
+                Remark(f"{first.current or 'a job'} waits for port {self._port}, which another job has")
+            )
         results = []
         while all(state.ended for state in self.states):
             views = [state.ended.popleft() for state in self.states]
@@ -146,7 +152,7 @@ class Supervisor:
 
     def _overdue(self, state: ProcessState, now: float) -> bool:
         limit = min(self._timeout, _EXIT) if state.finished else self._timeout
-        return state.status is None and not state.ended and now - state.heard > limit
+        return state.status is None and not (state.ended or state.awaited_port) and now - state.heard > limit
 
     def _patience(self) -> float | None:
         """How long the other ranks may go on, once one has left the common path."""

@@ -45,6 +45,8 @@ def select(
     jobs = []
     for module in kept:
         for variant, settings in rules.variants(rules_of.get(module, ()), request.defaults, request.forced):
+            if sources[module].port and not (settings.group or settings.batch or settings.distributed):
+                settings = replace(settings, group=f"port {sources[module].port}")
             job = Job(
                 module,
                 variant,

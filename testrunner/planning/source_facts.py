@@ -16,6 +16,7 @@ _CHANGES_IMPORTS = re.compile(
 # torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
 _DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
+_FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}
 _CHANGES_STATE = re.compile(
     rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
@@ -47,6 +48,7 @@ def read(text: bytes) -> Source:
         tampers=top.tampers,
         patches=bool(top.tampers) and top.patched,
         lazy_imports=_DYNAMO if b"torch" in text and _USES_DYNAMO.search(text) else (),
+        port=min(map(int, _FIXED_PORT.findall(text)), default=0),
         ranked=b"mark.distributed" in text,
     )
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NoReturn
 
-from testrunner.worker import origins, punctual, system, warm_spawn
+from testrunner.worker import origins, ports, punctual, system, warm_spawn
 from testrunner.worker.inheritance import Inheritance, LateImports, StalenessCheck, reseed
 from testrunner.worker.instruments import Instruments
 from testrunner.worker.journal import Journal
@@ -56,6 +56,8 @@ class JobProcess:
                 punctual.install()
         self.watch_for_faults()
         self.journal.write("began", pid=os.getpid())
+        if system.POSIX and order.ranks == 1:
+            ports.take_turns(boot.scratch, self.journal)
         if order.warm_spawn:
             warm_spawn.install(order, boot)
         instruments.enter(order)
