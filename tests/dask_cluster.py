@@ -65,7 +65,8 @@ class DaskCluster:
                 family = psutil.Process(process.pid).children() if process.poll() is None else []
                 process.kill()
                 for child in family:
-                    child.kill()
+                    if "resource_tracker" not in str(child.cmdline()):  # it removes the nanny's semaphores
+                        child.kill()
             process.wait()
 
 

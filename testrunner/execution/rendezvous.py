@@ -1,19 +1,22 @@
-"""What ranks need in order to meet: a port of their own, and the command that starts them under MPI."""
+"""What ranks need in order to meet: a port of their own, or MPI's launcher and its shared memory."""
 
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 from testrunner.errors import RunnerError
 
 # Below the range from which systems pick ports for outgoing connections, and clear of torch's 29400 and 29500.
 _PORTS = range(20_000, 29_000)
+_MPICH_MEMORY = re.compile(rb"(?m) (/dev/shm/mpich_\w+)$")
 
 
 @contextmanager
@@ -52,3 +55,17 @@ def mpiexec() -> tuple[str, ...]:
     if any(name in version.stdout + version.stderr for name in ("Open MPI", "OpenRTE", "open-mpi")):
         return (program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
     return (program,)
+
+
+def open_mpi_variables(folder: str) -> dict[str, str]:
+    """These keep the files that a killed Open MPI leaves in the job's folder. Version 4 has other names than 5."""
+    memory = ("OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory")
+    return dict.fromkeys((*memory, "PRTE_MCA_prte_tmpdir_base", "OMPI_MCA_orte_tmpdir_base"), folder)
+
+
+def unlink_mpich_memory(pids: Iterable[int]) -> None:
+    """Call before killing these ranks. MPICH has no setting for the folder, and only cleans up as it finalizes."""
+    for pid in pids:
+        with suppress(OSError):
+            for path in set(_MPICH_MEMORY.findall(Path(f"/proc/{pid}/maps").read_bytes())):
+                os.unlink(path)
