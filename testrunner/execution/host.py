@@ -218,6 +218,7 @@ class Host:
         cwd = self._root / recipe.cwd
         if under_mpi:
             rank = launcher.python_command(replace(boot, order=vars(ranks[0]), under_mpi=True))
+            env = rendezvous.open_mpi_variables(ranks[0].folder) | env
             boot = replace(boot, command=[*rendezvous.mpiexec(), "-n", str(len(ranks)), *rank])
             return [launcher.start(boot, cwd, env | ranks[0].env, launcher_log(ranks[0].files))]
         return [launcher.start(replace(boot, order=vars(r)), cwd, env | r.env, r.files.log) for r in ranks]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from testrunner.execution import blame, launcher, verdicts
+from testrunner.execution import blame, launcher, rendezvous, verdicts
 from testrunner.execution.journals import ProcessState, Verdict
 from testrunner.execution.launcher import Process
 from testrunner.execution.tasks import Finished, Progress, Remark, Running, Stop
@@ -63,6 +63,8 @@ class Supervisor:
             if self._cause in (Cause.TIMED_OUT, Cause.DIVERGED):
                 self._dump_stacks()
         finally:
+            if self._under_mpi:
+                rendezvous.unlink_mpich_memory(state.pid for state in self.states if state.status is None)
             for process in self._processes:
                 process.kill()
             for process in self._processes:

@@ -85,10 +85,9 @@ def _become_mpi_rank(order: Order) -> Order:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         Journal(order.files.journal).write("exited", status=status)
-        while status not in (
-            0,
-            5,
-        ):  # if this one left, mpiexec would kill the others before their stacks are read
+        with open(order.files.journal, "rb") as journal:
+            orderly = status in (0, 5) and any(b'"kind":"finished"' in line for line in journal)
+        while not orderly:  # if this one left, mpiexec would kill the others before their stacks are read
             signal.pause()
         os._exit(0)
     system.die_with(parent)

@@ -226,7 +226,7 @@ def test_the_first_failure_starts_no_further_job(site):
     site.publish(
         {"test_0.py": "def test_it():\n    assert 0\n", **{f"test_{n}.py": waits for n in range(1, 6)}}
     )
-    process, report = site.start()
+    process, report = site.start("--bring-to-front", "test_0.py")
     next(line for line in process.stdout if "FAIL" in line)
     site.open_gate()
     run = site.project.finish(process, report)

@@ -106,7 +106,7 @@ def test_finds_the_project_from_a_subfolder(suite):
 @pytest.mark.parametrize(
     ("args", "words"),
     [
-        ("test_nnn", "Did you mean 'test_nn' or 'test_nn_init'?"),
+        ("test_nnn", "Did you mean 'test_nn' or 'test_nn_init'"),
         ("test_n", "names no test module"),
         ("test_nn.TestConv.test_forwards", "TestConv::test_forward"),
         ("-x test_absent", "--exclude 'test_absent'"),
