@@ -1,5 +1,8 @@
 """Modules under a real mpiexec, with mpi4py and without torch."""
 
+import os
+import re
+
 import psutil
 import pytest
 import rank_faults
@@ -90,6 +93,22 @@ def test_no_rank_outlives_the_runner(project, ending):
     wait_for(lambda: not any(psutil.pid_exists(int(path.stem)) for path in project.root.glob("*.pid")))
     if ending == "terminate":
         assert (run.code, run.outcomes) == (143, {"test_waits.py::test_waits": "not run"})
+
+
+def test_killed_ranks_leave_no_shared_memory(project):
+    test = """
+        import os, shutil, world
+
+        def test_crashes():
+            shutil.copyfile("/proc/self/maps", f"maps{world.rank}")
+            world.total(1)
+            if world.rank == 1:
+                os.abort()
+            world.total(1)
+    """
+    assert project.write({**FILES, "test_a.py": test}).run(env=MPICH).code == 1
+    mapped = re.findall(r"/dev/shm/mpich\S+", (project.root / "maps0").read_text())
+    assert mapped and not any(map(os.path.exists, mapped))
 
 
 def test_without_mpiexec_the_module_is_skipped(project):
