@@ -31,7 +31,7 @@ from testrunner.files import slug
 from testrunner.model import Hardware, Job, Settings, Source, Survey
 from testrunner.worker import system
 from testrunner.worker.journal import clipped_file
-from testrunner.worker.protocol import Boot, Order
+from testrunner.worker.protocol import Boot, Order, as_argument
 
 _LOG_LIMIT = 1_000_000
 _NO_TESTS = 5
@@ -246,7 +246,8 @@ class Host:
         targets = [str(self._root / target) for target in self.invocation.targets]
         if recipe.cwd or recipe.anchor:  # pytest's defaults depend on where it starts, and yield to any path
             targets = [*self._survey.targets, *([str(self._root / recipe.anchor)] if recipe.anchor else [])]
-        return [f"--rootdir={self._root}", *recipe.args, *targets]
+        cwd = str(self._root / recipe.cwd)
+        return [f"--rootdir={self._root}", *recipe.args, *(as_argument(t, cwd) for t in targets)]
 
     def _needs(self, job: Job) -> dict[str, Needs]:
         return (

@@ -130,6 +130,14 @@ def package_of(step: str) -> str:
     return step.partition(":")[0].partition(".")[0]
 
 
+def as_argument(target: str, cwd: str) -> str:
+    """pytest takes a bracket in a path for parameters, so it must not see one in the folders above the project.
+
+    A target that is no absolute path is a package name, under --pyargs.
+    """
+    return os.path.relpath(target, cwd) if os.path.isabs(target) and "[" in target else target
+
+
 def send(channel: socket.socket, message: dict[str, Any]) -> None:
     channel.sendall(json.dumps(message).encode() + b"\n")
 

@@ -14,6 +14,7 @@ import _pytest.python
 import pytest
 
 from testrunner.worker.process import JobProcess
+from testrunner.worker.protocol import as_argument
 
 
 class Scope:
@@ -25,10 +26,8 @@ class Scope:
         on_the_way = [*map(Path, self._modules), *entered]
         self._visible = {str(path) for end in on_the_way for path in (end, *end.parents)}
         self._unseen = set(self._modules)
-        # A target that is no path is a package name, under --pyargs.
-        config.args = [
-            t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)
-        ]
+        wanted = [t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)]
+        config.args = [as_argument(target, str(config.invocation_params.dir)) for target in wanted]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:

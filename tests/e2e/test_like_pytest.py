@@ -4,6 +4,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from support import Project
 
 PASS = "def test_it(): pass"
 FAIL = "def test_it(): assert False"
@@ -94,6 +95,13 @@ def test_gives_the_cases_and_outcomes_of_plain_pytest(project, name):
     for isolation in ("fork", "spawn"):
         run = project.run("--continue-through-error", "--isolation", isolation)
         assert (run.code, verdicts(run.report / "junit.xml")) == (plain.returncode, expected)
+
+
+@pytest.mark.parametrize("args", [[], ["tests/test_a.py"]])
+def test_the_project_may_lie_under_an_odd_path(tmp_path, args):
+    files = {"pytest.ini": "[pytest]\ntestpaths = tests", "tests/test_a.py": PASS}
+    run = Project(tmp_path / "my prøject [1]").write(files).run(*args)
+    assert (run.code, run.outcomes) == (0, {"tests/test_a.py::test_it": "passed"})
 
 
 def test_a_failing_subtest_fails_its_case(project, isolation):
