@@ -33,6 +33,7 @@ class Change(NamedTuple):
     gone: bool
     jobs: int
     chain: Chain
+    swapped: bool = False  # an import now binds it to another thing, on which top-level code may fail
 
 
 class Reach:
@@ -121,7 +122,11 @@ class Reach:
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
         else:
-            self._rebind(path, part, jobs, chain)
+            swapped = part.role is Role.IMPORT and not all(
+                any((each.name, each.calls) == (part.name, part.calls) for each in parts)
+                for parts in (self._program.old(path), self._program.new(path))
+            )
+            self._rebind(path, part, jobs, chain, swapped)
 
     @cached_property
     def _import_watchers(self) -> int:
@@ -134,7 +139,7 @@ class Reach:
                 jobs |= program.runners(site) if self._supports_tests(site.path) else 0
         return jobs
 
-    def _rebind(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
+    def _rebind(self, path: str, part: Part, jobs: int, chain: Chain, swapped: bool) -> None:
         """A statement that runs on import may now do something else."""
         unnamed = part.role is not Role.EXPORT and not _ACT_UNNAMED.isdisjoint(part.name.split())
         if not part.inert or unnamed or self._supports_tests(path):
@@ -144,7 +149,7 @@ class Reach:
             self.disturbed.add(path)
         for name in part.name.split():
             if name != "*":
-                self._queue.append(Change(path, name.partition(".")[0], False, jobs, chain))
+                self._queue.append(Change(path, name.partition(".")[0], False, jobs, chain, swapped))
         if part.role is Role.DEFINITION:
             self._register(part.calls.split(), part.given, jobs, chain)
         if part.role is Role.CLASS:
@@ -232,20 +237,20 @@ class Reach:
             self.select(jobs & ~others, Ground.LOADS, chain)
 
     def _follow(self, change: Change) -> None:
-        path, name, gone, _, chain = change
+        path, name, gone, _, chain, swapped = change
         recording = self._program.recording
-        if not (jobs := self._first_time(change[:3], change.jobs) & self._open):
+        if not (jobs := self._first_time((path, name, gone, swapped), change.jobs) & self._open):
             return
         self.select(jobs & int(recording.exposed.get(path, "0"), 16), Ground.USES, (*chain, "a library"))
         self.select(jobs & int(recording.names.get(name, "0"), 16), Ground.USES, (*chain, "code in a string"))
         for site in self._program.mentioning(name):
             if self._depends(site, change):
-                self._touch(site, jobs, chain, fails=gone)
+                self._touch(site, jobs, chain, fails=gone, swapped=swapped)
         for site in self._links.star_importers(path, name):
             reached = jobs & self._program.loaders(site.path)
             if self._supports_tests(site.path):
                 self.select(reached, Ground.USES, (*chain, _label(site.path, site.part)))
-            self._queue.append(Change(site.path, name, gone, reached, chain))
+            self._queue.append(Change(site.path, name, gone, reached, chain, swapped))
         if jobs := self._first_time(("whole", path), jobs):
             for site in self._links.holders(path):
                 self._touch(site, jobs, chain)
@@ -258,19 +263,20 @@ class Reach:
             return gone and (site.path, part.name) == (path, name)
         if part.role is Role.BODY and (site.path, part.name.partition(".")[0]) == (path, name):
             return True  # however a job got at this function or class
-        return self._links.gets(site, f"{part.uses} {part.needs if gone else ''}".split(), path, name)
+        needs = part.needs if gone or change.swapped else ""
+        return self._links.gets(site, f"{part.uses} {needs}".split(), path, name)
 
-    def _touch(self, site: Site, jobs: int, chain: Chain, fails: bool = False) -> None:
+    def _touch(self, site: Site, jobs: int, chain: Chain, fails: bool = False, swapped: bool = False) -> None:
         """An unchanged part uses something that changed."""
         if not (jobs := jobs & self._program.runners(site)):
             return
         chain = (*chain, _label(site.path, site.part))
         if site.part.role is Role.BODY:
             self.select(jobs, Ground.USES, chain)
-        elif fails:
+        elif fails or (swapped and site.part.role is not Role.IMPORT):
             self.select(jobs, Ground.LOADS, chain)
-        elif self._first_time(site[:2], jobs):
-            self._rebind(site.path, site.part, jobs, chain)
+        elif self._first_time((*site[:2], swapped), jobs):
+            self._rebind(site.path, site.part, jobs, chain, swapped)
 
 
 def _entries(old: Outline, new: Outline) -> list[Part]:

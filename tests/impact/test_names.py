@@ -109,6 +109,10 @@ CHANGES = {
         {CORE: ("import math", "import operator as math")},
         {"root"},
     ),
+    "an import that top-level code uses, bound to something else": (
+        {"pkg/base.py": "from operator import neg as UNIT\n"},
+        ALL,
+    ),
     "a new function and import": (
         {CORE: ("def spare", "from itertools import chain\ndef new(): pass\ndef spare")},
         set(),
