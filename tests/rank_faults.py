@@ -3,8 +3,11 @@
 A project gives them `world.py`: `rank`, `total(value)`, which is a collective, and `join()`.
 """
 
+from importlib.util import find_spec
+
 import pytest
 
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
 FILES = {
     "conftest.py": """
         import pytest

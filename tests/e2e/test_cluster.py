@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import rank_faults
 from coverage import CoverageData
 from dask_cluster import THIS_TESTRUNNER, DaskCluster, free_port, tls_settings
 from support import Project, is_running, wait_for
@@ -249,8 +250,8 @@ def test_a_long_module_is_shared_between_workers(site):
     assert list(run.outcomes.values()) == ["passed"] * 60
 
 
+@rank_faults.needs_torch
 def test_a_gloo_job_runs_and_one_that_no_worker_can_hold_is_an_error(site):
-    pytest.importorskip("torch")
     rules = """
         cluster-wait = 5
         [[tool.testrunner.rule]]

@@ -108,6 +108,7 @@ def plain_pytest(project, *args, cwd=""):
     )
 
 
+@rank_faults.needs_torch
 def test_marked_cases_run_on_ranks_beside_ordinary_ones(marked):
     run = marked.run("--continue-through-error", "-j", 2, env=NO_GPU)
     cases = rank_faults.by_name(run)
@@ -117,6 +118,7 @@ def test_marked_cases_run_on_ranks_beside_ordinary_ones(marked):
     assert "the dist fixture needs @pytest.mark.distributed" in cases["test_unmarked"].reason
 
 
+@rank_faults.needs_torch
 def test_plain_pytest_gives_the_same_outcomes(marked, tmp_path):
     done = plain_pytest(marked, f"--junitxml={tmp_path}/junit.xml", "-W", "error::pytest.PytestWarning")
     words = {"failure": "failed", "error": "errored", "pytest.skip": "skipped", "pytest.xfail": "xfailed"}
@@ -130,6 +132,7 @@ def test_plain_pytest_gives_the_same_outcomes(marked, tmp_path):
     assert "words of rank 0" in done.stdout and "words of rank 1" in done.stdout
 
 
+@rank_faults.needs_torch
 def test_an_editor_can_name_one_case_from_a_subfolder(project):
     test = "import pytest\n@pytest.mark.distributed\ndef test_a(dist): pass\ndef test_b(): assert False"
     project.write({"tests/test_one.py": test})

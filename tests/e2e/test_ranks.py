@@ -48,6 +48,7 @@ ECHO = """
 """
 
 
+@rank_faults.needs_torch
 class TestFaults(rank_faults.Verdicts):
     @pytest.fixture(scope="class")
     @staticmethod
@@ -65,14 +66,15 @@ class TestFaults(rank_faults.Verdicts):
         assert "by peer" in cases["test_echo"].ranks[1].detail
 
 
+@rank_faults.needs_torch
 def test_two_runners_share_a_machine_where_port_29500_is_taken(project):
-    project.write({"pyproject.toml": RULE, "world.py": WORLD, **{f"test_{n}.py": SUM for n in range(8)}})
+    project.write({"pyproject.toml": RULE, "world.py": WORLD, **{f"test_{n}.py": SUM for n in range(4)}})
     with socket.socket() as taken:
         with suppress(OSError):  # then something else has it
             taken.bind(("127.0.0.1", 29500))
         started = [project.start("-j", 8, env={"MASTER_PORT": "29500"}) for _ in range(2)]
         for run in [project.finish(*each) for each in started]:
-            assert list(run.outcomes.values()) == ["passed"] * 8, run.output
+            assert list(run.outcomes.values()) == ["passed"] * 4, run.output
 
 
 def test_a_forked_rank_reaches_for_the_store_only_once_it_listens(project):

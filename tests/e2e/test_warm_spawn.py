@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+import rank_faults
 from support import Project, wait_for
 
 from testrunner.worker import system
@@ -64,7 +65,7 @@ LIBRARIES = {
             os.write(2, b"to stderr")
 
         def end(how):
-            eval(how)
+            eval(compile(how, "<how>", "eval"))
 
         def draw(_):
             return random.random()
@@ -304,6 +305,7 @@ def test_a_warm_child_does_not_outlive_its_job(project, ending):
     project.finish(process, report)
 
 
+@rank_faults.needs_torch
 def test_torch_spawns_ranks_that_form_a_group_and_report_their_errors(project):
     test = """
         import sys, pytest, torch, torch.distributed as dist, torch.multiprocessing as mp
