@@ -122,11 +122,11 @@ class Reach:
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
         else:
-            swapped = part.role is Role.IMPORT and not all(
-                any((each.name, each.calls) == (part.name, part.calls) for each in parts)
-                for parts in (self._program.old(path), self._program.new(path))
-            )
-            self._rebind(path, part, jobs, chain, swapped)
+            old, new = self._program.old(path), self._program.new(path)
+            swapped = not (_makes_alike(old, part) and _makes_alike(new, part))
+            for heir in _built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
+                self.select(jobs, Ground.LOADS, (*chain, _label(path, heir)))
+            self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
 
     @cached_property
     def _import_watchers(self) -> int:
@@ -283,6 +283,25 @@ def _entries(old: Outline, new: Outline) -> list[Part]:
     """The decorated functions and classes that came or went, whose names may be the keys of a table."""
     before, after = ({p.name: p for p in parts if p.role in _DECORATED and p.calls} for parts in (old, new))
     return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
+
+
+def _makes_alike(parts: Outline, part: Part) -> bool:
+    """Whether one of these binds the same name, from the same origin or with the same decorators and bases."""
+    made = (part.role, part.name, part.calls, part.uses)
+    return any((each.role, each.name, each.calls, each.uses) == made for each in parts)
+
+
+def _built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
+    """The unchanged parts with it in a decorator or a base, as `@size.setter` has. They may now fail."""
+    name, unchanged = part.name.rpartition(".")[2], {each.digest for each in old}
+    return [
+        each
+        for each in new
+        if each.role in _DECORATED
+        and each.digest in unchanged
+        and name in each.uses.split()
+        and (each.name == part.name or name in f"{each.calls} {each.given}".replace("@", "").split())
+    ]
 
 
 def _label(path: str, part: Part) -> str:

@@ -76,6 +76,12 @@ FILES = {
         class Square(Shape):
             sides = 4
 
+            @property
+            def side(self): ...
+
+            @side.setter
+            def side(self, value): ...
+
         class Plain:
             help = ""
             size = 1
@@ -150,6 +156,7 @@ CHANGES = {
     "a function that is copied on import": ({"pkg/copies.py": ("return 1", "return 2")}, {"twin"}),
     "a default of a function whose name other things have too": ({CORE: ("root(x)", "root(x=1)")}, {"root"}),
     "an unknown decorator": ({CORE: ("def spare", "@math.floor\ndef spare")}, ALL),
+    "a property that its setter still needs": ({SHAPES: ("@property", "")}, ALL),
     "a class attribute": ({SHAPES: ("size = 1", "size = 2")}, {"plain"}),
     "a new special method": ({SHAPES: ("def grow", "def __init__(self): 1 / 0\n    def grow")}, {"plain"}),
     "a base class": ({SHAPES: ("class Plain:", "class Plain(dict):")}, {"plain"}),
