@@ -136,6 +136,7 @@ class Source(Value, frozen=True):
     tampers: str = ""  # how it changes what its imports see, if it does
     patches: bool = False  # it tampers with more than environment variables
     lazy_imports: tuple[str, ...] = ()  # heavy libraries that its cases are sure to pull in
+    reaches: tuple[str, ...] = ()  # dotted names that it uses below the packages that it imports
     port: int = 0  # a fixed one at which its ranks meet
     ranked: bool = False  # it mentions the `distributed` marker
 

@@ -16,6 +16,7 @@ import msgspec
 
 from testrunner.errors import RunnerError, UsageError
 from testrunner.execution import environment, launcher, orders, rendezvous
+from testrunner.execution.borrowing import Borrowing
 from testrunner.execution.environment import Invocation, Recipe
 from testrunner.execution.launcher import Process
 from testrunner.execution.lazy_imports import LazyImports
@@ -63,6 +64,7 @@ class Host:
         self._remarks: deque[str] = deque()
         self._survey = Survey(())
         self._conftests: list[str] = []
+        self._borrowing = Borrowing((), sources)
         self._preloads = Preloads(root, sources, self._survey)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
         self.lazy_imports = LazyImports(cache / "lazy-imports.json")
@@ -88,6 +90,7 @@ class Host:
 
     def focus(self, modules: Sequence[str]) -> None:
         """Name the selected modules, those of other shards included: pytest would load all their conftests."""
+        self._borrowing = Borrowing(modules, self.sources)
         folders = {os.path.dirname(conftest) for conftest in self._survey.collecting_conftests}
         self._conftests = sorted(
             f for f in folders if f and any(module.startswith(f"{f}/") for module in modules)
@@ -130,6 +133,12 @@ class Host:
             self._recipe(task.settings, needs), task.job.modules
         )
 
+    def foresee(self, task: Task, imports: Sequence[str]) -> None:
+        """Have the task wait until its server has what several jobs elsewhere had to import for themselves."""
+        if _may_fork(task.settings):
+            recipe = self._recipe(task.settings, self._needs(task.job))
+            self._warmth.foresee(recipe, task.job.modules, imports)
+
     def stranded(self, task: Task) -> None:
         raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
 
@@ -147,7 +156,7 @@ class Host:
                 env |= environment.distributed_variables(
                     settings, folder, held.enter_context(rendezvous.reserved_port())
                 )
-            order = replace(order, env=env, conftests=self._conftests)
+            order = replace(order, env=env, conftests=self._conftests, borrowed=self._borrowing.of(job))
             order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
             supervisor, start = self._supervise(order, settings, recipe, needs, report, stop)
             states = supervisor.states

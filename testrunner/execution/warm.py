@@ -163,6 +163,12 @@ class Warmth:
             if demand.unfinished > 3:
                 self._preloaders[start.chain].add([Batch(tuple(common), lazy=True)])
 
+    def foresee(self, recipe: Recipe, modules: Sequence[str], imports: Sequence[str]) -> None:
+        with self._lock:
+            if chain := self._open.get((recipe, False)):
+                steps = tuple(name for name in imports if not self._demands[recipe].forbids(name))
+                self._preloader(chain, recipe, False).add([Batch(steps, True, frozenset(modules))])
+
     def died(self, chain: Chain) -> None:
         with self._lock:
             self._deaths += chain in self._open.values()

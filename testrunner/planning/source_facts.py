@@ -11,12 +11,14 @@ from testrunner.model import Source
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ORDERING = re.compile(rb"mark\.(order|run|dependency|depends|incremental|xdist_group)\b")
 _CHANGES_IMPORTS = re.compile(
-    rb"environ(\[[^\n=]*\] *=[^=]|\.(update|setdefault|pop)|[\"']?,)|(set|del|put)env|sys\.(modules|path)|syspath_prepend"
+    rb"environ(\[[^\n=]*\] *=[^=]|\.(update|setdefault|pop)|[\"']?,)"
+    rb"|(set|del|put)env|sys\.(modules|path)|syspath_prepend"
 )
 # torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
 _DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 _FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
+_CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}
 _CHANGES_STATE = re.compile(
     rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
@@ -48,9 +50,16 @@ def read(text: bytes) -> Source:
         tampers=top.tampers,
         patches=bool(top.tampers) and top.patched,
         lazy_imports=_DYNAMO if b"torch" in text and _USES_DYNAMO.search(text) else (),
+        reaches=_reached(text, early),
         port=min(map(int, _FIXED_PORT.findall(text)), default=0),
         ranked=b"mark.distributed" in text,
     )
+
+
+def _reached(text: bytes, imported: set[str]) -> tuple[str, ...]:
+    packages = {name.partition(".")[0].encode() for name in imported}
+    chains = {chain.decode() for chain in _CHAIN.findall(text) if chain.partition(b".")[0] in packages}
+    return tuple(sorted(chains - imported))
 
 
 def _dotted(node: ast.AST) -> str:

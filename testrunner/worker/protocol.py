@@ -60,6 +60,7 @@ class Order:
     modules: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)  # what the survey walked
     conftests: list[str] = field(default_factory=list)  # folders to enter besides those of the modules
+    borrowed: list[str] = field(default_factory=list)  # to import once the modules are collected
     args: list[str] = field(default_factory=list)  # for a script, or for pytest where no server parsed them
     env: dict[str, str] = field(default_factory=dict)
     keyword: str = ""  # -k and -m for a script; pytest has them among its arguments

@@ -5,7 +5,9 @@ stop applying. So pytest walks from the same starting points as ever, and everyt
 """
 
 import os
+import sys
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,11 @@ class Scope:
             self._unseen.clear()  # the report explains it
 
     def pytest_collection_finish(self) -> None:
+        for name in self._job.order.borrowed:
+            parent, _, child = name.rpartition(".")
+            if parent in sys.modules and child not in getattr(sys.modules[parent], "__dict__", ()):
+                with suppress(Exception):  # not a module, or one whose importer reports the fault
+                    __import__(name)
         for path in sorted(self._unseen):
             module = Path(os.path.relpath(path, self._job.root)).as_posix()
             reason = "pytest listed it, but did not collect it in the job's own process"

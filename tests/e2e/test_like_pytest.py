@@ -53,6 +53,11 @@ PROJECTS = {
         "test_b.py": "import noisy\n" + PASS,
         "test_c.py": "import warnings\ndef test_it(): warnings.warn('w')",
     },
+    "a submodule that only another module imports": {
+        **dict.fromkeys(["app/__init__.py", "app/used.py", "app/unused.py"], ""),
+        "test_a.py": "import app\ndef test_used(): app.used.__name__\ndef test_unused(): app.unused",
+        "test_b.py": "from app import used\n" + PASS,
+    },
     "marks and hooks": {
         "a/conftest.py": """
             import pytest

@@ -1,0 +1,32 @@
+"""The submodules that a test module uses without importing them, because in one pytest process another has."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+from testrunner.model import Job, Source
+
+
+class Borrowing:
+    def __init__(self, selected: Sequence[str], sources: Mapping[str, Source]) -> None:
+        self._selected = selected
+        self._sources = sources
+
+    @cached_property
+    def _lent(self) -> set[str]:
+        steps = {step for module in self._selected for step in self._sources[module].imports}
+        return {name for step in steps for name in _submodules(step)}
+
+    def of(self, job: Job) -> list[str]:
+        """Parents first."""
+        used = {
+            n for module in job.modules for chain in self._sources[module].reaches for n in _submodules(chain)
+        }
+        return sorted(used & self._lent) if used else []
+
+
+def _submodules(step: str) -> Iterator[str]:
+    """What `a.b:c,d` may import below its package: `a.b`, `a.b.c` and `a.b.d`."""
+    module, _, names = step.partition(":")
+    yield from list(accumulate(module.split("."), "{}.{}".format))[1:]
+    yield from (f"{module}.{name}" for name in names.split(",") if name)
