@@ -120,6 +120,7 @@ class Agent:
         with self._lock:
             self._busy[task.job.id] += 1
         try:
+            self._host.foresee(task, assignment.common_imports)
             ending = self._host.run(task, assignment.slot, tell, self._stop)
             artifacts = {}
             for file in folder.glob("*"):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from testrunner.errors import RunnerError
+from testrunner.execution.batches import HEAVY
 from testrunner.execution.cluster import likeness
 from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
 from testrunner.execution.cluster.pool import Lost, Member, Pool
@@ -44,6 +46,7 @@ class Cluster:
         self._say = say
         self._pool = Pool(address, patience)
         self._places: dict[tuple[str, int | None], Member] = {}  # of running attempts, by job and number
+        self._importers: dict[str, set[str]] = defaultdict(set)  # the modules that lazily import a library
         self._staffed = time.monotonic()  # when a worker was last there
         self._worked = time.monotonic()  # when an attempt last ran
         self._loop = asyncio.new_event_loop()
@@ -178,7 +181,11 @@ class Cluster:
             handover = await self._handover(task, member)
             if handover and handover.start >= handover.stop:
                 return Delivery(Ending(forked=True))
-            delivery = await pool.run(member, Assignment(tag, task, slot, handover), Delivery)
+            common = tuple(name for name, modules in self._importers.items() if len(modules) > 1)
+            delivery = await pool.run(member, Assignment(tag, task, slot, handover, common), Delivery)
+            for name, weight in delivery.lazy_imports.items():
+                if weight >= HEAVY:
+                    self._importers[name].add(task.job.module)
             await pool.unless_lost(member, all_heard.wait())
             return delivery
         finally:

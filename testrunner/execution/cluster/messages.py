@@ -43,6 +43,7 @@ class Assignment(Value, frozen=True):
     task: Task
     slot: Slot
     handover: "Handover | None" = None
+    common_imports: tuple[str, ...] = ()  # heavy libraries that several modules have imported lazily
 
 
 class Handover(Value, frozen=True):
