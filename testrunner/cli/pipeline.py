@@ -47,7 +47,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         cluster.check(options)
     found = discovery.discover(workspace, options, host)
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
-    plan = sharding.make_plan(workspace, options, found, shard[1] if shard else None)
+    plan, planned = sharding.make_plan(workspace, options, found, shard[1] if shard else None)
     jobs, omissions = _share(plan, shard[0] if shard else 1, options, timings)
     jobs = estimates.estimate(jobs, timings, found.sources)
     jobs = ordering.order(jobs, front, changed, timings, changes.likelihood(plan))
@@ -61,8 +61,9 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
             listing.print_plan(jobs, omissions, plan, options.json, options.verbose)
             return ExitCode.PASSED if found.selection.jobs else ExitCode.NO_TESTS
         report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir)
+        known = Timings({**planned.jobs, **timings.jobs})  # a fresh machine has only those of the plan
         policy = Policy(
-            options.continue_through_error, quarantined, fitter.admit, timings, Masker(os.environ), report_dir
+            options.continue_through_error, quarantined, fitter.admit, known, Masker(os.environ), report_dir
         )
         with Terminal(
             verbose=options.verbose, interactive=options.interactive, rerun=rerun, notes=plan.notes

@@ -33,13 +33,15 @@ def which_shard(options: Options) -> tuple[int, int] | None:
     return index, count
 
 
-def make_plan(workspace: Workspace, options: Options, found: "Found", count: int | None) -> Plan:
-    """`count` is the number of shards, or None for a run that is not sharded."""
+def make_plan(
+    workspace: Workspace, options: Options, found: "Found", count: int | None
+) -> tuple[Plan, Timings]:
+    """The plan, and the timings behind it. `count` is the number of shards, or None for an unsharded run."""
     if options.plan:
         plan = planfile.adopt(options.plan, workspace.checkout.commit, found.selection, count)
         if "-" in plan.id and plan.id != _plan_id(plan.shards, options):
             raise UsageError(f"{options.plan} was planned with other -k or -m. Give the shards the same.")
-        return replace(plan, id=_plan_id(plan.shards, options))
+        return replace(plan, id=_plan_id(plan.shards, options)), Timings()
     if count is None:
         inputs = snapshot(workspace, options, found, None, cores=1, shared=False)
     elif not options.times and (store := memory.shared_store(workspace)):
@@ -49,7 +51,8 @@ def make_plan(workspace: Workspace, options: Options, found: "Found", count: int
             _require_committed(workspace)
         # No pin holds this machine's cores or the store's traces still, so neither may be used.
         inputs = snapshot(without_store(workspace), options, found, None, workspace.config.shard_cores or 1)
-    return plan_of(workspace, options, select(workspace, options, found, inputs, count), inputs, count)
+    selection = select(workspace, options, found, inputs, count)
+    return plan_of(workspace, options, selection, inputs, count), inputs.timings
 
 
 def snapshot(

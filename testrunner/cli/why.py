@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     found = discovery.discover(workspace, run)
     modules = {module for selector in options.selectors for module in found.resolve(selector)}
     keys = {job.key for job in found.selection.jobs if modules.intersection(job.modules)}
-    plan = sharding.make_plan(workspace, run, found, shard[1] if shard else None)
+    plan, _ = sharding.make_plan(workspace, run, found, shard[1] if shard else None)
     answers = _answers(plan, modules, keys, options)
     if options.json:
         listing.print_json({"version": 1, "answers": answers, "notes": plan.notes})

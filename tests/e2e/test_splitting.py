@@ -1,5 +1,7 @@
 """A long module is shared between idle cores, where that is safe."""
 
+import json
+
 import pytest
 
 SLOW = """
@@ -26,6 +28,13 @@ def test_each_case_runs_once_and_in_the_order_of_the_file(project):
     assert (run.code, len(run.outcomes)) == (0, 20)
     pieces = shares(project)
     assert len(pieces) > 1 and [n for piece in sorted(pieces) for n in piece] == list(range(20))
+
+
+def test_a_times_file_shows_where_to_cut(project):
+    uneven = SLOW.replace("0.25", "2 * (n > 17)")
+    times = {f"test_slow.py::test_it[{n}]": 2.0 * (n > 17) for n in range(20)}
+    run = project.write({"test_slow.py": uneven, "times": json.dumps(times)}).run("-j", 2, "--times", "times")
+    assert (run.code, sorted(shares(project))) == (0, [list(range(19)), [19]])
 
 
 def test_a_failure_says_that_its_module_was_split(project):
