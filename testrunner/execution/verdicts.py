@@ -120,7 +120,7 @@ def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: f
     ended_alone = state.status is not None and cause is not Cause.INTERRUPTED
     if ended_alone and not state.finished:
         reason = describe_status(state.status or 0)
-        return Verdict(case, Outcome.CRASHED, reason, detail, output or left.log, seconds)
+        return Verdict(case, Outcome.CRASHED, reason, detail, output, seconds)
     if cause is Cause.TIMED_OUT and not (earlier and earlier.outcome.is_green):
         return Verdict(case, Outcome.TIMED_OUT, f"timed out after {seconds:.0f} s", detail, output, seconds)
     if earlier and (cause is not Cause.INTERRUPTED or earlier.outcome.is_failure):

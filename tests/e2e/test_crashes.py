@@ -41,6 +41,7 @@ def test_a_crash_fails_its_case_and_the_rest_run_once(project, isolation):
     ]
     segfault = run.cases["test_crash.py::test_segfault"]
     assert "in test_segfault" in segfault.detail and "last words" in segfault.output
+    assert run.cases["test_crash.py::test_abort"].output == ""
     assert (project.root / "ran").read_text().split() == list(run.by_name)
 
 
