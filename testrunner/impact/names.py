@@ -244,7 +244,8 @@ class Reach:
         self.select(jobs & int(recording.exposed.get(path, "0"), 16), Ground.USES, (*chain, "a library"))
         self.select(jobs & int(recording.names.get(name, "0"), 16), Ground.USES, (*chain, "code in a string"))
         for site in self._program.mentioning(name):
-            if self._depends(site, change):
+            settled = site.part.role is Role.BODY and not jobs & self._open & self._program.runners(site)
+            if not settled and self._depends(site, change):
                 self._touch(site, jobs, chain, fails=gone, swapped=swapped)
         for site in self._links.star_importers(path, name):
             reached = jobs & self._program.loaders(site.path)
