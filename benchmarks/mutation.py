@@ -15,14 +15,14 @@ from benchmarks.selecting import WORK, Copy, Steps, copy_of, cpu_seconds, traces
 from testrunner.impact.reasons import likelihood
 from testrunner.impact.tree import digest
 
-COUNTS = {"click": 104, "networkx": 72, "gpytorch": 32}
+COUNTS = {"click": 120, "networkx": 72, "gpytorch": 32}
 TRIED = 4  # selected modules that are run to see a real failure
 RUN = ("-j", 1, "--timeout", 60)
 METHOD = f"""\
 Every module that a change would skip is run with that change in place, together with up to {{group}} - 1
 other changes that also skip it; if it fails, the group is halved until single changes are judged.
 A change "really fails" if one of its {TRIED} likeliest selected modules fails, so that count is a lower bound.
-Modules that fail without any change are left out. testmon misses a module that fails for us and not for it."""
+Modules that fail alone without any change are left out. testmon misses a module that fails for us and not for it."""
 
 
 def main(argv: list[str]) -> None:
@@ -98,7 +98,8 @@ class Trial:
                 if f"{m}/".startswith(f"{job}/") or job == "."
             }
 
-        return self.steps.get(f"select {mutant.name} {mutant.text}", select)
+        reasons = self.steps.get(f"select {mutant.name} {mutant.text}", select)
+        return {module: why for module, why in reasons.items() if module in self.seconds}
 
     def fails(self, some: list[Mutant], modules: list[str]) -> bool:
         def run() -> bool:
@@ -121,6 +122,12 @@ class Trial:
         return some if not half else self.culprits(some[:half], module) + self.culprits(some[half:], module)
 
     def judge(self, group: int) -> list:
+        # A module may pass only after another's imports. One that a change skips is run alone below.
+        for module in list(self.seconds):
+            if all(module in self.selected(mutant) for mutant in self.mutants[:TRIED]) and self.fails(
+                [], [module]
+            ):
+                del self.seconds[module]
         failing = sum(map(self.really_fails, self.mutants))
         checked = missed = 0
         for module in self.seconds:
