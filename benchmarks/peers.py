@@ -72,6 +72,8 @@ def measure(name: str, contestants: list[str], rounds: int, cores: int) -> dict[
             expected = expected or outcomes
             differing[contestant] = max(differing[contestant], differences(expected, outcomes))
             times[contestant].append(seconds)
+            for case in list(outcomes - expected)[:3]:
+                print("  unlike plain pytest:", *case)
             print(f"{name} {contestant}: {seconds:.2f} s", flush=True)
             if contestant == "later":
                 times["ideal"].append(ideal(folder, paths, cores))

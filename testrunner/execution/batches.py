@@ -46,10 +46,14 @@ def plan_batches(
         for name, is_lazy, step in wanted:
             steps.setdefault((name, is_lazy), {})[step] = None
             users.setdefault((name, is_lazy), set()).add(module)
+    # One module may as well import for itself what only it was seen to need, and leave the server lighter.
+    foreseen = {name for need in modules.values() for name in need.lazy}
+    kept = [key for key in steps if not key[1] or len(users[key]) > 1 or key[0] in foreseen]
+    kept.sort(key=lambda key: len(users[key]) < 3)  # jobs that fill the wait may need the popular ones too
     return [
         Batch(tuple(dict.fromkeys([*first, *everywhere])), users=frozenset(modules)),
         Batch(tuple(name for name, count in light.items() if count > 1), lazy=True),
-        *(Batch(tuple(steps[key]), key[1], frozenset(users[key])) for key in steps),
+        *(Batch(tuple(steps[key]), key[1], frozenset(users[key])) for key in kept),
     ]
 
 
