@@ -4,7 +4,6 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-
 # It draws unseeded numbers, and at times misses its tolerance unless an earlier module has set a seed.
 _RANDOM = (
     "tests.ignite.metrics.regression.test_geometric_mean_relative_absolute_error",
