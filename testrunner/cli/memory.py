@@ -55,7 +55,7 @@ def recall(workspace: Workspace, options: Options) -> Timings:
         local = Timings()
     if not workspace.config.store or options.last_failed:
         return local
-    return _layered(local, over=_borrow(workspace))
+    return layered(local, over=_borrow(workspace))
 
 
 def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[str]:
@@ -109,7 +109,7 @@ def export_times(workspace: Workspace, options: Options) -> int:
     timings = summary.read(local_store(workspace), key, warn, repair=True).timings
     if store:
         # The file will plan shards on machines like those that feed the store.
-        timings = _layered(summary.read(store, key, warn).timings, over=timings)
+        timings = layered(summary.read(store, key, warn).timings, over=timings)
     jobs = {name: timing for name, timing in timings.jobs.items() if _exists(workspace.root, name)}
     if not jobs:
         raise UsageError(
@@ -128,7 +128,7 @@ def _exists(root: Path, key: str) -> bool:
     )
 
 
-def _layered(top: Timings, over: Timings) -> Timings:
+def layered(top: Timings, over: Timings) -> Timings:
     """`top` wins for each job, unless it has seen only some of the job's cases."""
     better = {key: t for key, t in top.jobs.items() if not t.partial or key not in over.jobs}
     failed = {key: cases for key, cases in over.failed.items() if key not in better}

@@ -61,7 +61,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
             listing.print_plan(jobs, omissions, plan, options.json, options.verbose)
             return ExitCode.PASSED if found.selection.jobs else ExitCode.NO_TESTS
         report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir)
-        known = Timings({**planned.jobs, **timings.jobs})  # a fresh machine has only those of the plan
+        known = memory.layered(timings, over=planned)  # a fresh machine has only those of the plan
         policy = Policy(
             options.continue_through_error, quarantined, fitter.admit, known, Masker(os.environ), report_dir
         )
