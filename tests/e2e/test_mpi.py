@@ -87,7 +87,8 @@ def test_no_rank_outlives_the_runner(project, ending):
             time.sleep(600)
     """
     process, report = project.write({**FILES, "test_waits.py": waits}).start(env=MPICH)
-    wait_for(lambda: len(list(project.root.glob("*.pid"))) == 2)
+    wait_for(lambda: len(list(project.root.glob("*.pid"))) == 2 or process.poll() is not None)
+    assert process.poll() is None, project.finish(process, report).output
     getattr(process, ending)()
     run = project.finish(process, report)
     wait_for(lambda: not any(psutil.pid_exists(int(path.stem)) for path in project.root.glob("*.pid")))
