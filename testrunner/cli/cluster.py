@@ -12,7 +12,6 @@ from contextlib import closing, contextmanager
 
 from testrunner.cli.discovery import Found
 from testrunner.cli.options import Options
-from testrunner.cli.sources import Sources
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import RunnerError, UsageError, missing_extra
 from testrunner.execution.cluster import likeness
@@ -87,7 +86,6 @@ def _invitation(workspace: Workspace, options: Options, host: Host, found: Found
         invocation=host.invocation,
         defaults=host.defaults,
         sources=dict(found.sources),
-        source_reader=f"{Sources.__module__}:{Sources.__name__}",
         lazy_imports={module: dict(host.lazy_imports.of(module)) for module in modules},
         selected=modules,
         jobs=(),

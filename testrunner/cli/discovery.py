@@ -12,7 +12,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from testrunner.cli.options import Options
-from testrunner.cli.sources import Sources
 from testrunner.cli.workspace import Workspace
 from testrunner.config import Rule
 from testrunner.errors import UsageError, suggestion
@@ -22,6 +21,7 @@ from testrunner.execution.tasks import Collected, Progress, Slot, Stop, Task
 from testrunner.model import Job, Selection, Settings, Source, Survey
 from testrunner.planning import selection
 from testrunner.planning.selectors import Match, Selectors
+from testrunner.sources.cache import Sources
 from testrunner.worker import system
 from testrunner.worker.cases import lies_under
 

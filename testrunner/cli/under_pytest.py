@@ -10,13 +10,13 @@ from typing import Literal, cast
 import pytest
 from msgspec.structs import replace
 
-from testrunner.cli.sources import Sources
 from testrunner.errors import RunnerError
 from testrunner.execution.environment import Invocation
 from testrunner.execution.host import Host
 from testrunner.execution.tasks import Finished, Progress, Slot, Stop, Task
 from testrunner.model import Backend, CaseResult, Job, Outcome, Settings
 from testrunner.planning import availability
+from testrunner.sources.cache import Sources
 from testrunner.worker import marker, system
 
 # Ranks have no terminal for a debugger, and only the session itself may report to an editor.

@@ -16,7 +16,6 @@ import msgspec
 
 from testrunner.errors import RunnerError, UsageError
 from testrunner.execution import environment, launcher, orders, rendezvous
-from testrunner.execution.borrowing import Borrowing
 from testrunner.execution.environment import Invocation, Recipe
 from testrunner.execution.launcher import Process
 from testrunner.execution.lazy_imports import LazyImports
@@ -30,6 +29,7 @@ from testrunner.execution.verdicts import describe_status
 from testrunner.execution.warm import Start, Warmth
 from testrunner.files import slug
 from testrunner.model import Hardware, Job, Settings, Source, Survey
+from testrunner.sources.borrowing import Borrowing
 from testrunner.worker import system
 from testrunner.worker.journal import clipped_file
 from testrunner.worker.protocol import Boot, Order, as_argument

@@ -6,11 +6,10 @@ that dies and a worker that closes all end its processes, with no heartbeat of o
 
 import asyncio
 import os
-import pkgutil
 import shutil
 import threading
 import time
-from collections import ChainMap, Counter
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,7 @@ from testrunner.execution.tasks import Finished, Progress, Remark, Stop, Task
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Hardware
+from testrunner.sources.cache import Sources
 from testrunner.worker.claims import Claim
 
 _LOADED_CODE = likeness.own_code()
@@ -51,7 +51,7 @@ class Agent:
         self._busy: Counter[str] = Counter()  # attempts in progress, by job
         self._lock = threading.Lock()
         cache = Path(worker.local_directory, slug(str(root)))
-        sources = ChainMap(invitation.sources, pkgutil.resolve_name(invitation.source_reader)(root, cache))
+        sources = Sources(root, cache, invitation.sources)
         self._host = Host(
             root, cache, invitation.invocation, invitation.defaults, sources, self.cores, environ
         )

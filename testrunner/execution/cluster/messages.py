@@ -27,7 +27,6 @@ class Invitation(Value, frozen=True):
     invocation: Invocation
     defaults: Settings
     sources: dict[str, Source]
-    source_reader: str  # the dotted name of a class that reads any other source, from a root and a cache
     lazy_imports: dict[str, dict[str, int]]  # the runner remembers them, since workers come and go
     selected: tuple[str, ...]  # the modules of all shards
     jobs: tuple[Job, ...]

@@ -24,11 +24,11 @@ class _Stored(Value, frozen=True):
 class Sources(Mapping[str, Source]):
     """Answers for any path from the root; iterating gives those asked for so far."""
 
-    def __init__(self, root: Path, cache: Path) -> None:
+    def __init__(self, root: Path, cache: Path, known: Mapping[str, Source] | None = None) -> None:
         self._root = root
         self._path = cache / "sources.json"
         self._stored: dict[str, tuple[int, int, Source]] = {}
-        self._known: dict[str, Source] = {}
+        self._known = dict(known or {})
         self._changed = False
         with suppress(OSError, msgspec.DecodeError):  # only a cache
             stored = msgspec.json.decode(self._path.read_bytes(), type=_Stored)
@@ -47,9 +47,9 @@ class Sources(Mapping[str, Source]):
             return Source(cases=1)
         stamp = (status.st_ctime_ns, status.st_size)
         if self._stored.get(path, ())[:2] != stamp:
-            from testrunner.planning import source_facts
+            from testrunner.sources import facts
 
-            self._stored[path] = (*stamp, source_facts.read((self._root / path).read_bytes()))
+            self._stored[path] = (*stamp, facts.read((self._root / path).read_bytes()))
             self._changed = True
         return self._stored[path][2]
 

@@ -1,0 +1,1 @@
+"""What the text of test modules shows, without importing them."""
