@@ -61,7 +61,7 @@ class Trial:
         recording, reached = traces.recordings[0], {}
         for path, ran in recording.ran.items():
             if not re.search(r"(^|/)tests?/|conftest", path):
-                reached[path] = {traces.outlines[recording.files[path]][index].name for index in ran}
+                reached[path] = {traces.outlines[recording.outline_key(path)][index].name for index in ran}
         read = [access.removeprefix("read:") for access in recording.touched if access.startswith("read:")]
         data = [path for path in read if path in recording.files and "/" in path and not path.endswith(".py")]
         self.mutants = mutants.choose(self.copy.root, reached, data, COUNTS[name], seed)

@@ -19,10 +19,11 @@ from testrunner.impact import changed
 from testrunner.impact.outline import outline
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.trace import Knowledge, Recording, Role, Traces
+from testrunner.impact.trace import Knowledge, Outline, Recording, Role, Traces
 from testrunner.impact.tree import Tree, state_of
 from testrunner.impact.verdicts import Judge
 from testrunner.model import Job
+from testrunner.sources.cache import Sources
 
 MODULES_IN_A_STEP = 10
 METHOD = """\
@@ -143,7 +144,7 @@ class Replay:
         """The share of suite time that is selected on each ground."""
         parent = self._switch(f"{commit}^")
         carried = tuple(self._carry(recording, traces, parent) for recording in traces.recordings)
-        outlines = {r.files[path]: self._outlines[r.files[path]] for r in carried for path in r.loaded}
+        outlines = {r.outline_key(path): self._outlines[r.files[path]] for r in carried for path in r.loaded}
         tree, base = self._switch(commit), self.copy.git("rev-parse", f"{commit}^")
         seconds = dict(self._seconds)
         typical, homes = statistics.median(seconds.values()), {module.partition("/")[0] for module in seconds}
@@ -154,9 +155,9 @@ class Replay:
         )
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
-        question = Question(
-            tree, self.copy.root / ".testrunner", list(map(Job, seconds)), changed.since(tree, base), base
-        )
+        state, jobs = self.copy.root / ".testrunner", list(map(Job, seconds))
+        sources = Sources(self.copy.root, state / "cache")
+        question = Question(tree, state, jobs, sources, changed.since(tree, base), base)
         judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
         everything = judge.why_everything()
         grounds, reasons = defaultdict(float), defaultdict(float)
@@ -179,7 +180,7 @@ class Replay:
         for path in loaded:
             if files[path] not in self._outlines:
                 self._outlines[files[path]] = outline(tree.read(path)) or ()
-            then = traces.outlines[recording.files[path]]
+            then = traces.outlines[recording.outline_key(path)]
             by_name, anything = {part.name: 0 for part in then if part.role is Role.BODY}, 0
             masks = {index: int(jobs, 16) for index, jobs in recording.ran.get(path, {}).items()}
             for index, jobs in masks.items():
@@ -204,13 +205,34 @@ class Replay:
         for (path, index), jobs in runners.items():
             if jobs and self._outlines[files[path]][index].role is Role.BODY:
                 ran[path][index] = f"{jobs:x}"
+        nested = {
+            path: _carry_layers(
+                traces.outlines[recording.outline_key(path)],
+                self._outlines[files[path]],
+                recording.nested.get(path, {}),
+                bodies,
+            )
+            for path, bodies in ran.items()
+        }
         later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
         touched = {
             access: (state_of(tree, access, ()), jobs)
             for access, (_, jobs) in recording.touched.items()
             if access.partition(":")[2] not in later
         }
-        return replace(recording, files=dict(files), loaded=loaded, ran=dict(ran), touched=touched)
+        return replace(
+            recording, files=dict(files), loaded=loaded, ran=dict(ran), nested=nested, touched=touched
+        )
+
+
+def _carry_layers(then: Outline, now: Outline, nested: dict[int, str], ran: dict[int, str]) -> dict[int, str]:
+    """Nested functions go by their position. Where their number differs, they count as what holds them."""
+    earlier, carried = {part.name: part.layers for part in then if part.layers}, {}
+    for index, jobs in ran.items():
+        layers, old = now[index].layers, earlier.get(now[index].name, ())
+        for position, (line, _) in enumerate(layers[1:], 1):
+            carried[line] = nested.get(old[position][0], "0") if len(old) == len(layers) else jobs
+    return carried
 
 
 def _code(source: bytes) -> str:

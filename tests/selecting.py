@@ -3,6 +3,7 @@
 import json
 import shutil
 
+from msgspec.structs import replace
 from support import Project
 
 from testrunner.cli import memory, tracing
@@ -14,6 +15,7 @@ from testrunner.impact.trace import Knowledge
 from testrunner.impact.tree import Tree
 from testrunner.impact.verdicts import Judge
 from testrunner.model import Job
+from testrunner.sources.cache import Sources
 
 
 def check(imports, condition):
@@ -61,17 +63,19 @@ def certain(reasons):
     return {module for module, reason in reasons.items() if "still imports" not in reason}
 
 
-def selector(project):
+def selector(project, history_key=None):
     """A function from changes to the reasons of the modules that they select. It starts no runner."""
-    workspace = Workspace(project.root, Config())
+    workspace = Workspace(project.root, Config(history_key=history_key))
     traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
-    known = Knowledge(traces, traces.recordings[0].packages, switches=traces.recordings[0].switches)
+    anywhere = tuple(replace(each, packages="", switches={}) for each in traces.recordings)
+    known = Knowledge(replace(traces, recordings=anywhere))
     jobs = [Job(path) for path in project.git("ls-files", "*/test_*.py").split()]
     base = project.git("rev-parse", "HEAD")
 
     def reasons(changes, traced=True):
         edit(project, changes)
-        question = Question(Tree(project.root), workspace.state, jobs, sorted(changes), base)
+        sources = Sources(project.root, workspace.state)
+        question = Question(Tree(project.root), workspace.state, jobs, sources, sorted(changes), base)
         judge = Judge(question, known if traced else Knowledge())
         everything, verdicts = judge.why_everything(), judge.verdicts()
         project.git("checkout", "-q", ".")

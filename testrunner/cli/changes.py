@@ -1,13 +1,17 @@
 """The steps of a run that concern changes. Every run imports this, so the work is imported on demand."""
 
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.impact import reasons
 from testrunner.model import Evidence, Plan, RunRecord, Selection
+
+if TYPE_CHECKING:
+    from testrunner.cli.discovery import Found
+    from testrunner.execution.host import Host
 
 _STARTED = time.time()  # before any test process: files that change later may differ from what ran
 
@@ -25,32 +29,33 @@ def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
     return impact.gather(workspace, options, shared=shared)
 
 
-def apply(workspace: Workspace, options: Options, selection: Selection, evidence: Evidence) -> Selection:
+def apply(workspace: Workspace, options: Options, found: "Found", evidence: Evidence) -> Selection:
     """The jobs that the changes can affect, with a reason for each job kept or left out."""
     if not _asked(options):
-        return selection
+        return found.selection
     from testrunner.cli import impact
 
-    return impact.apply(workspace, options, selection, evidence)
+    return impact.apply(workspace, options, found.selection, found.sources, evidence)
 
 
 def likelihood(plan: Plan) -> Mapping[str, float]:
     return {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
 
 
-def conclude(
-    workspace: Workspace, options: Options, plan: Plan, record: RunRecord, artifacts: Path
-) -> list[str]:
-    """Store the run's traces and judge its audit. Returns sentences for the summary."""
-    notes = _audit(plan, record)
-    if options.record:
-        from testrunner.cli import tracing
+def start_recording(workspace: Workspace, options: Options, host: "Host") -> Callable[[RunRecord], list[str]]:
+    """Returns what stores the traces of a run, and gives sentences for the summary."""
+    if not options.record or options.dry_run:
+        return lambda record: []
+    from concurrent.futures import ThreadPoolExecutor
 
-        notes += tracing.store(workspace, options, record, artifacts, since=_STARTED)
-    return notes
+    from testrunner.cli import tracing
+
+    # A core idles while the first server imports.
+    graph = ThreadPoolExecutor(1).submit(tracing.import_graph, workspace)
+    return lambda record: tracing.store(workspace, options, record, host, graph.result(), _STARTED)
 
 
-def _audit(plan: Plan, record: RunRecord) -> list[str]:
+def audit(plan: Plan, record: RunRecord) -> list[str]:
     spared = [
         result
         for result in record.results

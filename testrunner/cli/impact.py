@@ -1,6 +1,7 @@
 """Selecting jobs by change: gathering the evidence, asking the question, and wording the answer."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from testrunner.impact.reasons import Ground
 from testrunner.impact.trace import Knowledge
 from testrunner.impact.tree import Tree, is_clutter, is_within, state_of
 from testrunner.impact.verdicts import Judge, Verdict
-from testrunner.model import Evidence, Omission, Selection
+from testrunner.model import Evidence, Omission, Selection, Source
 
 _tree = cache(Tree)
 
@@ -56,9 +57,15 @@ def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
     return Evidence(base, msgspec.msgpack.encode(knowledge))
 
 
-def apply(workspace: Workspace, options: Options, selection: Selection, evidence: Evidence) -> Selection:
+def apply(
+    workspace: Workspace,
+    options: Options,
+    selection: Selection,
+    sources: Mapping[str, Source],
+    evidence: Evidence,
+) -> Selection:
     knowledge = _knowledge(evidence)
-    question = _question(workspace, options, selection, evidence.merge_base)
+    question = _question(workspace, options, selection, sources, evidence.merge_base)
     judge = Judge(question, knowledge)
     notes = (*selection.notes, *knowledge.notes)
     if why := judge.why_everything():
@@ -86,7 +93,9 @@ def _knowledge(evidence: Evidence) -> Knowledge:
     return replace(knowledge, traces=trace.expand(knowledge.traces))
 
 
-def _question(workspace: Workspace, options: Options, selection: Selection, base: str) -> Question:
+def _question(
+    workspace: Workspace, options: Options, selection: Selection, sources: Mapping[str, Source], base: str
+) -> Question:
     tree = _tree(workspace.root)
     if options.determine_from:
         paths = changed.parse_list(_listed(options.determine_from), tree)
@@ -101,7 +110,7 @@ def _question(workspace: Workspace, options: Options, selection: Selection, base
         if not is_clutter(path) and (path in tree.tracked or not is_within(path, outputs))
     ]
     ignore, arguments = workspace.config.ignore_changes, tracing.arguments(options)
-    return Question(tree, workspace.state, selection.jobs, paths, base, ignore, arguments, outputs)
+    return Question(tree, workspace.state, selection.jobs, sources, paths, base, ignore, arguments, outputs)
 
 
 def _account(question: Question, verdicts: dict[str, Verdict], audit: bool) -> str:

@@ -45,6 +45,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         from testrunner.cli import cluster
 
         cluster.check(options)
+    store_traces = changes.start_recording(workspace, options, host)
     found = discovery.discover(workspace, options, host)
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, planned = sharding.make_plan(workspace, options, found, shard[1] if shard else None)
@@ -101,7 +102,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
 
         notes, problems = coverage.conclude(workspace, options, record, host.artifacts, report_dir)
         record = replace(record, problems=(*record.problems, *problems), instrumented=True)
-    notes += changes.conclude(workspace, options, plan, record, host.artifacts)
+    notes += changes.audit(plan, record) + store_traces(record)
     junit = options.junit_xml or (Path(found.survey.junit) if found.survey.junit else None)
     folder.write_reports(record, report_dir, junit, rerun)
     notes += memory.remember(workspace, options, record)

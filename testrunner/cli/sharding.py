@@ -81,7 +81,7 @@ def select(
     workspace: Workspace, options: Options, found: "Found", inputs: Pin, most: int | None
 ) -> Selection:
     """The jobs that the change can affect, with their estimates, ready to be dealt to up to `most` shards."""
-    selection = changes.apply(workspace, options, found.selection, inputs.evidence)
+    selection = changes.apply(workspace, options, found, inputs.evidence)
     jobs = estimates.estimate(selection.jobs, inputs.timings, found.sources)
     if most:
         jobs = sharding.mark_splittable(

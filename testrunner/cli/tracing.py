@@ -11,9 +11,11 @@ from testrunner.cli import memory
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import RunnerError
+from testrunner.execution.host import Host
 from testrunner.history import traces as stored
 from testrunner.history.store import Store
 from testrunner.impact import context, trace
+from testrunner.impact.graph import Graph, facts_of
 from testrunner.impact.trace import Recording, Trace, Traces
 from testrunner.impact.tree import Tree
 from testrunner.model import JobResult, RunRecord
@@ -62,11 +64,14 @@ class Shelf:
         stored.write(self._store, self._key, trace.VERSION, content, self._bundles, tidy)
 
 
+def import_graph(workspace: Workspace) -> Graph:
+    return Graph(facts_of(Tree(workspace.root), workspace.state))
+
+
 def store(
-    workspace: Workspace, options: Options, record: RunRecord, artifacts: Path, since: float
+    workspace: Workspace, options: Options, record: RunRecord, host: Host, graph: Graph, since: float
 ) -> list[str]:
     """Returns what the user should know. Nothing here changes the verdict."""
-    from testrunner.impact.graph import Graph, facts_of
     from testrunner.impact.recording import Recorder, read_job
 
     told = arguments(options)
@@ -77,12 +82,11 @@ def store(
     if options.last_failed or _STATEFUL.intersection(told) or not results:
         return ["Recorded no traces: only a module that runs whole gives one."] if started else []
     tree = Tree(workspace.root)
-    recorder = Recorder(
-        tree, Graph(facts_of(tree, workspace.state)), outputs(workspace, options, tree), since
-    )
+    recorder = Recorder(tree, graph, outputs(workspace, options, tree), since)
     for result in results:
         modules = [tree.path_of(module) for module in result.job.modules]
-        recorder.add(_entry(result, record, told), modules, read_job(artifacts / files.slug(result.job.id)))
+        seen = read_job(host.artifacts / files.slug(result.job.id))
+        recorder.add(_entry(result, record, told), modules, host.borrowing.of(result.job), seen)
     notes: list[str] = []
     shelves = [Shelf(memory.local_store(workspace), workspace, notes.append)]
     try:

@@ -64,7 +64,7 @@ class Host:
         self._remarks: deque[str] = deque()
         self._survey = Survey(())
         self._conftests: list[str] = []
-        self._borrowing = Borrowing((), sources)
+        self.borrowing = Borrowing((), sources)
         self._preloads = Preloads(root, sources, self._survey)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
         self.lazy_imports = LazyImports(cache / "lazy-imports.json")
@@ -90,7 +90,7 @@ class Host:
 
     def focus(self, modules: Sequence[str]) -> None:
         """Name the selected modules, those of other shards included: pytest would load all their conftests."""
-        self._borrowing = Borrowing(modules, self.sources)
+        self.borrowing = Borrowing(modules, self.sources)
         folders = {os.path.dirname(conftest) for conftest in self._survey.collecting_conftests}
         self._conftests = sorted(
             f for f in folders if f and any(module.startswith(f"{f}/") for module in modules)
@@ -156,7 +156,7 @@ class Host:
                 env |= environment.distributed_variables(
                     settings, folder, held.enter_context(rendezvous.reserved_port())
                 )
-            order = replace(order, env=env, conftests=self._conftests, borrowed=self._borrowing.of(job))
+            order = replace(order, env=env, conftests=self._conftests, borrowed=self.borrowing.of(job))
             order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
             supervisor, start = self._supervise(order, settings, recipe, needs, report, stop)
             states = supervisor.states

@@ -36,7 +36,7 @@ def read(store: Store, history_key: str, version: int, note: Callable[[str], obj
         except BadRecord as error:
             note(f"Skipped stored traces: {error}")
             continue
-        if bundle and bundle.version == version:
+        if bundle:
             bundles[key] = bundle
             included.update(bundle.includes)
     return bundles

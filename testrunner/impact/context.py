@@ -1,6 +1,7 @@
 """What a trace is valid for beyond the checkout: the installed packages, the environment, and how the job was run."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from testrunner.impact.tree import digest
 from testrunner.model import Job
 
 _OFF = {"", "0", "false", "no", "off"}
+_CAPITALS = re.compile(r"\.([^\Wa-z]+) ")
 
 
 def packages(top: Path) -> str:
@@ -41,11 +43,11 @@ def _origin(metadata: Path, top: Path) -> str | None:
 
 def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
     """For each variable that is set and that this code spells, whether it is on. No value is kept."""
-    spelled = " ".join([*(part.uses for parts in outlines for part in parts), ""])
+    spelled = set(_CAPITALS.findall(" ".join([*(part.uses for parts in outlines for part in parts), ""])))
     return {
         name: value.lower() not in _OFF
         for name, value in sorted(os.environ.items())
-        if name.isupper() and f".{name} " in spelled
+        if name.isupper() and name in spelled
     }
 
 

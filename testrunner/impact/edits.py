@@ -1,10 +1,10 @@
 """What differs in meaning between two versions of a Python file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from testrunner.impact.trace import Outline, Part, Role
+from testrunner.impact.trace import Outline, Part, Role, outline_key
 from testrunner.impact.tree import ABSENT, Tree
 
 
@@ -14,6 +14,8 @@ class Edit:
     bodies: dict[int, int]  # index in the old outline of each changed body -> its line now
     removed: frozenset[int]  # indexes in the old outline of the other parts that are gone or moved
     added: tuple[Part, ...]
+    # For those of `bodies` where only nested functions changed: the first line of each, then and now.
+    nested: dict[int, dict[int, int]] = field(default_factory=dict)
 
 
 def compare(old: Outline, new: Outline) -> Edit:
@@ -36,7 +38,18 @@ def compare(old: Outline, new: Outline) -> Edit:
         if verb != "equal":
             removed += olds[start:end]
             added += news[new_start:new_end]
-    return Edit(new, bodies, frozenset(removed), tuple(added))
+    namesakes = ((index, before[old[index].name], after.get(old[index].name, [])) for index in bodies)
+    nested = {index: lines for index, then, now in namesakes if (lines := _changed_layers(then, now))}
+    return Edit(new, bodies, frozenset(removed), tuple(added), nested)
+
+
+def _changed_layers(then: list[Part], now: list[Part]) -> dict[int, int]:
+    """Nothing, unless the function itself is the same and so are the functions nested in it, bodies apart."""
+    if len(then) != 1 or len(now) != 1 or len(then[0].layers) != len(now[0].layers):
+        return {}
+    pairs = zip(then[0].layers, now[0].layers, strict=True)
+    changed = {old[0]: new[0] for old, new in pairs if old[1] != new[1]}
+    return {} if then[0].line in changed else changed
 
 
 def _bodies(parts: Outline) -> dict[str, list[Part]]:
@@ -63,8 +76,8 @@ class Versions:
     def now(self, path: str) -> Outline | None:
         """None for a file that is gone or does not compile."""
         value = self.tree.fingerprint(path)
-        if value in self.recorded:
-            return self.recorded[value]
+        if (key := outline_key(value)) in self.recorded:
+            return self.recorded[key]
         if value != ABSENT and value not in self._current:
             from testrunner.impact.outline import outline
 
@@ -72,7 +85,7 @@ class Versions:
         return self._current.get(value)
 
     def edit(self, path: str, old: str) -> Edit | None:
-        """From the version with the fingerprint `old` to the present one, where both can be understood."""
+        """From the version with the outline key `old` to the present one, where both can be understood."""
         new = self.now(path)
         if new is None or old not in self.recorded:
             return None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from testrunner.impact.trace import Recording
 
 Key = TypeVar("Key")
+_ByFile = dict[str, dict[int, str]]
 
 
 def fuse(recordings: Iterable[Recording]) -> list[Recording]:
@@ -24,7 +25,8 @@ def fuse(recordings: Iterable[Recording]) -> list[Recording]:
 def _agree(one: Recording, other: Recording) -> bool:
     shared = one.touched.keys() & other.touched.keys()
     return (
-        (one.commit, one.packages, one.switches) == (other.commit, other.packages, other.switches)
+        (one.version, one.commit, one.packages) == (other.version, other.commit, other.packages)
+        and one.switches == other.switches
         and one.files == other.files
         and all(one.touched[access][0] == other.touched[access][0] for access in shared)
     )
@@ -37,6 +39,9 @@ def _side_by_side(one: Recording, other: Recording) -> Recording:
         }
         return {**low, **{key: f"{jobs:x}" for key, jobs in both.items()}}
 
+    def by_file(low: _ByFile, high: _ByFile) -> _ByFile:
+        return low | {path: masks(low.get(path, {}), inner) for path, inner in high.items()}
+
     touchers = masks(*({access: jobs for access, (_, jobs) in each.touched.items()} for each in (one, other)))
     return replace(
         one,
@@ -46,7 +51,10 @@ def _side_by_side(one: Recording, other: Recording) -> Recording:
         exposed=masks(one.exposed, other.exposed),
         names=masks(one.names, other.names),
         missing=masks(one.missing, other.missing),
-        ran=one.ran | {path: masks(one.ran.get(path, {}), ran) for path, ran in other.ran.items()},
+        borrowed=masks(one.borrowed, other.borrowed),
+        ran=by_file(one.ran, other.ran),
+        nested=by_file(one.nested, other.nested),
+        plain=one.plain | other.plain,
         touched={
             access: (state, touchers[access]) for access, (state, _) in (one.touched | other.touched).items()
         },

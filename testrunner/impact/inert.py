@@ -13,6 +13,7 @@ _PURE_CALLS = {
     *("namedtuple", "TypeVar", "ParamSpec", "NewType", "defaultdict", "OrderedDict"),
     *("Counter", "deque", "partial", "field", "auto", "getLogger"),
     *("Lock", "RLock", "local", "ContextVar", "Path", "timedelta", "attrgetter", "itemgetter"),
+    *("Size", "device", "finfo", "iinfo", "Decimal", "Fraction", "MappingProxyType"),
 }
 _WRAPPERS = {
     *("property", "staticmethod", "classmethod", "abstractmethod", "cached_property", "cache", "lru_cache"),

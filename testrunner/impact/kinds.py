@@ -35,8 +35,18 @@ _DOCUMENT_NAME = re.compile(
     r"(\.(md|rst|txt|cff|bib))?",
     re.IGNORECASE,
 )
+# Tools that look at the code or the repository read these, and no test run does.
+_HOUSEKEEPING = re.compile(
+    r"""(^|/)(
+        \.pre-commit-config\.ya?ml | \.?readthedocs\.ya?ml | \.?codecov\.ya?ml | \.editorconfig | \.mailmap
+      | \.git-blame-ignore-revs | CODEOWNERS
+      | \.github/((ISSUE|PULL_REQUEST)_TEMPLATE/.* | [^/]*\.md | (dependabot|FUNDING)\.ya?ml)
+    )$""",
+    re.VERBOSE,
+)
 _PROSE = (".md", ".markdown", ".rst", ".adoc", ".ipynb")
 _DOCUMENT_FOLDERS = ("doc/", "docs/")
+_EXAMPLE_FOLDERS = ("examples/", "tutorials/", "notebooks/", "demos/")
 
 
 def builds_the_manual(path: str, prefix: str) -> bool:
@@ -44,9 +54,17 @@ def builds_the_manual(path: str, prefix: str) -> bool:
     return path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS) or bool(_CONFIGURATION.search(path))
 
 
+def example_folder(path: str, prefix: str) -> str:
+    """The folder of examples at the project's root that holds this file, if one does."""
+    folders = (prefix + name for name in _EXAMPLE_FOLDERS)
+    return next(filter(path.startswith, folders), "")
+
+
 def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
     """`prefix` leads to the project. Prose that lies `beside_code`, in a package or among tests, is data."""
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)
+    if _HOUSEKEEPING.search(path) and not beside_code:
+        return Kind.DOCUMENTATION
     if _CONFIGURATION.search(path) and not in_manual:
         return Kind.CONFIGURATION
     if path.endswith(".py"):

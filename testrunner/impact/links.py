@@ -125,6 +125,18 @@ class Links:
             seen |= targets
         return False
 
+    def may_lack(self, origin: str, name: str, path: str) -> bool:
+        """Whether `origin` may be loading still, and without this name yet, when `path` imports from it."""
+        if origin not in self._modules.packages_above(path):
+            return self.leads_to(origin, path)
+        for part in self._program.new(origin):  # a package starts loading before any of its modules
+            targets = self.targets(origin, part) if part.role is Role.IMPORT else ()
+            if not part.inert or any(target == path or self.leads_to(target, path) for target in targets):
+                break
+            if part.name == name != "*" and part.role not in (Role.DOCSTRING, Role.EXPORT):
+                return part.conditional
+        return True
+
     def other_loaders(self, target: str, path: str) -> int:
         """The jobs in which `target` is still imported, by a file that is neither `path` nor loaded for it."""
         jobs = 0

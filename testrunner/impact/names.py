@@ -5,7 +5,7 @@ users of those names, and so on through further statements. Any other reaches ev
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from posixpath import basename
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from testrunner.impact import registries
 from testrunner.impact.edits import Edit
 from testrunner.impact.links import Links
-from testrunner.impact.mentions import DOCS
+from testrunner.impact.mentions import DOCS, GLOBALS, MODULES
 from testrunner.impact.modules import INIT, stem
 from testrunner.impact.program import Program, Site
 from testrunner.impact.reasons import Ground
@@ -52,9 +52,8 @@ class Reach:
         """Follow the program's edits, and the variables of the environment that differ."""
         program = self._program
         for path, edit in program.edits.items():
-            for index, line in edit.bodies.items() if edit else ():
-                site = Site(path, index, program.old(path)[index])
-                self.select(program.runners(site), Ground.RAN, (f"{path}:{line} {site.part.name}",))
+            for jobs, place in _changed_code(program, path, edit) if edit else ():
+                self.select(jobs, Ground.RAN, (place,))
         for path, edit in program.edits.items():
             if edit is None:
                 self.select(program.loaders(path), Ground.LOADS, (f"{path} is gone or does not compile",))
@@ -114,10 +113,10 @@ class Reach:
         if part.role is Role.IMPORT:
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
-            owner = part.name.rpartition(".")[2]
+            owner, is_handled = part.name.rpartition(".")[2], _is_handled(self._program.new(path), part.name)
             for site in self._program.saying(DOCS):
                 names_it = bool(owner) and f"{owner} " in f"{site.part.uses} "
-                if site.part.role is Role.BODY or site.path == path or names_it:
+                if site.part.role is Role.BODY or (site.path == path and is_handled) or names_it:
                     self._touch(site, jobs, chain)
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
@@ -198,8 +197,7 @@ class Reach:
         symbol = part.calls.partition(" ")[2]
         if symbol and not submodules:
             names = {name for origin in origins for name in links.names_in(origin, public=symbol == "*")}
-            half_loaded = any(origin in program.modules.packages_above(path) for origin in origins)
-            if half_loaded or symbol not in {"*", *names} or any(links.leads_to(o, path) for o in origins):
+            if symbol not in {"*", *names} or any(links.may_lack(o, symbol, path) for o in origins):
                 self.select(jobs, Ground.LOADS, chain)
             elif symbol == "*":
                 self._queue += (Change(path, name, False, jobs, chain) for name in sorted(names))
@@ -233,8 +231,7 @@ class Reach:
         for_its_effect = not used or ("." in part.calls.partition(" ")[0] and " " not in part.calls)
         if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
             # It may have been there to patch or register something.
-            others = 0 if part.calls.startswith("__future__") else links.proven_importers(part)
-            self.select(jobs & ~others, Ground.LOADS, chain)
+            self.select(jobs & ~links.proven_importers(part), Ground.LOADS, chain)
 
     def _follow(self, change: Change) -> None:
         path, name, gone, _, chain, swapped = change
@@ -242,7 +239,8 @@ class Reach:
         if not (jobs := self._first_time((path, name, gone, swapped), change.jobs) & self._open):
             return
         self.select(jobs & int(recording.exposed.get(path, "0"), 16), Ground.USES, (*chain, "a library"))
-        self.select(jobs & int(recording.names.get(name, "0"), 16), Ground.USES, (*chain, "code in a string"))
+        in_strings = self._program.loaders(path) & int(recording.names.get(name, "0"), 16)
+        self.select(jobs & in_strings, Ground.USES, (*chain, "code in a string"))
         for site in self._program.mentioning(name):
             settled = site.part.role is Role.BODY and not jobs & self._open & self._program.runners(site)
             if not settled and self._depends(site, change):
@@ -280,10 +278,30 @@ class Reach:
             self._rebind(site.path, site.part, jobs, chain, swapped)
 
 
+def _changed_code(program: Program, path: str, edit: Edit) -> Iterator[tuple[int, str]]:
+    """The jobs that ran each changed function, and where it is. Running a decorator does not run its wrapper."""
+    for index, line in edit.bodies.items():
+        site = Site(path, index, program.old(path)[index])
+        for then, now in edit.nested.get(index, {}).items():
+            yield program.nested_runners(path, then), f"{path}:{now} a function in {site.part.name}"
+        if index not in edit.nested:
+            yield program.runners(site), f"{path}:{line} {site.part.name}"
+
+
 def _entries(old: Outline, new: Outline) -> list[Part]:
     """The decorated functions and classes that came or went, whose names may be the keys of a table."""
     before, after = ({p.name: p for p in parts if p.role in _DECORATED and p.calls} for parts in (old, new))
     return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
+
+
+def _is_handled(parts: Outline, name: str) -> bool:
+    """Whether the file's top level can get at this function or class, or the module, other than by its name."""
+    top = name.partition(".")[0]
+    return not top or any(
+        {top, f".{top}", GLOBALS, MODULES}.intersection(part.uses.split())
+        or (part.role in _DECORATED and part.name.partition(".")[0] == top and part.calls)
+        for part in parts
+    )
 
 
 def _makes_alike(parts: Outline, part: Part) -> bool:

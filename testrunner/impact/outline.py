@@ -58,14 +58,20 @@ class _Cutter:
             walk = Walk([body], self._aliases, node.args)
             if DOCS in walk.words and not _reads_docs(body):
                 walk.words.discard(DOCS)
-            start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             definition = self._parts[index - 1]
-            if "Yield" in walk.shape or "YieldFrom" in walk.shape:  # a call alone does not start a generator
+            start = _first_line(node)
+            layers = (
+                _hollow(start, body)
+                if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape
+                else []
+            )
+            if _yields(layers[0][1] if layers else walk):
                 self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
             name = definition.name
             digest = fingerprint((name, walk.shape))
             self._parts[index] = Part(
-                Role.BODY, name, digest, start, _joined(walk.words), node.end_lineno or 0
+                *(Role.BODY, name, digest, start, _joined(walk.words), node.end_lineno or 0),
+                layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
             )
         for line, name, place in self._exports:
             exists = self._starred or name in self._defined
@@ -172,7 +178,10 @@ class _Cutter:
             calls=" ".join(map(last_name, active)),
             decorators=active,
             needs=annotations,
-            unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text],
+            unused=[
+                *(type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text),
+                *self._laziness(any(annotations)),
+            ],
         )
         self._bodies.append((len(self._parts), node, body))
         self._parts.append(Part(Role.BODY, self._owner + node.name, 0, 0))
@@ -226,8 +235,16 @@ class _Cutter:
         made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
         calls = " ".join(map(last_name, made))
         self._add(
-            Role.STATEMENT, names, node.lineno, [node], values, inert=inert, calls=calls, decorators=made
+            *(Role.STATEMENT, names, node.lineno, [node], values),
+            inert=inert,
+            calls=calls,
+            decorators=made,
+            unused=self._laziness(isinstance(node, ast.AnnAssign)),
         )
+
+    def _laziness(self, annotated: bool) -> list[str]:
+        """`from __future__ import annotations` changes each annotation into a string."""
+        return ["lazy"] if annotated and self._lazy_annotations else []
 
     def _compound(self, node: ast.stmt) -> None:
         """Its head stands for the choice of what runs; each statement within is a part of its own."""
@@ -249,6 +266,26 @@ class _Cutter:
 
 def _joined(words: set[str]) -> str:
     return " ".join(sorted(words)).encode(errors="replace").decode()
+
+
+def _first_line(node: Function) -> int:
+    """As its code object has it."""
+    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+
+
+def _yields(walk: Walk) -> bool:
+    """A call alone does not start a generator, so becoming one also concerns those who never ran the body."""
+    return "Yield" in walk.shape or "YieldFrom" in walk.shape
+
+
+def _hollow(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
+    """Take the body out of each nested function. Gives what remains of `body`, then those, by first line."""
+    nodes = [node for statement in body for node in ast.walk(statement) if isinstance(node, Function)]
+    layers = []
+    for node in reversed(nodes):  # the innermost first
+        layers.append((_first_line(node), walk := Walk([node.body], {})))
+        node.body = [*filter(_is_text, node.body[:1]), *[ast.Pass()] * _yields(walk)]
+    return [(line, Walk([body], {})), *layers]
 
 
 def _is_text(node: ast.stmt) -> bool:

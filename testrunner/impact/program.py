@@ -24,7 +24,7 @@ class Program:
         self.modules = modules
         self._saying: dict[str, list[Site]] = {}
         self.edits: dict[str, Edit | None] = {
-            path: versions.edit(path, recording.files.get(path, ""))
+            path: versions.edit(path, recording.outline_key(path))
             for path in sorted(recording.loaded)
             if recording.files.get(path) != versions.tree.fingerprint(path)
         }
@@ -38,6 +38,9 @@ class Program:
             return self.loaders(site.path)
         return int(self.recording.ran.get(site.path, {}).get(site.position, "0"), 16)
 
+    def nested_runners(self, path: str, line: int) -> int:
+        return int(self.recording.nested.get(path, {}).get(line, "0"), 16)
+
     def run_by_all(self, jobs: int) -> list[Site]:
         return [
             Site(path, position, self.old(path)[position])
@@ -47,7 +50,7 @@ class Program:
         ]
 
     def old(self, path: str) -> Outline:
-        return self.versions.recorded.get(self.recording.files.get(path, ""), ())
+        return self.versions.recorded.get(self.recording.outline_key(path), ())
 
     def new(self, path: str) -> Outline:
         return self.versions.now(path) or ()
@@ -87,7 +90,7 @@ class Program:
     def _paths(self) -> dict[str, list[str]]:
         paths: dict[str, list[str]] = {}
         for path in sorted(self.recording.loaded):
-            paths.setdefault(self.recording.files.get(path, ""), []).append(path)
+            paths.setdefault(self.recording.outline_key(path), []).append(path)
         return paths
 
 

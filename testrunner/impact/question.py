@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +12,8 @@ from testrunner.impact.graph import Graph, facts_of
 from testrunner.impact.kinds import Kind, kind_of
 from testrunner.impact.modules import INIT, Modules, folders_above
 from testrunner.impact.tree import Tree, is_within
-from testrunner.model import Job
+from testrunner.model import Job, Source
+from testrunner.sources.borrowing import Borrowing
 
 _TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _TEST_FOLDER = re.compile(r"(^|/)tests?/")
@@ -26,6 +27,7 @@ class Question:
     tree: Tree
     state: Path  # for caches
     jobs: Sequence[Job]
+    sources: Mapping[str, Source]
     changed: Sequence[str]
     merge_base: str = ""  # empty where a list names the changes
     ignore: tuple[str, ...] = ()
@@ -86,6 +88,10 @@ class Question:
     def graph(self) -> Graph:
         further = [path for path in self._test_modules if path not in self.tree.sources]
         return Graph(facts_of(self.tree, self.state, further), self.gone)
+
+    @cached_property
+    def borrowing(self) -> Borrowing:
+        return Borrowing([module for job in self.jobs for module in job.modules], self.sources)
 
     @cached_property
     def _test_modules(self) -> set[str]:

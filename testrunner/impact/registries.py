@@ -29,7 +29,7 @@ def makers(program: Program, path: str, head: Part) -> list[str] | None:
             elif (site.path, name) not in seen and not _is_plain_base(program, site, name):
                 seen.add((site.path, name))
                 heads = [each for each in _heads(program, name) if each[::2] != site[::2]]
-                if not heads:
+                if not heads and not _had_no_hooks(program, site):
                     return None  # a library's class may keep track of its heirs
                 queue += heads
     return found
@@ -108,6 +108,12 @@ def _heads(program: Program, name: str) -> list[Site]:
     return [
         site for site in sites if (site.part.role, site.part.name.rpartition(".")[2]) == (Role.CLASS, name)
     ]
+
+
+def _had_no_hooks(program: Program, head: Site) -> bool:
+    """Whether the tracer saw this very class, and found nothing that took part in making it."""
+    is_unchanged = head.part.digest in (part.digest for part in program.old(head.path))
+    return is_unchanged and head.part.name in program.recording.plain.get(head.path, ())
 
 
 def _is_plain_base(program: Program, site: Site, base: str) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from posixpath import basename
 
 from testrunner import git
@@ -23,6 +23,7 @@ class Static:
     def __init__(self, question: Question, changed: Sequence[str]) -> None:
         self._question = question
         self._changed = changed
+        self._loaded_by = cache(lambda *roots: question.graph.reached_from(roots))
 
     def reason(self, job: Job) -> str:
         """Why the changes may affect the job; nothing if they cannot."""
@@ -32,7 +33,9 @@ class Static:
                 return Ground.OWN.because(path)
         chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
         if not chains:
-            return ""
+            lenders = self._meaningful if self._borrowed(job) else ()
+            lender = min(filter(self._question.is_among_tests, lenders), default="")
+            return lender and Ground.IMPORTS.because(lender, f"{self._borrowed(job)[0]}, which it may import")
         chain = min(chains, key=len)
         return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
 
@@ -93,7 +96,14 @@ class Static:
         conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
         packages = [init for path in own for init in self._question.modules.packages_above(path)]
         named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
-        return [*own, *conftests, *packages, *named, *self._plugins]
+        return [*own, *conftests, *packages, *named, *self._borrowed(job), *self._plugins]
+
+    def _borrowed(self, job: Job) -> list[str]:
+        """The submodules that it uses, and that neither it nor their package imports."""
+        question, modules = self._question, self._question.modules
+        named = {file for name in question.borrowing.named_by(job) for file in modules.exactly(name, "")}
+        named = named.difference(*(question.graph.imports.get(path, ()) for path in question.paths_of(job)))
+        return sorted(f for f in named if f not in self._loaded_by(*modules.packages_above(f)[:1]))
 
     @cached_property
     def _plugins(self) -> list[str]:

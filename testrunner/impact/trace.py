@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from testrunner.model import Value
 
-VERSION = 1
+VERSION = 2  # only adds fields to 1, and their defaults select more
 MAX_RECORDINGS = 200  # the jobs of older ones lose their traces, and so run and get new ones
 
 Mask = Annotated[str, Meta(pattern="^[0-9a-f]+$")]
@@ -42,6 +42,8 @@ class Part(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     given: str = ""  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`
     needs: str = ""  # the words in its annotations, which matter only in that they must exist
     conditional: bool = False  # it stands in an `if`, a `try` or the like
+    # Where a body defines functions: the first line and digest of it and of each, without those inside.
+    layers: tuple[tuple[int, int], ...] = ()
 
 
 Outline = tuple[Part, ...]
@@ -73,12 +75,19 @@ class Recording(Value, frozen=True):
     missing: dict[str, Mask] = {}  # module name -> jobs in which importing it failed
     touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
     switches: dict[str, bool] = {}  # each variable of the environment that the code names -> whether it is on
+    nested: dict[str, dict[int, Mask]] = {}  # Python file -> first line of one of its `layers` -> jobs
+    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no hook saw being made
+    borrowed: dict[str, Mask] = {}  # module name -> jobs that use it, while only other tests import it
+    version: int = 1  # of the outlines that its indexes and lines refer to
+
+    def outline_key(self, path: str) -> str:
+        return outline_key(self.files.get(path, ""), self.version)
 
 
 class Traces(Value, frozen=True):
     version: int = VERSION
     recordings: tuple[Recording, ...] = ()  # newest first
-    outlines: dict[str, Outline] = {}  # by the fingerprint of the file
+    outlines: dict[str, Outline] = {}  # by `outline_key`
 
 
 class Knowledge(Value, frozen=True):
@@ -89,6 +98,10 @@ class Knowledge(Value, frozen=True):
     states: dict[str, str] = {}  # for the accesses in the traces that git does not vouch for
     switches: dict[str, bool] = {}  # as in a recording, but as they are now
     notes: tuple[str, ...] = ()
+
+
+def outline_key(fingerprint: str, version: int = VERSION) -> str:
+    return fingerprint if version == 1 else f"{fingerprint}/{version}"
 
 
 def members(mask: int) -> Iterator[int]:
@@ -118,7 +131,7 @@ def join(sets: Iterable[Traces]) -> Traces:
         if any(trace.id for trace in live):
             kept.append(replace(recording, traces=tuple(live)))
     del kept[MAX_RECORDINGS:]
-    needed = {recording.files.get(path) for recording in kept for path in recording.loaded}
+    needed = {recording.outline_key(path) for recording in kept for path in recording.loaded}
     return Traces(
         VERSION, tuple(kept), {value: parts for value, parts in outlines.items() if value in needed}
     )

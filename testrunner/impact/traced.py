@@ -5,7 +5,7 @@ from functools import cached_property
 from posixpath import basename, dirname
 
 from testrunner.impact.edits import Versions
-from testrunner.impact.kinds import Kind
+from testrunner.impact.kinds import Kind, example_folder
 from testrunner.impact.links import Links
 from testrunner.impact.modules import INIT, dotted, stem
 from testrunner.impact.names import Reach
@@ -61,6 +61,12 @@ class Traced:
         question, program, pinned = self._question, self._program, knowledge.states
         reach = Reach(program, wanted, self._supports_tests)
         reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
+        if any(map(question.is_among_tests, self.differing)):
+            for name, jobs in self.recording.borrowed.items():
+                if name not in question.borrowing.lent:
+                    reach.select(
+                        int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",)
+                    )
         listed_only = [] if question.merge_base else sorted(set(changed) - {*self.differing})
         live = {*changed, *(dirname(path) or "." for path in changed)}
         for access, (then, jobs) in self.recording.touched.items():
@@ -77,6 +83,8 @@ class Traced:
         for path in sorted(
             {*self.differing, *listed_only, *(p for p in changed if p not in question.tree.tracked)}
         ):
+            if question.kind(path) is Kind.DATA and not self.explains(path):
+                self._to_visitors(reach, path)
             if question.kind(path) is not Kind.PYTHON:
                 self._to_namers(reach, path)
             elif path not in self.recording.files:
@@ -93,6 +101,18 @@ class Traced:
         near = question.graph.naming(path, loosely=True) if question.kind(path) is Kind.DATA else ()
         for file in (*question.graph.naming(path, loosely=False), *filter(question.is_among_tests, near)):
             reach.select(self._program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
+
+    def _to_visitors(self, reach: Reach, path: str) -> None:
+        """An example's data may be read unseen by any job that has to do with the examples."""
+        if not (folder := example_folder(path, self._question.tree.prefix)):
+            return
+        chain = (f"{path}, as it uses {folder}",)
+        namers = self._question.graph.naming(path, loosely=True)
+        for file in (*namers, *(file for file in self.recording.loaded if file.startswith(folder))):
+            reach.select(self._program.loaders(file), Ground.READ, chain)
+        for access, (_, jobs) in self.recording.touched.items():
+            if f"{access.partition(':')[2]}/".startswith(folder):
+                reach.select(int(jobs, 16), Ground.READ, chain)
 
     def _to_seekers(self, reach: Reach, path: str) -> None:
         """A new Python file can answer an import that failed before, or that found another file."""

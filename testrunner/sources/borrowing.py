@@ -13,16 +13,19 @@ class Borrowing:
         self._sources = sources
 
     @cached_property
-    def _lent(self) -> set[str]:
+    def lent(self) -> set[str]:
         steps = {step for module in self._selected for step in self._sources[module].imports}
         return {name for step in steps for name in _submodules(step)}
 
     def of(self, job: Job) -> list[str]:
         """Parents first."""
-        used = {
-            n for module in job.modules for chain in self._sources[module].reaches for n in _submodules(chain)
-        }
-        return sorted(used & self._lent) if used else []
+        named = self.named_by(job)
+        return sorted(named & self.lent) if named else []
+
+    def named_by(self, job: Job) -> set[str]:
+        """The dotted names in its text that may be submodules, and that it does not import."""
+        chains = (chain for module in job.modules for chain in self._sources[module].reaches)
+        return {name for chain in chains for name in _submodules(chain)}
 
 
 def _submodules(step: str) -> Iterator[str]:

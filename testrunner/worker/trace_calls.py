@@ -17,10 +17,17 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+def _functions(module: CodeType) -> list[CodeType]:
+    return [code for code in nested(module) if code.co_flags & _IS_FUNCTION]
+
+
 if sys.version_info >= (3, 12):
 
     class Calls:
-        """`sys.monitoring` reports the first start of each code object, and is then switched off for it."""
+        """`sys.monitoring` reports the first start of each watched code object, and is then off for it.
+
+        Watching all code would rewrite each library function that a fork runs, and so copy its page.
+        """
 
         def __init__(self) -> None:
             self._started: list[CodeType] = []
@@ -33,20 +40,21 @@ if sys.version_info >= (3, 12):
 
             # Ids 0, 1, 2 and 5 belong to debuggers, coverage, profilers and optimizers.
             tool = next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
-            self.works = tool is not None
+            self._tool, self.works = tool, tool is not None
             if tool is not None:
                 monitoring.use_tool_id(tool, "testrunner")
                 monitoring.register_callback(tool, monitoring.events.PY_START, start)
-                monitoring.set_events(tool, monitoring.events.PY_START)
 
         def watch(self, module: CodeType) -> None:
-            """All code is watched already."""
+            if self._tool is not None:
+                for code in _functions(module):
+                    sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.PY_START)
 
         def drain(self) -> list[CodeType]:
-            """The functions that first ran since the last call."""
+            """The watched functions that first ran since the last call."""
             started = self._started[:]
             del self._started[: len(started)]
-            return [code for code in started if code.co_flags & _IS_FUNCTION]
+            return started
 
 else:
     import ctypes
@@ -78,9 +86,7 @@ else:
 
         def watch(self, module: CodeType) -> None:
             if self.works:
-                self._cold += [
-                    (code, _warmup(code)) for code in nested(module) if code.co_flags & _IS_FUNCTION
-                ]
+                self._cold += [(code, _warmup(code)) for code in _functions(module)]
 
         def drain(self) -> list[CodeType]:
             """The watched functions that first ran since the last call."""

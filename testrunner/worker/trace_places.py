@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from functools import lru_cache
 from os import getcwd, lstat, readlink  # bound now: tests mock `os`, and the tracer wraps `lstat`
 from os.path import dirname, isabs, join, normpath, sep, split
 from stat import S_ISLNK
@@ -21,6 +23,7 @@ _WORKER = dirname(__file__) + sep
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTEST = {"_pytest", "pluggy", "coverage"}
 _NOT_INPUTS = {".git", ".testrunner", "__pycache__", ".pytest_cache", ".hypothesis", *_INSTALLED}
+_BYTECODE = f"{sep}__pycache__{sep}"
 _MAX_LINKS = 40
 
 
@@ -32,11 +35,17 @@ class Places:
         self.top = root if dirname(top) == top else top
         self._environment = os.path.realpath(sys.prefix) + sep
         self._folders: dict[str, str] = {}
+        self._recent = lru_cache(4096)(self._locate)
         self._sources: dict[str, tuple[str, str]] = {}
 
     def inside(self, path: str) -> str | None:
         """The path from the repository's top, with links to folders resolved; None for any other file."""
-        folder, name = split(normpath(path if isabs(path) else join(getcwd(), path)))
+        if path.endswith(".pyc") and _BYTECODE in path:
+            return None
+        return self._recent(path if isabs(path) else join(getcwd(), path))
+
+    def _locate(self, path: str) -> str | None:
+        folder, name = split(normpath(path))
         real = join(self._real(folder), name)
         if real == self.top:
             return "."
@@ -53,24 +62,36 @@ class Places:
             self._sources[filename] = self._classify(filename)
         return self._sources[filename]
 
-    def caller(self, frame: FrameType | None) -> tuple[str, set[str]]:
-        """The owner of the nearest frame outside the standard library, and the functions up to there."""
-        between: set[str] = set()
+    def caller(self, frame: FrameType | None) -> str:
+        """The owner of the nearest frame outside the standard library."""
         while frame:
-            owner = self.source(frame.f_code.co_filename)[0]
-            if owner != STANDARD:
-                return owner, between
-            between.add(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+            if (owner := self.source(frame.f_code.co_filename)[0]) != STANDARD:
+                return owner
             frame = frame.f_back
-        return STANDARD, between
+        return STANDARD
 
-    def project_files(self, frame: FrameType | None) -> tuple[str, ...]:
-        """The project's files on the stack, nearest first."""
-        files: dict[str, None] = {}
-        while frame:
-            files[self.source(frame.f_code.co_filename)[1]] = None
+    def standard_functions(self, frame: FrameType | None) -> set[str]:
+        """Those on the stack between here and the `caller`."""
+        between: set[str] = set()
+        while frame and self.source((code := frame.f_code).co_filename)[0] == STANDARD:
+            between.add(f"{frame.f_globals.get('__name__')}.{code.co_name}")
             frame = frame.f_back
-        return tuple(filter(None, files))
+        return between
+
+    def is_loading_a_library(self, frame: FrameType | None) -> bool:
+        """Whether the top level of a library's module makes this call, with none of the project's code between."""
+        while frame and (owner := self.source(frame.f_code.co_filename)[0]) not in (PROJECT, LOOSE):
+            if frame.f_code.co_name == "<module>":
+                return owner != RUNNER and frame.f_globals.get("__name__") != "__main__"
+            frame = frame.f_back
+        return False
+
+    def project_files(self, frame: FrameType | None) -> Iterator[str]:
+        """The project's files on the stack, nearest first."""
+        while frame:
+            if path := self.source(frame.f_code.co_filename)[1]:
+                yield path
+            frame = frame.f_back
 
     def _classify(self, filename: str) -> tuple[str, str]:
         if filename.startswith("<"):

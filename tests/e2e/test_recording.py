@@ -101,6 +101,24 @@ def test_ranks_and_compilers_that_never_call_the_function(tmp_path):
                 "import torch, compiled",
                 "torch.compile(lambda x: compiled.inner(x), backend='eager', fullgraph=True)(torch.ones(1)) == 2",
             ),
+            "test_frame.py": """
+                import torch
+                from framed import Model
+
+                def test_it():
+                    model = torch.compile(Model(), backend="eager")
+                    assert model(torch.ones(1)) == 2
+            """,
+            "framed.py": """
+                import torch
+
+                class Model(torch.nn.Module):
+                    def __call__(self, x):
+                        return torch._dynamo.disable(lambda: self.step(x), recursive=False)()
+
+                    def step(self, x):
+                        return x + 1
+            """,
             "test_script.py": """
                 import torch
                 from scripted import inner
@@ -116,8 +134,8 @@ def test_ranks_and_compilers_that_never_call_the_function(tmp_path):
         },
     )
     assert selected_by(project, "a") == {"rank"}
-    edit(project, {"scripted.py": ("+ 1", "+ 2"), "compiled.py": ("+ 1", "+ 2")})
-    assert selected_by(project, "b") == {"compile", "script"}
+    edit(project, {"scripted.py": ("+ 1", "+ 2"), "compiled.py": ("+ 1", "+ 2"), "framed.py": ("+ 1", "+ 2")})
+    assert selected_by(project, "b") == {"compile", "script", "frame"}
 
 
 def test_it_works_beside_coverage_and_a_debugger(project, isolation):

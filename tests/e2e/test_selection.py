@@ -300,3 +300,23 @@ def test_shards_with_different_local_traces_agree_and_main_feeds_them(original, 
     for index in (1, 2):
         assert main.run("--record", "--shard", index, 2, *store).code == 0
     assert shards(*store) == ["add"]
+
+
+@pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
+def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces):
+    files = {
+        "app/__init__.py": "",
+        "app/extra.py": "def one():\n    return 1\n",
+        "test_lends.py": check("import app.extra", 1),
+        "test_borrows.py": check("import app", "app.extra.one() == 1"),
+        "test_other.py": check("import app", 1),
+    }
+    original = recorded(tmp_path / "project", files)
+    for index, changes in enumerate(
+        [{"app/extra.py": ("1", "2")}, {"test_lends.py": (".extra", "")}, {"test_lends.py": None}]
+    ):
+        project = copy(original, tmp_path / f"copy{index}", has_traces)
+        edit(project, changes)
+        run = project.run("--changed-since", "main", "--continue-through-error")
+        assert run.outcomes["test_borrows.py::test_it"] == "failed"
+        assert "test_other.py" not in run.modules

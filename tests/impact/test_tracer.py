@@ -45,5 +45,9 @@ def test_it_sees_calls_and_files(project, tmp_path, python):
     env = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
     subprocess.run([python, "-c", SCRIPT, tmp_path], cwd=project.root, env=env, check=True)
     seen = read_job(tmp_path)
-    assert (seen.gap, seen.ran, seen.loaded) == ("", {"lib.py": {1, 3}}, {"lib.py", "spare.py"})
+    assert (seen.gaps, seen.ran, seen.loaded) == (
+        set(),
+        {("lib.py", 1), ("lib.py", 3)},
+        {"lib.py", "spare.py"},
+    )
     assert seen.accesses == {("looked", "absent.txt", ()), ("listed", "data", ()), ("read", "data/a.txt", ())}

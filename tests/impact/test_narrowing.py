@@ -1,0 +1,115 @@
+"""Changes that look as if they concern every job, each beside the variant that does concern more."""
+
+import pytest
+from selecting import certain, check, recorded, selector, short
+from support import Project
+
+LIBRARY = {
+    "shelf.py": """
+        class Simple:
+            def run(self):
+                return 1
+
+        class Keeper:
+            heirs = []
+
+            def __init_subclass__(cls):
+                Keeper.heirs.append(cls)
+    """,
+    "generated.py": "exec('LIMIT = 1')\n",
+}
+FILES = {
+    "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, middle, simple, wraps\n"
+    "from .late import LATE\n",
+    "pkg/early.py": "EARLY = LIMIT = 1\n",
+    "pkg/middle.py": "",
+    "pkg/late.py": "LATE = 1\n",
+    "pkg/wraps.py": """
+        def times(factor):
+            def decorate(function):
+                def wrapper():
+                    'Says it.'
+                    return function() * factor
+
+                return wrapper
+
+            return decorate
+
+        @times(2)
+        def two():
+            return 1
+    """,
+    "pkg/simple.py": "from shelf import Simple as Base\n\nclass Model(Base):\n    size = 1\n",
+    "pkg/kept.py": "import shelf\n\nclass Kept(shelf.Keeper):\n    size = 1\n",
+    "pkg/hints.py": "from __future__ import annotations\n\ndef typed(x: int): ...\n",
+    "pkg/docs.py": """
+        def model():
+            'A model.'
+
+        def listed():
+            'In a list.'
+
+        def apart():
+            'Left alone.'
+
+        COPY = model.__doc__.lower()
+        for function in [listed]:
+            LINE = function.__doc__.lower()
+    """,
+    "examples/show.py": "SHOWN = 1\n",
+    "examples/sample.bin": "1",
+    ".pre-commit-config.yaml": "repos: []\n",
+    "tests/test_wrapper.py": check("from pkg.wraps import two", "two() == 2"),
+    "tests/test_model.py": check("from pkg.simple import Model", "Model.size == 1"),
+    "tests/test_typed.py": check("from pkg.hints import typed", "typed.__annotations__ == {'x': 'int'}"),
+    "tests/test_example.py": check("import pkg\nfrom examples import show", "show.SHOWN"),
+    "tests/test_late_library.py": "import pkg\n\ndef test_it():\n    import generated\n",
+    "tests/test_other.py": check("import pkg", 1),
+}
+ALL = {short(name) for name in FILES if name.startswith("tests/")}
+WRAPS = "pkg/wraps.py"
+CHANGES = {
+    "the wrapper that a decorator makes": ({WRAPS: ("* factor", "+ factor")}, {"wrapper"}),
+    "what makes the wrapper": ({WRAPS: ("return wrapper", "return None")}, ALL),
+    "the wrapper's signature": ({WRAPS: ("wrapper():", "wrapper(x=1 / 0):")}, ALL),
+    "the wrapper's docstring": ({WRAPS: ("Says it.", "")}, ALL),
+    "a wrapper that becomes a generator": ({WRAPS: ("return function", "yield function")}, ALL),
+    "a member of a class whose base is a library's": ({"pkg/simple.py": ("1", "2")}, {"model"}),
+    "the same, where that base knows its heirs": ({"pkg/kept.py": ("1", "2")}, ALL),
+    "a base that becomes such a one": ({"pkg/simple.py": ("Simple", "Keeper")}, ALL),
+    "an import of what the package has by then": ({"pkg/middle.py": "from . import EARLY\n"}, set()),
+    "an import of what the package gets later": ({"pkg/middle.py": "from . import LATE\n"}, ALL),
+    "annotations that stop being strings": (
+        {"pkg/hints.py": ("from __future__ import annotations", "")},
+        {"typed"},
+    ),
+    "a docstring that the top level cannot get at": ({"pkg/docs.py": ("Left alone", "")}, set()),
+    "a docstring that it reads in a loop": ({"pkg/docs.py": ("In a list", "")}, ALL),
+    "a name that a library's import also spells": ({"pkg/early.py": ("= 1", "= 1\nLIMIT = 2")}, set()),
+    "an example's data": ({"examples/sample.bin": "2"}, {"example"}),
+    "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
+    "data anywhere else": ({"assets/sample.bin": ""}, ALL),
+    "the settings of pre-commit": ({".pre-commit-config.yaml": ""}, set()),
+    "an issue template": ({".github/ISSUE_TEMPLATE/bug.yml": ""}, set()),
+    "a workflow": ({".github/workflows/ci.yml": ""}, ALL),
+}
+
+
+@pytest.fixture(scope="module")
+def select(tmp_path_factory):
+    home = tmp_path_factory.mktemp("narrowing")
+    Project(home / "site-packages").write(LIBRARY)
+    return selector(
+        recorded(home / "project", {"pytest.ini": "[pytest]\npythonpath = . ../site-packages\n", **FILES})
+    )
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_it_selects_those_who_can_notice(select, name):
+    changes, expected = CHANGES[name]
+    reasons = select(changes)
+    assert certain(reasons) == expected, reasons
+
+
+def test_without_traces_an_example_s_data_may_be_any_job_s(select):
+    assert set(select({"examples/sample.bin": "2"}, traced=False)) == ALL
