@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from benchmarks import suites
 from benchmarks.selecting import WORK, Copy, Steps, traces_in
 from testrunner.impact import changed
+from testrunner.impact.modules import Modules
 from testrunner.impact.outline import outline
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
@@ -195,10 +196,10 @@ class Replay:
                     runners[path, index] = by_name.get(part.name, anything)
                     if part.name not in by_name and "." not in part.name and "test" not in path:
                         unseen[part.name].append((path, index))
-        callers = dict.fromkeys(unseen, 0)
+        callers, tops = dict.fromkeys(unseen, 0), Modules(tree.sources).tops
         for (path, index), jobs in runners.items():
             part = self._outlines[files[path]][index]
-            for name in callers.keys() & re.findall(r"\w+", part.uses) if callers else ():
+            for name in callers.keys() & _names(part.uses, tops) if callers else ():
                 callers[name] |= jobs
         runners |= {place: callers[name] for name, places in unseen.items() for place in places}
         ran = defaultdict(dict)
@@ -223,6 +224,11 @@ class Replay:
         return replace(
             recording, files=dict(files), loaded=loaded, ran=dict(ran), nested=nested, touched=touched
         )
+
+
+def _names(uses: str, tops: set[str]) -> list[str]:
+    """Those that may be the project's, whose packages are `tops`."""
+    return [name for top, name in re.findall(r"(?:(\w+):)?(\w+)", uses) if not top or top in tops]
 
 
 def _carry_layers(then: Outline, now: Outline, nested: dict[int, str], ran: dict[int, str]) -> dict[int, str]:

@@ -116,17 +116,22 @@ class Links:
         """Whether loading `start` may need `path`, other than through the packages that hold `path`."""
         seen, queue = {start, *self._modules.packages_above(path)}, [start]
         while queue:
-            file = queue.pop()
-            imports = (part for part in self._program.new(file) if part.role is Role.IMPORT)
-            targets = {target for part in imports for target in self.targets(file, part)}
+            targets = self._imported_by(queue.pop())
             if path in targets:
                 return True
             queue += targets - seen
             seen |= targets
         return False
 
+    def _imported_by(self, path: str) -> set[str]:
+        imports = (part for part in self._program.new(path) if part.role is Role.IMPORT)
+        return {target for part in imports for target in self.targets(path, part)}
+
     def may_lack(self, origin: str, name: str, path: str) -> bool:
         """Whether `origin` may be loading still, and without this name yet, when `path` imports from it."""
+        if path in (above := self._modules.packages_above(origin)) and not self._program.loaders(origin):
+            # The imports of a new module are judged by themselves, but not those that it brings forward.
+            return any(self.leads_to(file, path) for file in self._imported_by(origin) - {*above})
         if origin not in self._modules.packages_above(path):
             return self.leads_to(origin, path)
         for part in self._program.new(origin):  # a package starts loading before any of its modules

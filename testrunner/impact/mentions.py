@@ -134,11 +134,13 @@ class Walk:
     def _chain(self, node: ast.expr) -> ast.expr | None:
         """Note `a.b.c`. Returns what it starts from, where that is more than a variable."""
         names, is_passed = [], node not in self._kept
+        sets_docs = isinstance(node, ast.Attribute) and node.attr == "__doc__" and type(node.ctx) is ast.Store
         while isinstance(node, ast.Attribute):
             names.append(node.attr)
             node = node.value
         self.shape.append(names)
-        self.words.update(_SIGNS[name] for name in names if name in _SIGNS and name not in ("eval", "exec"))
+        read = names[sets_docs:]
+        self.words.update(_SIGNS[name] for name in read if name in _SIGNS and name not in ("eval", "exec"))
         if isinstance(node, ast.Name) and node.id in self._aliases:
             top, own = self._aliases[node.id]
             self.words.update(f"{top}:{name}" for name in names)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from testrunner.impact import registries
 from testrunner.impact.edits import Edit
 from testrunner.impact.links import Links
-from testrunner.impact.mentions import DOCS, GLOBALS, MODULES
+from testrunner.impact.mentions import DOCS
 from testrunner.impact.modules import INIT, stem
 from testrunner.impact.program import Program, Site
 from testrunner.impact.reasons import Ground
@@ -113,10 +113,10 @@ class Reach:
         if part.role is Role.IMPORT:
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
-            owner, is_handled = part.name.rpartition(".")[2], _is_handled(self._program.new(path), part.name)
+            owner = part.name.rpartition(".")[2]
             for site in self._program.saying(DOCS):
                 names_it = bool(owner) and f"{owner} " in f"{site.part.uses} "
-                if site.part.role is Role.BODY or (site.path == path and is_handled) or names_it:
+                if site.part.role is Role.BODY or site.path == path or names_it:
                     self._touch(site, jobs, chain)
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
@@ -292,16 +292,6 @@ def _entries(old: Outline, new: Outline) -> list[Part]:
     """The decorated functions and classes that came or went, whose names may be the keys of a table."""
     before, after = ({p.name: p for p in parts if p.role in _DECORATED and p.calls} for parts in (old, new))
     return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
-
-
-def _is_handled(parts: Outline, name: str) -> bool:
-    """Whether the file's top level can get at this function or class, or the module, other than by its name."""
-    top = name.partition(".")[0]
-    return not top or any(
-        {top, f".{top}", GLOBALS, MODULES}.intersection(part.uses.split())
-        or (part.role in _DECORATED and part.name.partition(".")[0] == top and part.calls)
-        for part in parts
-    )
 
 
 def _makes_alike(parts: Outline, part: Part) -> bool:

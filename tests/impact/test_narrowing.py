@@ -19,7 +19,7 @@ LIBRARY = {
     "generated.py": "exec('LIMIT = 1')\n",
 }
 FILES = {
-    "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, middle, simple, wraps\n"
+    "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, manual, middle, simple, wraps\n"
     "from .late import LATE\n",
     "pkg/early.py": "EARLY = LIMIT = 1\n",
     "pkg/middle.py": "",
@@ -42,20 +42,8 @@ FILES = {
     "pkg/simple.py": "from shelf import Simple as Base\n\nclass Model(Base):\n    size = 1\n",
     "pkg/kept.py": "import shelf\n\nclass Kept(shelf.Keeper):\n    size = 1\n",
     "pkg/hints.py": "from __future__ import annotations\n\ndef typed(x: int): ...\n",
-    "pkg/docs.py": """
-        def model():
-            'A model.'
-
-        def listed():
-            'In a list.'
-
-        def apart():
-            'Left alone.'
-
-        COPY = model.__doc__.lower()
-        for function in [listed]:
-            LINE = function.__doc__.lower()
-    """,
+    "pkg/docs.py": "def f():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = 'Other.'\n",
+    "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
     "examples/show.py": "SHOWN = 1\n",
     "examples/sample.bin": "1",
     ".pre-commit-config.yaml": "repos: []\n",
@@ -83,8 +71,22 @@ CHANGES = {
         {"pkg/hints.py": ("from __future__ import annotations", "")},
         {"typed"},
     ),
-    "a docstring that the top level cannot get at": ({"pkg/docs.py": ("Left alone", "")}, set()),
-    "a docstring that it reads in a loop": ({"pkg/docs.py": ("In a list", "")}, ALL),
+    "a docstring, where the top level only sets one": ({"pkg/docs.py": ("Text", "")}, set()),
+    "a docstring, where it reads one": ({"pkg/manual.py": ("Text", "")}, ALL),
+    "a new module that imports from its package": (
+        {
+            "pkg/new.py": "from . import EARLY as NEW\n",
+            "pkg/__init__.py": ("from .late", "from .new import NEW\nfrom .late"),
+        },
+        set(),
+    ),
+    "the same, too early": (
+        {
+            "pkg/new.py": "from . import LATE as NEW\n",
+            "pkg/__init__.py": ("from .late", "from .new import NEW\nfrom .late"),
+        },
+        ALL,
+    ),
     "a name that a library's import also spells": ({"pkg/early.py": ("= 1", "= 1\nLIMIT = 2")}, set()),
     "an example's data": ({"examples/sample.bin": "2"}, {"example"}),
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),

@@ -23,6 +23,7 @@ thread = threading.Thread(target=lib.called)
 thread.start()
 thread.join()
 lib.compiled.__code__
+lib.rewritten().gi_code.replace()
 os.path.exists("absent.txt")
 os.listdir("data")
 open("data/a.txt").close()
@@ -37,7 +38,7 @@ def test_it_sees_calls_and_files(project, tmp_path, python):
         pytest.skip(f"{python} is not installed")
     project.write(
         {
-            "lib.py": "def called(): pass\ndef idle(): pass\ndef compiled(): pass\n",
+            "lib.py": "def called(): pass\ndef idle(): pass\ndef compiled(): pass\ndef rewritten(): yield\n",
             "spare.py": "",
             "data/a.txt": "",
         }
@@ -47,7 +48,7 @@ def test_it_sees_calls_and_files(project, tmp_path, python):
     seen = read_job(tmp_path)
     assert (seen.gaps, seen.ran, seen.loaded) == (
         set(),
-        {("lib.py", 1), ("lib.py", 3)},
+        {("lib.py", line) for line in (1, 3, 4)},
         {"lib.py", "spare.py"},
     )
     assert seen.accesses == {("looked", "absent.txt", ()), ("listed", "data", ()), ("read", "data/a.txt", ())}
