@@ -18,6 +18,7 @@ from benchmarks.selecting import WORK, Copy, Steps, traces_in
 from testrunner.impact import changed
 from testrunner.impact.modules import Modules
 from testrunner.impact.outline import outline
+from testrunner.impact.pyproject import essence
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.trace import Knowledge, Outline, Recording, Role, Traces
@@ -215,6 +216,7 @@ class Replay:
             )
             for path, bodies in ran.items()
         }
+        essences = {path: essence(tree, path) for path in recording.essences}
         later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
         touched = {
             access: (state_of(tree, access, ()), jobs)
@@ -222,7 +224,13 @@ class Replay:
             if access.partition(":")[2] not in later
         }
         return replace(
-            recording, files=dict(files), loaded=loaded, ran=dict(ran), nested=nested, touched=touched
+            recording,
+            files=dict(files),
+            loaded=loaded,
+            ran=dict(ran),
+            nested=nested,
+            touched=touched,
+            essences=essences,
         )
 
 

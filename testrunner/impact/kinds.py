@@ -4,6 +4,8 @@ import re
 from enum import Enum, auto
 from posixpath import basename
 
+from testrunner.worker.trace_seen import PYPROJECT
+
 
 class Kind(Enum):
     PYTHON = auto()
@@ -65,7 +67,7 @@ def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)
     if _HOUSEKEEPING.search(path) and not beside_code:
         return Kind.DOCUMENTATION
-    if _CONFIGURATION.search(path) and not in_manual:
+    if _CONFIGURATION.search(path) and (not in_manual or basename(path) == PYPROJECT):
         return Kind.CONFIGURATION
     if path.endswith(".py"):
         return Kind.PYTHON

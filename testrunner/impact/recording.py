@@ -16,6 +16,7 @@ from testrunner.impact import context
 from testrunner.impact.graph import Graph
 from testrunner.impact.modules import folders_above, stem
 from testrunner.impact.outline import outline
+from testrunner.impact.pyproject import essence
 from testrunner.impact.trace import VERSION, Outline, Recording, Role, Trace, Traces, outline_key
 from testrunner.impact.tree import Tree, state_of
 from testrunner.worker.trace_seen import READ, STARTED, Seen
@@ -154,6 +155,7 @@ class Recorder:
             ran={path: ran for path in parts if (ran := _bodies_run(parts[path], self._lines[path]))},
             nested={path: ran for path in parts if (ran := _layers_run(parts[path], self._lines[path]))},
             plain=plain,
+            essences={path: value for path in tree.tracked if (value := essence(tree, path))},
             version=VERSION,
             touched={key: (self._state(key), f"{jobs:x}") for key, jobs in sorted(self._touched.items())},
         )

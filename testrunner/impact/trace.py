@@ -78,6 +78,7 @@ class Recording(Value, frozen=True):
     nested: dict[str, dict[int, Mask]] = {}  # Python file -> first line of one of its `layers` -> jobs
     plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no hook saw being made
     borrowed: dict[str, Mask] = {}  # module name -> jobs that use it, while only other tests import it
+    essences: dict[str, str] = {}  # of each pyproject.toml
     version: int = 1  # of the outlines that its indexes and lines refer to
 
     def outline_key(self, path: str) -> str:

@@ -10,6 +10,7 @@ from testrunner.impact.links import Links
 from testrunner.impact.modules import INIT, dotted, stem
 from testrunner.impact.names import Reach
 from testrunner.impact.program import Program
+from testrunner.impact.pyproject import essence
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.trace import Knowledge, Recording, Role
@@ -45,6 +46,11 @@ class Traced:
             or f"read:{path}" in touched
             or f"looked:{path}" in touched
         )
+
+    def differs_in_linting(self, path: str) -> bool:
+        """Whether the file is not as it was recorded, but only in its comments or its settings for linters."""
+        then = self.recording.essences.get(path)
+        return bool(then) and path in self.differing and then == essence(self._question.tree, path)
 
     def edited_meaning(self, path: str) -> bool:
         if path not in self._program.edits:

@@ -1,6 +1,7 @@
 """Deciding whether the changes can affect each job: by its trace where that is valid, else by imports."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from testrunner.impact.context import trace_id
@@ -51,7 +52,8 @@ class Judge:
                 return "nothing differs from the merge base, as on the base branch itself"
             return "the list of changed files is empty, as when the command that makes it fails"
         for path in self._changed:
-            if reason := self._unknown(path):
+            is_linting = any(traced.differs_in_linting(path) for traced in self._recordings)
+            if not is_linting and (reason := self._unknown(path)):
                 return reason
         untraced = (
             path
@@ -108,7 +110,8 @@ class Judge:
         data = (
             path
             for path in self._changed
-            if question.kind(path) is Kind.DATA and not question.is_declared(path)
+            if question.kind(path) is Kind.CONFIGURATION
+            or (question.kind(path) is Kind.DATA and not question.is_declared(path))
         )
         return next((Ground.READ.because(f"it may read {path} ({flaw})") for path in data), "")
 
@@ -124,7 +127,8 @@ class Judge:
             if traced.recording.packages != self._knowledge.packages:
                 return "the installed packages differ from those of its trace"
             if traced not in self._drift:
-                self._drift[traced] = next(filter(self._unknown, traced.differing), "")
+                drifted = filterfalse(traced.differs_in_linting, traced.differing)
+                self._drift[traced] = next(filter(self._unknown, drifted), "")
             if self._drift[traced]:
                 return f"{self._drift[traced]} has changed since its trace"
         return ""

@@ -4,6 +4,7 @@ import marshal
 
 READ, LISTED, LOOKED = "read", "listed", "looked"
 STARTED = "started"  # a program that may use any file of the project, unseen
+PYPROJECT = "pyproject.toml"
 
 
 class Seen:

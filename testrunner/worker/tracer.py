@@ -20,7 +20,7 @@ from testrunner.worker.trace_calls import Calls, nested
 from testrunner.worker.trace_children import HOOK, VARIABLE, Child, has_hook
 from testrunner.worker.trace_modules import Census
 from testrunner.worker.trace_places import LIBRARY, LOOSE, PROJECT, PYTEST, RUNNER, Places
-from testrunner.worker.trace_seen import LISTED, LOOKED, READ, STARTED, Seen
+from testrunner.worker.trace_seen import LISTED, LOOKED, PYPROJECT, READ, STARTED, Seen
 
 _STARTERS = (
     "subprocess.",
@@ -204,7 +204,8 @@ class Tracer:
         if path is None or (how, path, ()) in self._seen.accesses:
             return
         is_data = how == READ and not path.endswith((".py", ".pyc"))
-        if not is_data and self._places.caller(frame) in (PYTEST, RUNNER):
+        # What pytest takes from pyproject.toml counts for all jobs anyway.
+        if (not is_data or basename(path) == PYPROJECT) and self._places.caller(frame) in (PYTEST, RUNNER):
             return
         between = self._places.standard_functions(frame)
         if not is_data and _imports(between):
@@ -234,7 +235,7 @@ class Tracer:
         may_read_anything = is_ours or any(map(isdir, given)) or (by_project and inside(child.cwd))
         if is_python or child.may_start_python() or may_read_anything:
             self._note_access(frame, STARTED, basename(child.program))
-        for own in given.values():
+        for own in filter(None, [*given.values(), inside(join(child.cwd, PYPROJECT))]):
             self._note_access(frame, READ, own)
 
 

@@ -46,12 +46,14 @@ FILES = {
     "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
     "examples/show.py": "SHOWN = 1\n",
     "examples/sample.bin": "1",
+    "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.', '../site-packages']\n[tool.ruff]\nfix = true\n",
     ".pre-commit-config.yaml": "repos: []\n",
     "tests/test_wrapper.py": check("from pkg.wraps import two", "two() == 2"),
     "tests/test_model.py": check("from pkg.simple import Model", "Model.size == 1"),
     "tests/test_typed.py": check("from pkg.hints import typed", "typed.__annotations__ == {'x': 'int'}"),
     "tests/test_example.py": check("import pkg\nfrom examples import show", "show.SHOWN"),
     "tests/test_late_library.py": "import pkg\n\ndef test_it():\n    import generated\n",
+    "tests/test_settings.py": check("import pkg", "open('pypro' + 'ject.toml').read()"),
     "tests/test_other.py": check("import pkg", 1),
 }
 ALL = {short(name) for name in FILES if name.startswith("tests/")}
@@ -92,6 +94,9 @@ CHANGES = {
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
     "data anywhere else": ({"assets/sample.bin": ""}, ALL),
     "the settings of pre-commit": ({".pre-commit-config.yaml": ""}, set()),
+    "a linter's table in pyproject.toml": ({"pyproject.toml": ("true", "false")}, {"settings"}),
+    "any other table": ({"pyproject.toml": ("[tool.ruff]", "[tool.ruff]\n[project]")}, ALL),
+    "a pyproject.toml that does not parse": ({"pyproject.toml": ("true", "")}, ALL),
     "an issue template": ({".github/ISSUE_TEMPLATE/bug.yml": ""}, set()),
     "a workflow": ({".github/workflows/ci.yml": ""}, ALL),
 }
@@ -101,9 +106,7 @@ CHANGES = {
 def select(tmp_path_factory):
     home = tmp_path_factory.mktemp("narrowing")
     Project(home / "site-packages").write(LIBRARY)
-    return selector(
-        recorded(home / "project", {"pytest.ini": "[pytest]\npythonpath = . ../site-packages\n", **FILES})
-    )
+    return selector(recorded(home / "project", FILES))
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -113,5 +116,6 @@ def test_it_selects_those_who_can_notice(select, name):
     assert certain(reasons) == expected, reasons
 
 
-def test_without_traces_an_example_s_data_may_be_any_job_s(select):
-    assert set(select({"examples/sample.bin": "2"}, traced=False)) == ALL
+@pytest.mark.parametrize("name", ["an example's data", "a linter's table in pyproject.toml"])
+def test_without_traces_any_job_may_read_it(select, name):
+    assert set(select(CHANGES[name][0], traced=False)) == ALL
