@@ -39,9 +39,9 @@ _DOCUMENT_NAME = re.compile(
 )
 # Tools that look at the code or the repository read these, and no test run does.
 _HOUSEKEEPING = re.compile(
-    r"""(^|/)(
+    r"""^(
         \.pre-commit-config\.ya?ml | \.?readthedocs\.ya?ml | \.?codecov\.ya?ml | \.editorconfig | \.mailmap
-      | \.git-blame-ignore-revs | CODEOWNERS
+      | \.git-blame-ignore-revs | (\.github/)?CODEOWNERS
       | \.github/((ISSUE|PULL_REQUEST)_TEMPLATE/.* | [^/]*\.md | (dependabot|FUNDING)\.ya?ml)
     )$""",
     re.VERBOSE,
@@ -62,11 +62,15 @@ def example_folder(path: str, prefix: str) -> str:
     return next(filter(path.startswith, folders), "")
 
 
+def is_housekeeping(path: str) -> bool:
+    return bool(_HOUSEKEEPING.search(path))
+
+
 def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
     """`prefix` leads to the project. Prose that lies `beside_code`, in a package or among tests, is data."""
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)
-    if _HOUSEKEEPING.search(path) and not beside_code:
-        return Kind.DOCUMENTATION
+    if is_housekeeping(path):
+        return Kind.DATA
     if _CONFIGURATION.search(path) and (not in_manual or basename(path) == PYPROJECT):
         return Kind.CONFIGURATION
     if path.endswith(".py"):

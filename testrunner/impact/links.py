@@ -23,6 +23,7 @@ class Links:
         self._program, self._modules = program, program.modules
         self._aliases: dict[str, set[str]] = {}
         self._exports: dict[str, set[str]] = {}
+        self._imports: dict[str, set[str]] = {}
 
     def origins(self, path: str, part: Part) -> list[str]:
         """The project's files that an import names."""
@@ -124,24 +125,52 @@ class Links:
             seen |= targets
         return False
 
+    def _loads(self, path: str, part: Part) -> set[str]:
+        """The files that a statement may start to load: those that it imports, and the packages on the way."""
+        above = self._modules.packages_above
+        targets = self.targets(path, part) if part.role is Role.IMPORT else []
+        return {*targets, *({init for target in targets for init in above(target)} - {path, *above(path)})}
+
     def _imported_by(self, path: str) -> set[str]:
-        imports = (part for part in self._program.new(path) if part.role is Role.IMPORT)
-        return {target for part in imports for target in self.targets(path, part)}
+        if path not in self._imports:
+            self._imports[path] = {
+                file for part in self._program.new(path) for file in self._loads(path, part)
+            }
+        return self._imports[path]
+
+    def closes_a_cycle(self, path: str, part: Part) -> bool:
+        """Whether a new import loads a file that may need `path`, which is then only half loaded."""
+        program, above = self._program, self._modules.packages_above
+        before = {file for each in program.old(path) for file in self._loads(path, each)}
+        files = self._loads(path, part) - before - {path, *above(path)}
+        # The imports of a new module of this package are judged by themselves, but not those that it brings forward.
+        new = {file for file in files if path in above(file) and not program.loaders(file)}
+        files |= {further for file in new for further in self._imported_by(file) - {*above(file)}}
+        return any(self.leads_to(file, path) for file in files - new)
 
     def may_lack(self, origin: str, name: str, path: str) -> bool:
         """Whether `origin` may be loading still, and without this name yet, when `path` imports from it."""
-        if path in (above := self._modules.packages_above(origin)) and not self._program.loaders(origin):
-            # The imports of a new module are judged by themselves, but not those that it brings forward.
-            return any(self.leads_to(file, path) for file in self._imported_by(origin) - {*above})
-        if origin not in self._modules.packages_above(path):
-            return self.leads_to(origin, path)
-        for part in self._program.new(origin):  # a package starts loading before any of its modules
-            targets = self.targets(origin, part) if part.role is Role.IMPORT else ()
-            if not part.inert or any(target == path or self.leads_to(target, path) for target in targets):
+        above = self._modules.packages_above  # a package starts loading before any of its modules
+        if origin not in above(path):
+            return (path not in above(origin) or bool(self._program.loaders(origin))) and self.leads_to(
+                origin, path
+            )
+        for part in self._program.new(origin):
+            if not part.inert or any(f == path or self.leads_to(f, path) for f in self._loads(origin, part)):
                 break
             if part.name == name != "*" and part.role not in (Role.DOCSTRING, Role.EXPORT):
                 return part.conditional
         return True
+
+    def borrowers(self, target: str) -> int:
+        """The jobs that used a submodule, though no code of theirs imports it."""
+        program = self._program
+        jobs = program.loaders(target) if self._modules.packages_above(target) else 0
+        for site in program.mentioning(stem(target)):
+            imports = site.path != target and target in self._loads(site.path, site.part)
+            if imports or f"@{stem(target)}" in site.part.uses.split():
+                jobs &= ~program.runners(site)
+        return jobs
 
     def other_loaders(self, target: str, path: str) -> int:
         """The jobs in which `target` is still imported, by a file that is neither `path` nor loaded for it."""

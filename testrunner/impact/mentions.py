@@ -78,6 +78,7 @@ class Walk:
         self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
         self._parameters: set[str] = set()
         self._kept: set[ast.expr] = set()  # expressions whose value is not passed on
+        self._replaced: set[ast.expr] = set()  # the targets of plain assignments
         self._uses: dict[str, int] = {}  # variable -> its uses, less those after `in`
         if signature:
             self._signature(signature)
@@ -134,7 +135,7 @@ class Walk:
     def _chain(self, node: ast.expr) -> ast.expr | None:
         """Note `a.b.c`. Returns what it starts from, where that is more than a variable."""
         names, is_passed = [], node not in self._kept
-        sets_docs = isinstance(node, ast.Attribute) and node.attr == "__doc__" and type(node.ctx) is ast.Store
+        sets_docs = node in self._replaced and last_name(node) == "__doc__"
         while isinstance(node, ast.Attribute):
             names.append(node.attr)
             node = node.value
@@ -185,6 +186,7 @@ class Walk:
     def _assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) -> None:
         for target in node.targets if isinstance(node, ast.Assign | ast.Delete) else [node.target]:
             self._kept.add(target)
+            self._replaced.update([target] if isinstance(node, ast.Assign) else ())
             if isinstance(target, ast.Subscript | ast.Attribute):
                 self._write(target.value, fills=isinstance(target, ast.Subscript))
                 if last_name(target) == "doctest_namespace" and isinstance(node, ast.Assign):

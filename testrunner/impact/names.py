@@ -56,7 +56,10 @@ class Reach:
                 self.select(jobs, Ground.RAN, (place,))
         for path, edit in program.edits.items():
             if edit is None:
-                self.select(program.loaders(path), Ground.LOADS, (f"{path} is gone or does not compile",))
+                chain = (f"{path} is gone or does not compile",)
+                self.select(program.loaders(path), Ground.LOADS, chain)
+                for part in program.old(path):
+                    self._stop_lending(path, part, chain)
             else:
                 self._start(path, edit, program.loaders(path))
         for name in switches:
@@ -108,8 +111,9 @@ class Reach:
                             self._touch(site, jobs, chain, fails=True)
 
     def _edited(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
-        if part.role is not Role.DOCSTRING:
-            self.disturbed.add(path)
+        self.disturbed.add(path)
+        if part.calls == "__future__ annotations":
+            self._reannotate(path, jobs, chain)
         if part.role is Role.IMPORT:
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
@@ -126,6 +130,14 @@ class Reach:
             for heir in _built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
                 self.select(jobs, Ground.LOADS, (*chain, _label(path, heir)))
             self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
+
+    def _reannotate(self, path: str, jobs: int, chain: Chain) -> None:
+        """Each annotation in the file, those inside functions too, becomes a string or stops being one."""
+        if not self._program.loaders(path):
+            return
+        for part in self._program.new(path):
+            if part.role in _DECORATED or (part.role is Role.STATEMENT and part.inert):
+                self._rebind(path, part, jobs, chain, False)
 
     @cached_property
     def _import_watchers(self) -> int:
@@ -195,6 +207,8 @@ class Reach:
             for file in (*program.modules.packages_above(target), target):
                 self._load(file, jobs, chain)
         symbol = part.calls.partition(" ")[2]
+        if links.closes_a_cycle(path, part):
+            self.select(jobs, Ground.LOADS, (*chain, "an import cycle"))
         if symbol and not submodules:
             names = {name for origin in origins for name in links.names_in(origin, public=symbol == "*")}
             if symbol not in {"*", *names} or any(links.may_lack(o, symbol, path) for o in origins):
@@ -222,6 +236,7 @@ class Reach:
         remaining = [each for each in program.new(path) if each.role is Role.IMPORT and not each.conditional]
         kept = {target for each in remaining for target in links.targets(path, each)}
         targets = links.targets(path, part)
+        self._stop_lending(path, part, chain)
         for target in sorted(set(targets) - kept - {*program.modules.packages_above(path)}):
             self.select(jobs & ~links.other_loaders(target, path), Ground.LOADS, (*chain, target))
         if part.name == "*":
@@ -232,6 +247,11 @@ class Reach:
         if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
             # It may have been there to patch or register something.
             self.select(jobs & ~links.proven_importers(part), Ground.LOADS, chain)
+
+    def _stop_lending(self, path: str, part: Part, chain: Chain) -> None:
+        """A job may use a submodule that nothing of its own imports, since the warm server has it for another."""
+        for target in self._links.targets(path, part) if part.role is Role.IMPORT else ():
+            self.select(self._links.borrowers(target), Ground.USES, (*chain, target))
 
     def _follow(self, change: Change) -> None:
         path, name, gone, _, chain, swapped = change

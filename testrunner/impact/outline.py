@@ -178,10 +178,7 @@ class _Cutter:
             calls=" ".join(map(last_name, active)),
             decorators=active,
             needs=annotations,
-            unused=[
-                *(type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text),
-                *self._laziness(any(annotations)),
-            ],
+            unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text],
         )
         self._bodies.append((len(self._parts), node, body))
         self._parts.append(Part(Role.BODY, self._owner + node.name, 0, 0))
@@ -235,16 +232,8 @@ class _Cutter:
         made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
         calls = " ".join(map(last_name, made))
         self._add(
-            *(Role.STATEMENT, names, node.lineno, [node], values),
-            inert=inert,
-            calls=calls,
-            decorators=made,
-            unused=self._laziness(isinstance(node, ast.AnnAssign)),
+            Role.STATEMENT, names, node.lineno, [node], values, inert=inert, calls=calls, decorators=made
         )
-
-    def _laziness(self, annotated: bool) -> list[str]:
-        """`from __future__ import annotations` changes each annotation into a string."""
-        return ["lazy"] if annotated and self._lazy_annotations else []
 
     def _compound(self, node: ast.stmt) -> None:
         """Its head stands for the choice of what runs; each statement within is a part of its own."""

@@ -55,7 +55,8 @@ class Recorder:
         self._missing: dict[str, int] = {}
         self._borrowed: dict[str, int] = {}
         self._touched: dict[str, int] = {}
-        self._plain: set[tuple[str, str]] = set()
+        self._plain: set[tuple[str, str, tuple[str, ...]]] = set()
+        self._seekers: set[str] = set()
         self._lines: dict[str, dict[int, int]] = defaultdict(dict)
         self._packages = {stem(path) for path in tree.sources if self._is_top_level(path)}
 
@@ -76,6 +77,7 @@ class Recorder:
         surely = self._own_files(seen.used | (conftests & seen.loaded), imports, set())
         files = self._own_files(surely, imports, seen.preloaded)
         self._plain |= seen.plain
+        self._seekers |= seen.seekers
         for path in files:
             if path.endswith(".py"):
                 self._loaded[path] = self._loaded.get(path, 0) | bit
@@ -133,7 +135,7 @@ class Recorder:
         outlines = {**known, **_outline_all(tree, missing, cores)}
         parts = {path: outlines.get(key, ()) for path, key in keys.items()}
         plain: dict[str, tuple[str, ...]] = {}
-        for path, name in sorted(self._plain):
+        for path, name in sorted({each[:2] for each in self._plain if self._seekers.isdisjoint(each[2])}):
             plain[path] = (*plain.get(path, ()), name)
         for path, jobs in self._loaded.items():
             if keys[path] not in outlines or self._changed_meanwhile(path):

@@ -111,7 +111,7 @@ def _heads(program: Program, name: str) -> list[Site]:
 
 
 def _had_no_hooks(program: Program, head: Site) -> bool:
-    """Whether the tracer saw this very class, and found nothing that took part in making it."""
+    """Whether the tracer saw this very class, and found nothing that keeps track of it."""
     is_unchanged = head.part.digest in (part.digest for part in program.old(head.path))
     return is_unchanged and head.part.name in program.recording.plain.get(head.path, ())
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from testrunner.model import Value
 
-VERSION = 2  # only adds fields to 1, and their defaults select more
+VERSION = 2  # it only adds fields to 1
 MAX_RECORDINGS = 200  # the jobs of older ones lose their traces, and so run and get new ones
 
 Mask = Annotated[str, Meta(pattern="^[0-9a-f]+$")]
@@ -76,7 +76,7 @@ class Recording(Value, frozen=True):
     touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
     switches: dict[str, bool] = {}  # each variable of the environment that the code names -> whether it is on
     nested: dict[str, dict[int, Mask]] = {}  # Python file -> first line of one of its `layers` -> jobs
-    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no hook saw being made
+    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes of which no base keeps track
     borrowed: dict[str, Mask] = {}  # module name -> jobs that use it, while only other tests import it
     essences: dict[str, str] = {}  # of each pyproject.toml
     version: int = 1  # of the outlines that its indexes and lines refer to

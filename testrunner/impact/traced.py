@@ -17,6 +17,7 @@ from testrunner.impact.trace import Knowledge, Recording, Role
 from testrunner.impact.tree import state_of
 
 _VERBS = {"read": "it read", "listed": "it listed", "looked": "it looked for"}
+_LARGEST_SETTINGS = 2**20
 
 
 class Traced:
@@ -117,8 +118,16 @@ class Traced:
         for file in (*namers, *(file for file in self.recording.loaded if file.startswith(folder))):
             reach.select(self._program.loaders(file), Ground.READ, chain)
         for access, (_, jobs) in self.recording.touched.items():
-            if f"{access.partition(':')[2]}/".startswith(folder):
+            how, _, file = access.partition(":")
+            if f"{file}/".startswith(folder) or (how == "read" and self._spells(file, basename(folder[:-1]))):
                 reach.select(int(jobs, 16), Ground.READ, chain)
+
+    def _spells(self, path: str, word: str) -> bool:
+        """Whether a file that may hold settings has the word."""
+        tree = self._question.tree
+        file = tree.top / path
+        is_small = path in tree.tracked and file.is_file() and file.stat().st_size < _LARGEST_SETTINGS
+        return is_small and word.encode() in tree.read(path)
 
     def _to_seekers(self, reach: Reach, path: str) -> None:
         """A new Python file can answer an import that failed before, or that found another file."""

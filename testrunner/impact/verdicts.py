@@ -7,7 +7,7 @@ from typing import NamedTuple
 from testrunner.impact.context import trace_id
 from testrunner.impact.edits import Versions
 from testrunner.impact.fusing import fuse
-from testrunner.impact.kinds import Kind, example_folder
+from testrunner.impact.kinds import Kind, example_folder, is_housekeeping
 from testrunner.impact.names import Reach
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
@@ -141,8 +141,8 @@ class Judge:
         if kind in (Kind.PYTHON, Kind.DOCUMENTATION) or question.is_declared(path):
             return ""
         is_folder = (question.tree.top / path).is_dir()  # a submodule, or a link
-        is_example = self._recordings and example_folder(path, question.tree.prefix)
-        if kind is Kind.NATIVE or is_folder or not (is_example or self._is_traced(path)):
+        is_aside = self._recordings and (is_housekeeping(path) or example_folder(path, question.tree.prefix))
+        if kind is Kind.NATIVE or is_folder or not (is_aside or self._is_traced(path)):
             return f"{path} changed, and nothing shows which tests depend on it"
         user = question.configuration_naming(path)
         return f"{path} changed, and {user} may use it" if user else ""

@@ -19,6 +19,7 @@ _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b
 _DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 _FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
 _CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
+_ALIAS = re.compile(rb"(?m)^import ([\w.]+) as (\w+)")
 _MUTATORS = {"append", "add", "update", "extend", "pop", "insert", "remove", "setdefault", "clear", "put"}
 _CHANGES_STATE = re.compile(
     rb"(?m)^[ \t]+global |^[^=\n.\[]*+[.\[][^=\n]*+=(?!=)|\b\w++\.(?:%s)\(" % "|".join(_MUTATORS).encode()
@@ -57,8 +58,10 @@ def read(text: bytes) -> Source:
 
 
 def _reached(text: bytes, imported: set[str]) -> tuple[str, ...]:
-    packages = {name.partition(".")[0].encode() for name in imported}
-    chains = {chain.decode() for chain in _CHAIN.findall(text) if chain.partition(b".")[0] in packages}
+    tops = (name.partition(".")[0].encode() for name in imported)
+    packages = {top: top for top in tops} | {alias: name for name, alias in _ALIAS.findall(text)}
+    steps = (chain.partition(b".") for chain in set(_CHAIN.findall(text)))
+    chains = {(packages[start] + dot + rest).decode() for start, dot, rest in steps if start in packages}
     return tuple(sorted(chains - imported))
 
 

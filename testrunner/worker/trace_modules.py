@@ -2,7 +2,8 @@
 
 import sys
 from abc import ABCMeta
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from io import FileIO
 from sys import _getframe
 from types import FrameType, ModuleType
 from typing import Any
@@ -19,6 +20,8 @@ class Census:
         self._places, self._seen, self._loaded = places, seen, loaded
         self._counted: set[str] = set()
         self._unwatched: list[tuple[ModuleType, str]] = []
+        self._bases: set[str] = set()  # the packages that the plain classes derive from
+        self._unread: dict[str, list[str]] = {}  # each library's files, until it is among those
         self._watched: dict[int, str] = {}
 
         def get(module: ModuleType, name: str) -> object:
@@ -40,6 +43,9 @@ class Census:
             namespace = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
             if module is not None and type(filename := namespace.get("__file__")) is str:
                 self._count(name, module, namespace, filename)
+        for package in self._bases:
+            if any(map(_seeks_heirs, self._unread.pop(package, ()))):
+                self._seen.seekers.add(package)
 
     def watch(self) -> None:
         """Importing a module again raises no event, but reads its `__spec__`. Notice that, once for each."""
@@ -53,16 +59,31 @@ class Census:
 
     def _count(self, name: str, module: ModuleType, namespace: dict[str, Any], filename: str) -> None:
         if not (path := self._places.source(filename)[1]):
-            self._seen.foreign.add(name.partition(".")[0])
+            self._seen.foreign.add(package := name.partition(".")[0])
+            self._unread.setdefault(package, []).append(filename)
         elif path not in self._loaded:
             self._seen.unrun.add(path)
         else:
             self._unwatched.append((module, path))
             if (link := self._places.inside(filename)) and link != path:
                 self._seen.accesses.add((READ, link, (path,)))
-            self._seen.plain.update(
-                (path, key) for key, value in [*namespace.items()] if _is_plain(value, name, key)
-            )
+            for key, value in [*namespace.items()]:
+                if _is_plain(value, name, key):
+                    self._bases |= (libraries := _packages(value.__mro__))
+                    self._seen.plain.add((path, key, tuple(libraries)))
+
+
+def _packages(classes: Iterable[type]) -> set[str]:
+    """Where they come from, less the standard library and torch, which keep no track of heirs."""
+    return {str(each.__module__).partition(".")[0] for each in classes} - sys.stdlib_module_names - {"torch"}
+
+
+def _seeks_heirs(filename: str) -> bool:
+    try:
+        with FileIO(filename) as stream:
+            return b"__subclasses__" in stream.readall()
+    except OSError:
+        return True
 
 
 def _is_module(value: object) -> bool:
@@ -70,10 +91,8 @@ def _is_module(value: object) -> bool:
 
 
 def _is_plain(value: Any, module: str, name: str) -> bool:
-    """Whether it is the class of that name, with no metaclass or `__init_subclass__` but Python's own."""
+    """Whether it is the class of that name, with no metaclass or `__init_subclass__` of note."""
     if type(value) is not type and type(value) is not ABCMeta:
         return False
     hooked = (base for base in value.__mro__ if "__init_subclass__" in vars(base))
-    return (vars(value).get("__module__"), value.__qualname__) == (module, name) and all(
-        str(base.__module__).partition(".")[0] in sys.stdlib_module_names for base in hooked
-    )
+    return (vars(value).get("__module__"), value.__qualname__) == (module, name) and not _packages(hooked)

@@ -78,14 +78,6 @@ class Places:
             frame = frame.f_back
         return between
 
-    def is_loading_a_library(self, frame: FrameType | None) -> bool:
-        """Whether the top level of a library's module makes this call, with none of the project's code between."""
-        while frame and (owner := self.source(frame.f_code.co_filename)[0]) not in (PROJECT, LOOSE):
-            if frame.f_code.co_name == "<module>":
-                return owner != RUNNER and frame.f_globals.get("__name__") != "__main__"
-            frame = frame.f_back
-        return False
-
     def project_files(self, frame: FrameType | None) -> Iterator[str]:
         """The project's files on the stack, nearest first."""
         while frame:

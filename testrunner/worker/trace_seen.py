@@ -22,7 +22,9 @@ class Seen:
         self.unrun: set[str] = (
             set()
         )  # modules whose code was not seen: extensions, or bytecode of another file
-        self.plain: set[tuple[str, str]] = set()  # file and name of each class that no hook saw being made
+        # The classes that no hook saw being made: file, name and the packages of the bases.
+        self.plain: set[tuple[str, str, tuple[str, ...]]] = set()
+        self.seekers: set[str] = set()  # those of these packages that name `__subclasses__`
         self.gaps: set[str] = set()  # why something may be missing
 
     def take(self) -> bytes:

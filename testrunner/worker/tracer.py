@@ -159,7 +159,7 @@ class Tracer:
             self._seen.loaded.add(path)
             self._code.setdefault(path, code)
             self._note_import(frame, path)
-        elif owner == LOOSE and self._folder and not self._places.is_loading_a_library(frame):
+        elif owner == LOOSE and self._folder:
             self._seen.names.update(name for inner in nested(code) for name in inner.co_names)
 
     def _note_import(self, frame: FrameType, path: str) -> None:

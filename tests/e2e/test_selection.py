@@ -309,6 +309,7 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         "app/extra.py": "def one():\n    return 1\n",
         "test_lends.py": check("import app.extra", 1),
         "test_borrows.py": check("import app", "app.extra.one() == 1"),
+        "test_alias.py": check("import app as a", "a.extra.one() == 1"),
         "test_other.py": check("import app", 1),
     }
     original = recorded(tmp_path / "project", files)
@@ -318,5 +319,5 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         project = copy(original, tmp_path / f"copy{index}", has_traces)
         edit(project, changes)
         run = project.run("--changed-since", "main", "--continue-through-error")
-        assert run.outcomes["test_borrows.py::test_it"] == "failed"
+        assert run.outcomes["test_borrows.py::test_it"] == run.outcomes["test_alias.py::test_it"] == "failed"
         assert "test_other.py" not in run.modules

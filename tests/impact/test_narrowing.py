@@ -16,12 +16,17 @@ LIBRARY = {
             def __init_subclass__(cls):
                 Keeper.heirs.append(cls)
     """,
-    "generated.py": "exec('LIMIT = 1')\n",
+    "formats.py": "class Format: ...\n\ndef sizes():\n    return [c.size for c in Format.__subclasses__()]\n",
 }
 FILES = {
     "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, manual, middle, simple, wraps\n"
-    "from .late import LATE\n",
-    "pkg/early.py": "EARLY = LIMIT = 1\n",
+    "from .late import LATE\nfrom . import added, found, heavy\nfrom .deep import leaf\n",
+    "pkg/early.py": "EARLY = 1\n",
+    "pkg/heavy.py": "from .early import EARLY\n",
+    "pkg/deep/__init__.py": "from ..early import EARLY\n",
+    "pkg/deep/leaf.py": "LEAF = 1\n",
+    "pkg/added.py": "def k():\n    'Text.'\n\nk.__doc__ += 'More.'\n",
+    "pkg/found.py": "import formats\n\nclass Found(formats.Format):\n    size = 1\n",
     "pkg/middle.py": "",
     "pkg/late.py": "LATE = 1\n",
     "pkg/wraps.py": """
@@ -41,7 +46,9 @@ FILES = {
     """,
     "pkg/simple.py": "from shelf import Simple as Base\n\nclass Model(Base):\n    size = 1\n",
     "pkg/kept.py": "import shelf\n\nclass Kept(shelf.Keeper):\n    size = 1\n",
-    "pkg/hints.py": "from __future__ import annotations\n\ndef typed(x: int): ...\n",
+    "pkg/hints.py": "from __future__ import annotations\n\ndef typed(x: int): ...\n"
+    "def outer():\n    def inner(x: Unknown): ...\n",
+    "tests/test_local.py": check("from pkg.hints import outer", "not outer()"),
     "pkg/docs.py": "def f():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = 'Other.'\n",
     "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
     "examples/show.py": "SHOWN = 1\n",
@@ -52,7 +59,9 @@ FILES = {
     "tests/test_model.py": check("from pkg.simple import Model", "Model.size == 1"),
     "tests/test_typed.py": check("from pkg.hints import typed", "typed.__annotations__ == {'x': 'int'}"),
     "tests/test_example.py": check("import pkg\nfrom examples import show", "show.SHOWN"),
-    "tests/test_late_library.py": "import pkg\n\ndef test_it():\n    import generated\n",
+    "tests/test_formats.py": check("import formats, pkg", "formats.sizes() == [1]"),
+    "tests/test_native.py": check("import pkg", "open('run' + '.json').read()"),
+    "run.json": '{"weights": "examples/sample.bin"}',
     "tests/test_settings.py": check("import pkg", "open('pypro' + 'ject.toml').read()"),
     "tests/test_other.py": check("import pkg", 1),
 }
@@ -71,7 +80,7 @@ CHANGES = {
     "an import of what the package gets later": ({"pkg/middle.py": "from . import LATE\n"}, ALL),
     "annotations that stop being strings": (
         {"pkg/hints.py": ("from __future__ import annotations", "")},
-        {"typed"},
+        {"typed", "local"},
     ),
     "a docstring, where the top level only sets one": ({"pkg/docs.py": ("Text", "")}, set()),
     "a docstring, where it reads one": ({"pkg/manual.py": ("Text", "")}, ALL),
@@ -89,8 +98,17 @@ CHANGES = {
         },
         ALL,
     ),
-    "a name that a library's import also spells": ({"pkg/early.py": ("= 1", "= 1\nLIMIT = 2")}, set()),
-    "an example's data": ({"examples/sample.bin": "2"}, {"example"}),
+    "a docstring that the top level adds to": ({"pkg/added.py": ("'Text.'", "pass")}, ALL),
+    "the same, where the library looks for heirs": ({"pkg/found.py": ("1", "2")}, ALL),
+    "a module that imports one which needs it": (
+        {"pkg/early.py": ("EARLY", "from . import heavy\nEARLY")},
+        ALL,
+    ),
+    "the same, through the package on the way": (
+        {"pkg/early.py": ("EARLY", "from .deep.leaf import LEAF\nEARLY")},
+        ALL,
+    ),
+    "an example's data": ({"examples/sample.bin": "2"}, {"example", "native"}),
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
     "data anywhere else": ({"assets/sample.bin": ""}, ALL),
     "the settings of pre-commit": ({".pre-commit-config.yaml": ""}, set()),
@@ -116,6 +134,8 @@ def test_it_selects_those_who_can_notice(select, name):
     assert certain(reasons) == expected, reasons
 
 
-@pytest.mark.parametrize("name", ["an example's data", "a linter's table in pyproject.toml"])
+@pytest.mark.parametrize(
+    "name", ["an example's data", "the settings of pre-commit", "a linter's table in pyproject.toml"]
+)
 def test_without_traces_any_job_may_read_it(select, name):
     assert set(select(CHANGES[name][0], traced=False)) == ALL
