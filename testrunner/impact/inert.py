@@ -15,6 +15,7 @@ _PURE_CALLS = {
     *("Lock", "RLock", "local", "ContextVar", "Path", "timedelta", "attrgetter", "itemgetter"),
     *("Size", "device", "finfo", "iinfo", "Decimal", "Fraction", "MappingProxyType"),
 }
+_TEXT_METHODS = {"join", "split", "splitlines", "strip", "lower", "upper", "replace"}
 _WRAPPERS = {
     *("property", "staticmethod", "classmethod", "abstractmethod", "cached_property", "cache", "lru_cache"),
     *("wraps", "contextmanager", "asynccontextmanager", "overload", "final", "override", "total_ordering"),
@@ -43,6 +44,8 @@ class Scope:
                 return True
             case ast.Lambda():
                 return all(map(self.is_inert, [*node.args.defaults, *node.args.kw_defaults]))
+            case ast.Call(ast.Attribute(ast.Constant(str()), method)) if method in _TEXT_METHODS:
+                pass
             case ast.Call() if not self._is_one_of(_PURE_CALLS, node.func):
                 return False
             case ast.Subscript() if not _is_generic(last_name(node.value)):

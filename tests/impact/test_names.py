@@ -126,6 +126,7 @@ CHANGES = {
     "an import that cannot work": ({CORE: ("def spare", "from itertools import nothing\ndef spare")}, ALL),
     "an import of an unknown library": ({CORE: ("def spare", "import some_library\ndef spare")}, ALL),
     "a name that is not defined": ({CORE: ("def spare", "X = nothing\ndef spare")}, ALL),
+    "a method of a string": ({CORE: ("def spare", "X = 'a b'.split()\ndef spare")}, set()),
     "a call": ({CORE: ("def spare", "print()\ndef spare")}, ALL),
     "an error that only compiling finds": ({CORE: ("return 0", "break")}, ALL),
     "a deleted function that nobody uses": ({CORE: ("def spare", "def other")}, set()),
