@@ -48,7 +48,9 @@ class Copy:
 
     def execute(self, command: list, **env: str) -> subprocess.CompletedProcess:
         # The copy's own code must win over any installed one.
-        path = os.pathsep.join(filter(None, [str(self.root / "src"), env.pop("PYTHONPATH", "")]))
+        path = os.pathsep.join(
+            filter(None, [str(self.root / "src"), str(self.root), env.pop("PYTHONPATH", "")])
+        )
         environment = suites.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONPATH=path, **env)
         command = [*PREFIX, *suites.offline(command)]
         return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True)

@@ -69,7 +69,7 @@ def selector(project, history_key=None):
     traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
     anywhere = tuple(replace(each, packages="", switches={}) for each in traces.recordings)
     known = Knowledge(replace(traces, recordings=anywhere))
-    jobs = [Job(path) for path in project.git("ls-files", "*/test_*.py").split()]
+    jobs = [Job(path) for path in project.git("ls-files", "tests/test_*.py").split()]
     base = project.git("rev-parse", "HEAD")
 
     def reasons(changes, traced=True):

@@ -186,6 +186,20 @@ class Links:
                 jobs |= loaders if loaders & ~jobs and not self.leads_to(target, site.path) else 0
         return jobs
 
+    def only_adds_a_name(self, path: str, part: Part) -> bool:
+        """Whether the file loads the same modules with and without this import."""
+        origin = part.calls.partition(" ")[0]
+        if not (origin in _PLAIN_MODULES or self.origins(path, part)) or self.submodules(path, part):
+            return False
+        versions = (self._program.old(path), self._program.new(path))
+        imports = ([p for p in parts if p.role is Role.IMPORT and not p.conditional] for parts in versions)
+        is_lazy = any(
+            p.name == "__getattr__" for file in self.origins(path, part) for p in self._program.new(file)
+        )
+        return not is_lazy and all(
+            any(p.calls.partition(" ")[0] == origin for p in parts) for parts in imports
+        )
+
     def proven_importers(self, part: Part) -> int:
         """The jobs in which this import of a library is known to load nothing new."""
         origin, _, symbol = part.calls.partition(" ")

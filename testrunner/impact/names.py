@@ -114,7 +114,7 @@ class Reach:
         self.disturbed.add(path)
         if part.calls == "__future__ annotations":
             self._reannotate(path, jobs, chain)
-        if part.role is Role.IMPORT:
+        if part.role is Role.IMPORT and not self._links.only_adds_a_name(path, part):
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
             owner = part.name.rpartition(".")[2]

@@ -99,7 +99,13 @@ class Question:
 
     @cached_property
     def _test_folders(self) -> set[str]:
-        return {posixpath.dirname(path) for path in self.tree.sources if _TEST_FILE.search(path)}
+        """A package's `test_helpers.py` makes no test folder, unless it is collected."""
+        named = {path: posixpath.dirname(path) for path in self.tree.sources if _TEST_FILE.search(path)}
+        return {
+            folder
+            for path, folder in named.items()
+            if path in self._test_modules or posixpath.join(folder, INIT) not in self.tree.sources
+        }
 
     @cached_property
     def _inputs(self) -> set[tuple[str, ...]]:

@@ -9,7 +9,7 @@ import sys
 
 from testrunner.impact.mentions import ARGUMENTS
 from testrunner.impact.program import Program, Site
-from testrunner.impact.trace import Part, Role
+from testrunner.impact.trace import Outline, Part, Role
 
 _HOOKS = ("__new__", "__init__", "__call__", "__init_subclass__")
 
@@ -29,7 +29,11 @@ def makers(program: Program, path: str, head: Part) -> list[str] | None:
             elif (site.path, name) not in seen and not _is_plain_base(program, site, name):
                 seen.add((site.path, name))
                 heads = [each for each in _heads(program, name) if each[::2] != site[::2]]
-                if not heads and not _had_no_hooks(program, site):
+                if (
+                    not heads
+                    and not _had_no_hooks(program, site)
+                    and not _has_plain_heir(program, site, name)
+                ):
                     return None  # a library's class may keep track of its heirs
                 queue += heads
     return found
@@ -114,6 +118,33 @@ def _had_no_hooks(program: Program, head: Site) -> bool:
     """Whether the tracer saw this very class, and found nothing that keeps track of it."""
     is_unchanged = head.part.digest in (part.digest for part in program.old(head.path))
     return is_unchanged and head.part.name in program.recording.plain.get(head.path, ())
+
+
+def _has_plain_heir(program: Program, head: Site, base: str) -> bool:
+    """Whether another class, of which nothing kept track, has this very class of a library as a base."""
+    origins = _origins(program.new(head.path), base)
+    if (
+        base not in head.part.uses.split()
+        or len(origins) != 1
+        or program.is_ours(re.split(r"[. ]", origins[0])[0])
+    ):
+        return False
+    imports = (site for site in program.mentioning(origins[0]) if site.part.calls == origins[0])
+    return any(
+        part.name in program.recording.plain.get(path, ())
+        and alias.name in part.calls.split()
+        and alias.name in part.uses.split()
+        and _origins(program.old(path), alias.name) == origins
+        for path, _, alias in imports
+        for part in program.old(path)
+        if part.role is Role.CLASS
+    )
+
+
+def _origins(parts: Outline, name: str) -> list[str]:
+    """Where a file gets each thing that it binds to the name. Nothing stands for its own."""
+    binding = (part for part in parts if name in part.name.split() and part.role is not Role.EXPORT)
+    return [part.calls if part.role is Role.IMPORT else "" for part in binding]
 
 
 def _is_plain_base(program: Program, site: Site, base: str) -> bool:

@@ -20,7 +20,7 @@ LIBRARY = {
 }
 FILES = {
     "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, manual, middle, simple, wraps\n"
-    "from .late import LATE\nfrom . import added, found, heavy\nfrom .deep import leaf\n",
+    "from .late import LATE\nfrom . import added, found, heavy, typed\nfrom .deep import leaf\n",
     "pkg/early.py": "EARLY = 1\n",
     "pkg/heavy.py": "from .early import EARLY\n",
     "pkg/deep/__init__.py": "from ..early import EARLY\n",
@@ -28,6 +28,8 @@ FILES = {
     "pkg/added.py": "def k():\n    'Text.'\n\nk.__doc__ += 'More.'\n",
     "pkg/found.py": "import formats\n\nclass Found(formats.Format):\n    size = 1\n",
     "pkg/middle.py": "",
+    "pkg/test_helpers.py": "",
+    "pkg/typed.py": "from typing import Any\n",
     "pkg/late.py": "LATE = 1\n",
     "pkg/wraps.py": """
         def times(factor):
@@ -53,7 +55,8 @@ FILES = {
     "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
     "examples/show.py": "SHOWN = 1\n",
     "examples/sample.bin": "1",
-    "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.', '../site-packages']\n[tool.ruff]\nfix = true\n",
+    "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.', '../site-packages']\n"
+    "testpaths = ['tests']\n[tool.ruff]\nfix = true\n",
     ".pre-commit-config.yaml": "repos: []\n",
     "tests/test_wrapper.py": check("from pkg.wraps import two", "two() == 2"),
     "tests/test_model.py": check("from pkg.simple import Model", "Model.size == 1"),
@@ -63,6 +66,7 @@ FILES = {
     "tests/test_native.py": check("import pkg", "open('run' + '.json').read()"),
     "run.json": '{"weights": "examples/sample.bin"}',
     "tests/test_settings.py": check("import pkg", "open('pypro' + 'ject.toml').read()"),
+    "tests/test_watch.py": check("import pkg, sys", "sys.meta_path"),
     "tests/test_other.py": check("import pkg", 1),
 }
 ALL = {short(name) for name in FILES if name.startswith("tests/")}
@@ -75,12 +79,25 @@ CHANGES = {
     "a wrapper that becomes a generator": ({WRAPS: ("return function", "yield function")}, ALL),
     "a member of a class whose base is a library's": ({"pkg/simple.py": ("1", "2")}, {"model"}),
     "the same, where that base knows its heirs": ({"pkg/kept.py": ("1", "2")}, ALL),
+    "a new class with the first base": (
+        {"pkg/middle.py": "from shelf import Simple\nclass New(Simple): ...\n"},
+        {"watch"},
+    ),
+    "a new class with the second": (
+        {"pkg/middle.py": "from shelf import Keeper\nclass New(Keeper): ...\n"},
+        ALL,
+    ),
+    "a function beside a helper that is named like a test": (
+        {"pkg/early.py": ("1", "1\ndef f(): ...")},
+        set(),
+    ),
+    "one more name from a module that the file imports": ({"pkg/typed.py": ("Any", "Any, cast")}, set()),
     "a base that becomes such a one": ({"pkg/simple.py": ("Simple", "Keeper")}, ALL),
-    "an import of what the package has by then": ({"pkg/middle.py": "from . import EARLY\n"}, set()),
+    "an import of what the package has by then": ({"pkg/middle.py": "from . import EARLY\n"}, {"watch"}),
     "an import of what the package gets later": ({"pkg/middle.py": "from . import LATE\n"}, ALL),
     "annotations that stop being strings": (
         {"pkg/hints.py": ("from __future__ import annotations", "")},
-        {"typed", "local"},
+        {"typed", "local", "watch"},
     ),
     "a docstring, where the top level only sets one": ({"pkg/docs.py": ("Text", "")}, set()),
     "a docstring, where it reads one": ({"pkg/manual.py": ("Text", "")}, ALL),
@@ -89,7 +106,7 @@ CHANGES = {
             "pkg/new.py": "from . import EARLY as NEW\n",
             "pkg/__init__.py": ("from .late", "from .new import NEW\nfrom .late"),
         },
-        set(),
+        {"watch"},
     ),
     "the same, too early": (
         {
