@@ -140,6 +140,8 @@ class Replay:
                 lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error", "-j", 1),
             )
             self._seconds |= {module: seconds for module, (_, seconds) in results.items()}
+        if not any(self._seconds.values()):
+            sys.exit(f"No test could be collected at {commit}. Give a --python that has its dependencies.")
         return traces_in(self.copy, commit)
 
     def measure(self, commit: str, traces: Traces) -> dict[Ground, float]:

@@ -7,6 +7,8 @@ from difflib import SequenceMatcher
 from testrunner.impact.trace import Outline, Part, Role, outline_key
 from testrunner.impact.tree import ABSENT, Tree
 
+DECORATED = (Role.DEFINITION, Role.CLASS)
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -59,6 +61,31 @@ def _bodies(parts: Outline) -> dict[str, list[Part]]:
         if part.role is Role.BODY:
             named.setdefault(part.name, []).append(part)
     return named
+
+
+def entries(old: Outline, new: Outline) -> list[Part]:
+    """The decorated functions and classes that came or went, whose names may be the keys of a table."""
+    before, after = ({p.name: p for p in parts if p.role in DECORATED and p.calls} for parts in (old, new))
+    return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
+
+
+def makes_alike(parts: Outline, part: Part) -> bool:
+    """Whether one of these binds the same name, from the same origin or with the same decorators and bases."""
+    made = (part.role, part.name, part.calls, part.uses)
+    return any((each.role, each.name, each.calls, each.uses) == made for each in parts)
+
+
+def built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
+    """The unchanged parts with it in a decorator or a base, as `@size.setter` has. They may now fail."""
+    name, unchanged = part.name.rpartition(".")[2], {each.digest for each in old}
+    return [
+        each
+        for each in new
+        if each.role in DECORATED
+        and each.digest in unchanged
+        and name in each.uses.split()
+        and (each.name == part.name or name in f"{each.calls} {each.given}".replace("@", "").split())
+    ]
 
 
 class Versions:

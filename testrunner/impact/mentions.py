@@ -44,6 +44,10 @@ def fingerprint(shape: object) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
 
 
+def joined(words: set[str]) -> str:
+    return " ".join(sorted(words)).encode(errors="replace").decode()
+
+
 def aliases_of(node: ast.Import | ast.ImportFrom) -> dict[str, tuple[str, str]]:
     if isinstance(node, ast.ImportFrom):
         top = "" if node.level else (node.module or "").partition(".")[0]

@@ -11,16 +11,16 @@ from posixpath import basename
 from typing import NamedTuple
 
 from testrunner.impact import registries
-from testrunner.impact.edits import Edit
+from testrunner.impact.edits import DECORATED, Edit, built_on, entries, makes_alike
 from testrunner.impact.links import Links
+from testrunner.impact.loading import Loading
 from testrunner.impact.mentions import DOCS
 from testrunner.impact.modules import INIT, stem
 from testrunner.impact.program import Program, Site
 from testrunner.impact.reasons import Ground
-from testrunner.impact.trace import Outline, Part, Role, members
+from testrunner.impact.trace import Part, Role, members
 
 Chain = tuple[str, ...]
-_DECORATED = (Role.DEFINITION, Role.CLASS)
 _ACT_UNNAMED = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__"}
 _IMPORT_WATCHES = ("modules", "__import__", "meta_path", "importtime")
 
@@ -43,6 +43,7 @@ class Reach:
         self.reasons: dict[int, str] = {}
         self.disturbed: set[str] = set()  # files whose top level differs, or works on something that does
         self._program, self._links = program, Links(program)
+        self._loading = Loading(program, self._links)
         self._open = wanted
         self._supports_tests = supports_tests
         self._queue: deque[Change] = deque()
@@ -92,7 +93,7 @@ class Reach:
             if part.role is Role.IMPORT:
                 self._add_import(path, part, jobs, chain)
             self._edited(path, part, jobs, chain)
-        for part in _entries(program.old(path), edit.new):
+        for part in entries(program.old(path), edit.new):
             for site in program.saying(f".{part.name.rpartition('.')[2]}"):
                 self._touch(site, jobs, (_label(path, part),))
         bound = self._links.names_in(path, public=False) if removed else set()
@@ -114,7 +115,7 @@ class Reach:
         self.disturbed.add(path)
         if part.calls == "__future__ annotations":
             self._reannotate(path, jobs, chain)
-        if part.role is Role.IMPORT and not self._links.only_adds_a_name(path, part):
+        if part.role is Role.IMPORT and not self._loading.only_adds_a_name(path, part):
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
         if part.role is Role.DOCSTRING:
             owner = part.name.rpartition(".")[2]
@@ -126,8 +127,8 @@ class Reach:
             self.select(jobs, Ground.LOADS, chain)
         else:
             old, new = self._program.old(path), self._program.new(path)
-            swapped = not (_makes_alike(old, part) and _makes_alike(new, part))
-            for heir in _built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
+            swapped = not (makes_alike(old, part) and makes_alike(new, part))
+            for heir in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
                 self.select(jobs, Ground.LOADS, (*chain, _label(path, heir)))
             self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
 
@@ -136,7 +137,7 @@ class Reach:
         if not self._program.loaders(path):
             return
         for part in self._program.new(path):
-            if part.role in _DECORATED or (part.role is Role.STATEMENT and part.inert):
+            if part.role in DECORATED or (part.role is Role.STATEMENT and part.inert):
                 self._rebind(path, part, jobs, chain, False)
 
     @cached_property
@@ -201,17 +202,17 @@ class Reach:
         program, links = self._program, self._links
         origins, submodules = links.origins(path, part), links.submodules(path, part)
         if not origins and not submodules:
-            self.select(jobs & ~links.proven_importers(part), Ground.LOADS, chain)
+            self.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
             return
         for target in (*origins, *submodules):
             for file in (*program.modules.packages_above(target), target):
                 self._load(file, jobs, chain)
         symbol = part.calls.partition(" ")[2]
-        if links.closes_a_cycle(path, part):
+        if self._loading.closes_a_cycle(path, part):
             self.select(jobs, Ground.LOADS, (*chain, "an import cycle"))
         if symbol and not submodules:
             names = {name for origin in origins for name in links.names_in(origin, public=symbol == "*")}
-            if symbol not in {"*", *names} or any(links.may_lack(o, symbol, path) for o in origins):
+            if symbol not in {"*", *names} or any(self._loading.may_lack(o, symbol, path) for o in origins):
                 self.select(jobs, Ground.LOADS, chain)
             elif symbol == "*":
                 self._queue += (Change(path, name, False, jobs, chain) for name in sorted(names))
@@ -238,7 +239,7 @@ class Reach:
         targets = links.targets(path, part)
         self._stop_lending(path, part, chain)
         for target in sorted(set(targets) - kept - {*program.modules.packages_above(path)}):
-            self.select(jobs & ~links.other_loaders(target, path), Ground.LOADS, (*chain, target))
+            self.select(jobs & ~self._loading.other_loaders(target, path), Ground.LOADS, (*chain, target))
         if part.name == "*":
             names = {name for origin in targets for name in links.names_in(origin, public=True, now=False)}
             self._queue += (Change(path, name, True, jobs, chain) for name in sorted(names))
@@ -246,12 +247,12 @@ class Reach:
         for_its_effect = not used or ("." in part.calls.partition(" ")[0] and " " not in part.calls)
         if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
             # It may have been there to patch or register something.
-            self.select(jobs & ~links.proven_importers(part), Ground.LOADS, chain)
+            self.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
 
     def _stop_lending(self, path: str, part: Part, chain: Chain) -> None:
         """A job may use a submodule that nothing of its own imports, since the warm server has it for another."""
         for target in self._links.targets(path, part) if part.role is Role.IMPORT else ():
-            self.select(self._links.borrowers(target), Ground.USES, (*chain, target))
+            self.select(self._loading.borrowers(target), Ground.USES, (*chain, target))
 
     def _follow(self, change: Change) -> None:
         path, name, gone, _, chain, swapped = change
@@ -306,31 +307,6 @@ def _changed_code(program: Program, path: str, edit: Edit) -> Iterator[tuple[int
             yield program.nested_runners(path, then), f"{path}:{now} a function in {site.part.name}"
         if index not in edit.nested:
             yield program.runners(site), f"{path}:{line} {site.part.name}"
-
-
-def _entries(old: Outline, new: Outline) -> list[Part]:
-    """The decorated functions and classes that came or went, whose names may be the keys of a table."""
-    before, after = ({p.name: p for p in parts if p.role in _DECORATED and p.calls} for parts in (old, new))
-    return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
-
-
-def _makes_alike(parts: Outline, part: Part) -> bool:
-    """Whether one of these binds the same name, from the same origin or with the same decorators and bases."""
-    made = (part.role, part.name, part.calls, part.uses)
-    return any((each.role, each.name, each.calls, each.uses) == made for each in parts)
-
-
-def _built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
-    """The unchanged parts with it in a decorator or a base, as `@size.setter` has. They may now fail."""
-    name, unchanged = part.name.rpartition(".")[2], {each.digest for each in old}
-    return [
-        each
-        for each in new
-        if each.role in _DECORATED
-        and each.digest in unchanged
-        and name in each.uses.split()
-        and (each.name == part.name or name in f"{each.calls} {each.given}".replace("@", "").split())
-    ]
 
 
 def _label(path: str, part: Part) -> str:

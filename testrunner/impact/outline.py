@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from testrunner.impact.bodies import Function, body_part, is_text
 from testrunner.impact.inert import Scope
-from testrunner.impact.mentions import DOCS, Walk, aliases_of, fingerprint, last_name
+from testrunner.impact.mentions import Walk, aliases_of, fingerprint, joined, last_name
 from testrunner.impact.trace import Outline, Part, Role
 
 _PREDEFINED = {*vars(builtins), "__file__", "__path__", "__qualname__", "__module__", "__builtins__"}
 _WARNING = Part(Role.STATEMENT, "", 0, 1, inert=False)
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def outline(source: bytes, *, check: bool = False) -> Outline | None:
@@ -55,24 +55,10 @@ class _Cutter:
         self._block(self._module.body, documented=True)
         # These two act only once the whole file has run.
         for index, node, body in self._bodies:
-            walk = Walk([body], self._aliases, node.args)
-            if DOCS in walk.words and not _reads_docs(body):
-                walk.words.discard(DOCS)
             definition = self._parts[index - 1]
-            start = _first_line(node)
-            layers = (
-                _hollow(start, body)
-                if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape
-                else []
-            )
-            if _yields(layers[0][1] if layers else walk):
+            self._parts[index], is_generator = body_part(definition.name, node, body, self._aliases)
+            if is_generator:
                 self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
-            name = definition.name
-            digest = fingerprint((name, walk.shape))
-            self._parts[index] = Part(
-                *(Role.BODY, name, digest, start, _joined(walk.words), node.end_lineno or 0),
-                layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
-            )
         for line, name, place in self._exports:
             exists = self._starred or name in self._defined
             self._parts.append(
@@ -81,7 +67,7 @@ class _Cutter:
         return tuple(self._parts)
 
     def _block(self, body: Sequence[ast.stmt], documented: bool = False) -> None:
-        if documented and body and _is_text(body[0]):
+        if documented and body and is_text(body[0]):
             self._docstring(self._owner.rstrip("."), body[0])
         for node in body:
             match node:
@@ -132,11 +118,11 @@ class _Cutter:
         needed = Walk(needs, self._aliases).words
         self._parts.append(
             Part(
-                *(role, name, digest, line, _joined(walk.words)),
+                *(role, name, digest, line, joined(walk.words)),
                 inert=inert,
                 calls=calls,
-                given=_joined(given),
-                needs=_joined({word for word in needed - _PREDEFINED if word[0] != "="}),
+                given=joined(given),
+                needs=joined({word for word in needed - _PREDEFINED if word[0] != "="}),
                 conditional=bool(self._place),
             )
         )
@@ -160,7 +146,7 @@ class _Cutter:
         scope = self._scope
         active = [decorator for decorator in node.decorator_list if not scope.only_wraps(decorator)]
         text = ""
-        if _is_text(body[0]):
+        if is_text(body[0]):
             # Command lines and schemas are built from the docstrings of plain and decorated functions.
             if active or not self._owner:
                 text = _text(body[0])
@@ -253,54 +239,9 @@ class _Cutter:
         self._place = outer
 
 
-def _joined(words: set[str]) -> str:
-    return " ".join(sorted(words)).encode(errors="replace").decode()
-
-
-def _first_line(node: Function) -> int:
-    """As its code object has it."""
-    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-
-
-def _yields(walk: Walk) -> bool:
-    """A call alone does not start a generator, so becoming one also concerns those who never ran the body."""
-    return "Yield" in walk.shape or "YieldFrom" in walk.shape
-
-
-def _hollow(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
-    """Take the body out of each nested function. Gives what remains of `body`, then those, by first line."""
-    nodes = [node for statement in body for node in ast.walk(statement) if isinstance(node, Function)]
-    layers = []
-    for node in reversed(nodes):  # the innermost first
-        layers.append((_first_line(node), walk := Walk([node.body], {})))
-        node.body = [*filter(_is_text, node.body[:1]), *[ast.Pass()] * _yields(walk)]
-    return [(line, Walk([body], {})), *layers]
-
-
-def _is_text(node: ast.stmt) -> bool:
-    return (
-        isinstance(node, ast.Expr)
-        and isinstance(node.value, ast.Constant)
-        and isinstance(node.value.value, str)
-    )
-
-
 def _text(docstring: Any) -> str:
     """Without the margins that formatters adjust."""
     return cleandoc(docstring.value.value).strip()
-
-
-def _reads_docs(body: Sequence[ast.stmt]) -> bool:
-    """Whether a function does more with docstrings than copy them, as in `wrapper.__doc__ = f.__doc__`."""
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    copies = [
-        node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute)
-    ]
-    copying = {inner for copy in copies if "doc" in last_name(copy.targets[0]) for inner in ast.walk(copy)}
-    leaves = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Constant))
-    return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying) or any(
-        isinstance(node, ast.Call) and last_name(node) == "help" for node in nodes
-    )
 
 
 def _arguments(decorator: ast.expr) -> list[ast.AST]:
