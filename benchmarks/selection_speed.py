@@ -46,9 +46,11 @@ def main(argv: list[str]) -> None:
         "--python", type=Path, help="another interpreter, with numpy, scipy and our dependencies"
     )
     parser.add_argument("--networkx", type=Path, metavar="REPOSITORY", help="its git history, for select")
+    parser.add_argument("--whole", action="store_true", help="record all of networkx, and not the subset")
     options = parser.parse_args(argv)
     if "record" in options.parts:
-        recording(replace(copy_of("networkx", "record"), python=options.python))
+        copy = copy_of("networkx", "record")
+        recording(replace(copy, paths=("networkx",) if options.whole else copy.paths, python=options.python))
     if "select" in options.parts and options.networkx:
         selecting(Replay(options.networkx, "networkx", ("networkx",), options.python))
     elif "select" in options.parts:

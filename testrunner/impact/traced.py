@@ -123,11 +123,11 @@ class Traced:
                 reach.select(int(jobs, 16), Ground.READ, chain)
 
     def _spells(self, path: str, word: str) -> bool:
-        """Whether a file that may hold settings has the word."""
+        """Whether it is data that may hold settings, and has the word."""
         tree = self._question.tree
         file = tree.top / path
         is_small = path in tree.tracked and file.is_file() and file.stat().st_size < _LARGEST_SETTINGS
-        return is_small and word.encode() in tree.read(path)
+        return is_small and self._question.kind(path) is Kind.DATA and word.encode() in tree.read(path)
 
     def _to_seekers(self, reach: Reach, path: str) -> None:
         """A new Python file can answer an import that failed before, or that found another file."""
