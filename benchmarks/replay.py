@@ -25,6 +25,7 @@ from testrunner.impact.trace import Knowledge, Outline, Recording, Role, Traces
 from testrunner.impact.tree import Tree, state_of
 from testrunner.impact.verdicts import Judge
 from testrunner.model import Job
+from testrunner.sources.borrowing import Borrowing
 from testrunner.sources.cache import Sources
 
 MODULES_IN_A_STEP = 10
@@ -107,6 +108,9 @@ class Replay:
         self.copy.git("clean", "-q", "-f", "-d")
         return Tree(self.copy.root)
 
+    def _sources(self) -> Sources:
+        return Sources(self.copy.root, self.copy.root / ".testrunner/cache")
+
     def code_commits(self, head: str, folders: list[str], count: int) -> list[str]:
         """Newest first."""
         tree, found = Tree(self.copy.root), []
@@ -160,8 +164,7 @@ class Replay:
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
         state, jobs = self.copy.root / ".testrunner", list(map(Job, seconds))
-        sources = Sources(self.copy.root, state / "cache")
-        question = Question(tree, state, jobs, sources, changed.since(tree, base), base)
+        question = Question(tree, state, jobs, self._sources(), changed.since(tree, base), base)
         judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
         everything = judge.why_everything()
         grounds, reasons = defaultdict(float), defaultdict(float)
@@ -218,6 +221,8 @@ class Replay:
             )
             for path, bodies in ran.items()
         }
+        lent = Borrowing([module for module in self._seconds if module in files], self._sources()).lent
+        borrowed = {name: jobs for name, jobs in recording.borrowed.items() if name in lent}
         essences = {path: essence(tree, path) for path in recording.essences}
         later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
         touched = {
@@ -233,6 +238,7 @@ class Replay:
             nested=nested,
             touched=touched,
             essences=essences,
+            borrowed=borrowed,
         )
 
 

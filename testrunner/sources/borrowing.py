@@ -24,8 +24,9 @@ class Borrowing:
 
     def named_by(self, job: Job) -> set[str]:
         """The dotted names in its text that may be submodules, and that it does not import."""
-        chains = (chain for module in job.modules for chain in self._sources[module].reaches)
-        return {name for chain in chains for name in _submodules(chain)}
+        sources = [self._sources[module] for module in job.modules]
+        named = {name for source in sources for chain in source.reaches for name in _submodules(chain)}
+        return named.difference(*(_submodules(step) for source in sources for step in source.imports))
 
 
 def _submodules(step: str) -> Iterator[str]:
