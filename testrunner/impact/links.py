@@ -35,9 +35,9 @@ class Links:
         """
         if site.path == path and name in words:
             return True
-        words = [word for word in words if not word.startswith("!")]  # each repeats another
         if not self._program.names_attribute(words, name):
             return False
+        words = [word for word in words if not word.startswith("!")]  # each repeats another
         if GLOBALS in words or ("@" in words and path in self._modules.packages_above(site.path)):
             return True
         if site.part.role is Role.BODY and not any(word.endswith(f":{name}") for word in words):

@@ -22,6 +22,7 @@ class Program:
         self.recording = recording
         self.versions = versions
         self.modules = modules
+        self._mentioning: dict[str, list[Site]] = {}
         self._saying: dict[str, list[Site]] = {}
         self.edits: dict[str, Edit | None] = {
             path: versions.edit(path, recording.outline_key(path))
@@ -58,12 +59,15 @@ class Program:
     def is_ours(self, top: str) -> bool:
         return not top or top in self.modules.tops
 
-    def mentioning(self, name: str) -> Iterator[Site]:
+    def mentioning(self, name: str) -> list[Site]:
         """The parts that may hold a word ending in `name`, less those that have changed since."""
-        for value, positions in self.versions.mentioning(name).items():
-            for path in self._paths.get(value, ()):
-                parts, edit = self.old(path), self.edits.get(path)
-                yield from (Site(path, i, parts[i]) for i in positions if not (edit and i in edit.removed))
+        if name not in self._mentioning:
+            sites = self._mentioning[name] = []
+            for value, positions in self.versions.mentioning(name).items():
+                for path in self._paths.get(value, ()):
+                    parts, edit = self.old(path), self.edits.get(path)
+                    sites += [Site(path, i, parts[i]) for i in positions if not (edit and i in edit.removed)]
+        return self._mentioning[name]
 
     def saying(self, word: str) -> list[Site]:
         if word not in self._saying:

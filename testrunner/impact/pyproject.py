@@ -17,7 +17,7 @@ def essence(tree: Tree, path: str) -> str:
     if basename(path) != PYPROJECT or path not in tree.tracked:
         return ""
     try:
-        document = tomllib.loads(tree.read(path).decode())
+        document = tomllib.loads(tree.read(path).decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return ""
     if isinstance(tools := document.pop("tool", {}), dict):
