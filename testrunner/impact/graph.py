@@ -92,14 +92,20 @@ class Graph:
         return reverse
 
     def reaching(
-        self, changed: Mapping[str, tuple[str, ...]], computed: bool = True
+        self,
+        changed: Mapping[str, tuple[str, ...]],
+        computed: bool = True,
+        further: Mapping[str, list[str]] | None = None,
     ) -> dict[str, tuple[str, ...]]:
-        """For each file that may load a changed one, the shortest chain to it, begun as in `changed`."""
+        """For each file that may load a changed one, the shortest chain to it, begun as in `changed`.
+
+        `further` has more users of some files.
+        """
         chains = dict(changed)
         queue = deque(sorted(changed))
         while queue:
             node = queue.popleft()
-            for importer in self.importers.get(node, ()):
+            for importer in (*self.importers.get(node, ()), *(further or {}).get(node, ())):
                 if importer not in chains and (computed or importer not in self._groups):
                     chains[importer] = (*chains[node], _COMPUTED if importer in self._groups else importer)
                     queue.append(importer)

@@ -47,7 +47,7 @@ class Question:
 
     def is_declared(self, path: str) -> bool:
         """Whether it is a test module, or some rule lists it under `inputs`."""
-        return path in self._test_modules or any(self.matches(inputs, path) for inputs in self._inputs)
+        return path in self.test_modules or any(self.matches(inputs, path) for inputs in self._inputs)
 
     def kind(self, path: str) -> Kind:
         in_package = any(folder + INIT in self.tree.sources for folder in folders_above(path)[1:])
@@ -86,7 +86,7 @@ class Question:
 
     @cached_property
     def graph(self) -> Graph:
-        further = [path for path in self._test_modules if path not in self.tree.sources]
+        further = [path for path in self.test_modules if path not in self.tree.sources]
         return Graph(facts_of(self.tree, self.state, further), self.gone)
 
     @cached_property
@@ -94,7 +94,7 @@ class Question:
         return Borrowing([module for job in self.jobs for module in job.modules], self.sources)
 
     @cached_property
-    def _test_modules(self) -> set[str]:
+    def test_modules(self) -> set[str]:
         return {path for job in self.jobs for path in self.paths_of(job)}
 
     @cached_property
@@ -104,7 +104,7 @@ class Question:
         return {
             folder
             for path, folder in named.items()
-            if path in self._test_modules or posixpath.join(folder, INIT) not in self.tree.sources
+            if path in self.test_modules or posixpath.join(folder, INIT) not in self.tree.sources
         }
 
     @cached_property

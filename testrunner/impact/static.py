@@ -4,15 +4,17 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from posixpath import basename
 
 from testrunner import git
 from testrunner.impact import changed as changed_files
+from testrunner.impact.borrowers import borrowers
 from testrunner.impact.kinds import Kind, builds_the_manual
 from testrunner.impact.modules import INIT, folders_above, stem
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
+from testrunner.impact.scan import scan
 from testrunner.model import Job
 
 _PLUGIN = re.compile(r"""(?:(?<![\w-])-p|SETTINGS_MODULE|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
@@ -23,7 +25,6 @@ class Static:
     def __init__(self, question: Question, changed: Sequence[str]) -> None:
         self._question = question
         self._changed = changed
-        self._loaded_by = cache(lambda *roots: question.graph.reached_from(roots))
 
     def reason(self, job: Job) -> str:
         """Why the changes may affect the job; nothing if they cannot."""
@@ -33,9 +34,10 @@ class Static:
                 return Ground.OWN.because(path)
         chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
         if not chains:
-            lenders = self._meaningful if self._borrowed(job) else ()
-            lender = min(filter(self._question.is_among_tests, lenders), default="")
-            return lender and Ground.IMPORTS.because(lender, f"{self._borrowed(job)[0]}, which it may import")
+            lost = (
+                self._question.borrowing.named_by(job) & self._no_longer_lent if self._no_longer_lent else ()
+            )
+            return Ground.USES.because(f"{min(lost)}, which no test module imports any more") if lost else ""
         chain = min(chains, key=len)
         return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
 
@@ -72,10 +74,36 @@ class Static:
 
         question, tree = self._question, self._question.tree
         modules = {path for path in self._changed if path in question.graph.modules.paths}
-        if question.merge_base:
-            old = changed_files.contents_at(tree, question.merge_base, sorted(modules & tree.sources.keys()))
-            modules -= {path for path in old if same_meaning(outline(old[path]), outline(tree.read(path)))}
-        return modules
+        kept = {path: text for path, text in self._old.items() if path in tree.sources}
+        return modules - {
+            path for path in kept if same_meaning(outline(kept[path]), outline(tree.read(path)))
+        }
+
+    @cached_property
+    def _old(self) -> dict[str, bytes]:
+        """The changed modules at the merge base, if there is one."""
+        question = self._question
+        modules = sorted(path for path in self._changed if path in question.graph.modules.paths)
+        return (
+            changed_files.contents_at(question.tree, question.merge_base, modules)
+            if question.merge_base
+            else {}
+        )
+
+    @cached_property
+    def _no_longer_lent(self) -> set[str]:
+        """Dotted names, those of libraries too, that only the old text of a test module imports."""
+        tests = (path for path in self._meaningful & self._old.keys() if self._question.is_among_tests(path))
+        names = {name for path in tests for name in scan(self._old[path]).imports.split() if "." in name}
+        return names and names - self._question.borrowing.lent
+
+    def _formerly_imported(self, path: str) -> set[str]:
+        """Any file, where nothing shows what this one was."""
+        modules = self._question.modules
+        if not self._question.merge_base:
+            return modules.paths
+        names = scan(self._old.get(path, b"")).imports.split()
+        return {file for name in names for file in modules.holding(name, path)}
 
     @cached_property
     def _chains(self) -> dict[str, tuple[str, ...]]:
@@ -88,7 +116,14 @@ class Static:
                 is_aside = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
                 if not is_aside or file in self._imported_by_tests:
                     starts.setdefault(file, (f"{path}, named in {file}",))
-        return question.graph.reaching(starts | {path: (path,) for path in self._meaningful})
+        borrowed = borrowers(question) if starts or self._meaningful else {}
+        for path in sorted(self._meaningful) if borrowed else ():
+            for submodule in sorted(borrowed.keys() & self._formerly_imported(path)):
+                for file in borrowed[submodule]:
+                    starts.setdefault(file, (path, f"{submodule}, which it may have imported", file))
+        return question.graph.reaching(
+            starts | {path: (path,) for path in self._meaningful}, further=borrowed
+        )
 
     def _roots(self, job: Job) -> list[str]:
         """The files that are loaded for a job without any import."""
@@ -96,14 +131,7 @@ class Static:
         conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
         packages = [init for path in own for init in self._question.modules.packages_above(path)]
         named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
-        return [*own, *conftests, *packages, *named, *self._borrowed(job), *self._plugins]
-
-    def _borrowed(self, job: Job) -> list[str]:
-        """The submodules that it uses, and that neither it nor their package imports."""
-        question, modules = self._question, self._question.modules
-        named = {file for name in question.borrowing.named_by(job) for file in modules.exactly(name, "")}
-        named = named.difference(*(question.graph.imports.get(path, ()) for path in question.paths_of(job)))
-        return sorted(f for f in named if f not in self._loaded_by(*modules.packages_above(f)[:1]))
+        return [*own, *conftests, *packages, *named, *self._plugins]
 
     @cached_property
     def _plugins(self) -> list[str]:

@@ -309,8 +309,11 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         "app/extra.py": "def one():\n    return 1\n",
         "test_lends.py": check("import app.extra", 1),
         "test_borrows.py": check("import app", "app.extra.one() == 1"),
+        "app/api.py": "import app\n\ndef one():\n    return app.extra.one()\n",
+        "app/prose.py": "'See app.extra.'\n",
         "test_alias.py": check("import app as a", "a.extra.one() == 1"),
-        "test_other.py": check("import app", 1),
+        "test_api.py": check("import app.api", "app.api.one() == 1"),
+        "test_other.py": check("import app.prose", 1),
     }
     original = recorded(tmp_path / "project", files)
     for index, changes in enumerate(
@@ -320,4 +323,15 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         edit(project, changes)
         run = project.run("--changed-since", "main", "--continue-through-error")
         assert run.outcomes["test_borrows.py::test_it"] == run.outcomes["test_alias.py::test_it"] == "failed"
-        assert "test_other.py" not in run.modules
+        assert "test_api.py" in run.modules and "test_other.py" not in run.modules
+
+
+@pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
+def test_the_same_for_a_submodule_of_a_library(tmp_path, has_traces):
+    files = {
+        "test_lends.py": check("import wsgiref.util", 1),
+        "test_borrows.py": check("import wsgiref", "wsgiref.util"),
+    }
+    project = copy(recorded(tmp_path / "project", files), tmp_path / "copy", has_traces)
+    edit(project, {"test_lends.py": None})
+    assert project.run("--changed-since", "main").outcomes == {"test_borrows.py::test_it": "failed"}

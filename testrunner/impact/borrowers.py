@@ -1,0 +1,47 @@
+"""The files that use a submodule which neither they nor its package import, and so count on another file to."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from itertools import accumulate
+
+from testrunner.impact.modules import INIT, stem
+from testrunner.impact.question import Question
+
+
+def borrowers(question: Question) -> dict[str, list[str]]:
+    """By submodule."""
+    graph, above = question.graph, question.modules.packages_above
+    loaded_by = cache(lambda package: graph.reached_from([package]))
+    loose = {path for path in question.modules.paths if above(path) and path not in loaded_by(above(path)[0])}
+    homes = {package for path in loose for package in above(path)}
+    found: dict[str, list[str]] = {}
+    for path in sorted(question.tree.sources):
+        if packages := homes & graph.imports.get(path, set()):
+            text = question.tree.read(path)
+            spelled = {file for package in packages for file in _spelled(package, text)} & loose
+            for file in spelled - graph.imports[path] - {path}:
+                if path in question.test_modules or _has_attribute(text, stem(file)):
+                    found.setdefault(file, []).append(path)
+    return found
+
+
+def _spelled(package: str, text: bytes) -> Iterator[str]:
+    """The files that `package.a.b` may stand for, also under an alias."""
+    name = re.escape(stem(package).encode(errors="replace"))
+    for alias in {name, *re.findall(rb"%b as (\w+)" % name, text)}:
+        for chain in set(re.findall(rb"%b\.([\w.]+)" % alias, text)):
+            for steps in accumulate(chain.decode().split("."), "{}/{}".format):
+                yield from (f"{package.removesuffix(INIT)}{steps}{end}" for end in (".py", f"/{INIT}"))
+
+
+def _has_attribute(text: bytes, name: str) -> bool:
+    """In its code, since docstrings and comments name many modules."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = ast.walk(ast.parse(text))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return True
+    return any(isinstance(node, ast.Attribute) and node.attr == name for node in nodes)
