@@ -22,9 +22,9 @@ def borrowers(question: Question) -> dict[str, list[str]]:
         if packages := homes & graph.imports.get(path, set()):
             text = question.tree.read(path)
             spelled = {file for package in packages for file in _spelled(package, text)} & loose
-            for file in spelled - graph.imports[path] - {path}:
-                if path in question.test_modules or _has_attribute(text, stem(file)):
-                    found.setdefault(file, []).append(path)
+            files = spelled - graph.imports[path] - {path}
+            for file in _in_code(text, files) if files and path not in question.test_modules else files:
+                found.setdefault(file, []).append(path)
     return found
 
 
@@ -37,11 +37,12 @@ def _spelled(package: str, text: bytes) -> Iterator[str]:
                 yield from (f"{package.removesuffix(INIT)}{steps}{end}" for end in (".py", f"/{INIT}"))
 
 
-def _has_attribute(text: bytes, name: str) -> bool:
-    """In its code, since docstrings and comments name many modules."""
+def _in_code(text: bytes, files: set[str]) -> set[str]:
+    """Those whose name is an attribute in its code, since docstrings and comments name many modules."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = ast.walk(ast.parse(text))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return True
-    return any(isinstance(node, ast.Attribute) and node.attr == name for node in nodes)
+        return files
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return {file for file in files if stem(file) in attributes}

@@ -24,14 +24,13 @@ class Loading:
         self._program, self._links = program, links
         self._above = cache(program.modules.packages_above)
         self._imported_by = cache(lambda path: self._loads(path, *program.new(path)))
+        self._surely_imported_by = cache(lambda path: self._loads(path, *certain_imports(program.new(path))))
 
     def closes_a_cycle(self, path: str, part: Part) -> bool:
         """Whether a new import loads a file that may need `path`, which is then only half loaded."""
         program, started = self._program, {path, *self._above(path)}
-        earlier = _certain(takewhile(lambda each: each is not part, program.new(path)))
-        started |= _closure(
-            self._loads(path, *earlier), lambda file: self._loads(file, *_certain(program.new(file))), started
-        )
+        earlier = certain_imports(takewhile(lambda each: each is not part, program.new(path)))
+        started |= _closure(self._loads(path, *earlier), self._surely_imported_by, started)
         files = self._loads(path, part) - started
         # A new module's own imports are judged by themselves, but not those that it brings forward.
         new = {file for file in files if self._is_new_in(path, file)}
@@ -80,7 +79,7 @@ class Loading:
         if is_lazy or not (files or origin in _PLAIN_MODULES) or self._links.submodules(path, part):
             return False
         return all(
-            origin in map(_origin, _certain(parts)) for parts in (program.old(path), program.new(path))
+            origin in map(_origin, certain_imports(parts)) for parts in (program.old(path), program.new(path))
         )
 
     def proven_importers(self, part: Part) -> int:
@@ -92,9 +91,7 @@ class Loading:
         jobs = 0
         for site in self._program.mentioning(symbol if may_be_module else origin):
             other = site.part
-            same = other.calls == part.calls or (
-                other.calls.partition(" ")[0] == origin and not may_be_module
-            )
+            same = other.calls == part.calls or (_origin(other) == origin and not may_be_module)
             used = other.role is not Role.BODY and f"{origin}:{symbol}" in other.uses.split()
             if ((same and other.role is Role.IMPORT) or used) and not other.conditional:
                 jobs |= self._program.loaders(site.path)
@@ -125,7 +122,7 @@ def _closure(files: set[str], imported_by: Callable[[str], set[str]], barred: se
     return found
 
 
-def _certain(parts: Iterable[Part]) -> list[Part]:
+def certain_imports(parts: Iterable[Part]) -> list[Part]:
     return [part for part in parts if part.role is Role.IMPORT and not part.conditional]
 
 

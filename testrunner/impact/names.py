@@ -13,7 +13,7 @@ from typing import NamedTuple
 from testrunner.impact import registries
 from testrunner.impact.edits import DECORATED, Edit, built_on, entries, makes_alike
 from testrunner.impact.links import Links
-from testrunner.impact.loading import Loading
+from testrunner.impact.loading import Loading, certain_imports
 from testrunner.impact.mentions import DOCS
 from testrunner.impact.modules import INIT, stem
 from testrunner.impact.program import Program, Site
@@ -234,7 +234,7 @@ class Reach:
 
     def _remove_import(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         program, links = self._program, self._links
-        remaining = [each for each in program.new(path) if each.role is Role.IMPORT and not each.conditional]
+        remaining = certain_imports(program.new(path))
         kept = {target for each in remaining for target in links.targets(path, each)}
         targets = links.targets(path, part)
         self._stop_lending(path, part, chain)

@@ -72,23 +72,19 @@ class Static:
         """The changed modules, less those where only comments or formatting differ from the merge base."""
         from testrunner.impact.outline import outline, same_meaning
 
-        question, tree = self._question, self._question.tree
-        modules = {path for path in self._changed if path in question.graph.modules.paths}
-        kept = {path: text for path, text in self._old.items() if path in tree.sources}
-        return modules - {
-            path for path in kept if same_meaning(outline(kept[path]), outline(tree.read(path)))
-        }
+        tree, old = self._question.tree, self._old
+        kept = old.keys() & tree.sources.keys()
+        return self._modules - {p for p in kept if same_meaning(outline(old[p]), outline(tree.read(p)))}
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return self._question.graph.modules.paths.intersection(self._changed)
 
     @cached_property
     def _old(self) -> dict[str, bytes]:
         """The changed modules at the merge base, if there is one."""
-        question = self._question
-        modules = sorted(path for path in self._changed if path in question.graph.modules.paths)
-        return (
-            changed_files.contents_at(question.tree, question.merge_base, modules)
-            if question.merge_base
-            else {}
-        )
+        tree, base = self._question.tree, self._question.merge_base
+        return changed_files.contents_at(tree, base, sorted(self._modules)) if base else {}
 
     @cached_property
     def _no_longer_lent(self) -> set[str]:

@@ -19,9 +19,7 @@ class Seen:
         self.names: set[str] = set()  # used by code that is no project file: doctests, `python -c`, exec
         self.missing: set[str] = set()  # modules that an import did not find
         self.foreign: set[str] = set()  # top-level names of the modules from outside the project
-        self.unrun: set[str] = (
-            set()
-        )  # modules whose code was not seen: extensions, or bytecode of another file
+        self.unrun: set[str] = set()  # extensions, and bytecode that names another file
         # The classes that no hook saw being made: file, name and the packages of the bases.
         self.plain: set[tuple[str, str, tuple[str, ...]]] = set()
         self.seekers: set[str] = set()  # those of these packages that name `__subclasses__`
