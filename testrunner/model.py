@@ -130,11 +130,12 @@ class Source(Value, frozen=True):
 
     cases: int = 0  # a guess
     lines: int = 0
-    order_dependent: bool = False  # ordering marks, or state that cases pass on to each other
-    imports: tuple[str, ...] = ()  # what its top level imports before doing anything else
-    late_imports: tuple[str, ...] = ()  # what it imports after changing the interpreter's state
-    tampers: str = ""  # how it changes what its imports see, if it does
-    patches: bool = False  # it tampers with more than environment variables
+    order_dependent: bool = False
+    is_empty: bool = False  # importing it does nothing
+    first_imports: tuple[
+        str, ...
+    ] = ()  # the import statements with which it starts: `module` or `module:name`
+    imports: tuple[str, ...] = ()  # all that its top level imports, whatever happens
     lazy_imports: tuple[str, ...] = ()  # heavy libraries that its cases are sure to pull in
     reaches: tuple[str, ...] = ()  # dotted names that it uses below the packages that it imports
     port: int = 0  # a fixed one at which its ranks meet
@@ -147,11 +148,8 @@ class Survey(Value, frozen=True):
     modules: tuple[str, ...]  # in discovery order
     broken: tuple[str, ...] = ()  # those among them that are folders whose conftest fails
     targets: tuple[str, ...] = ()  # where pytest's walk starts
-    late_conftests: tuple[str, ...] = ()  # those that pytest imports only during collection
-    collecting_conftests: tuple[str, ...] = ()  # conftests whose hooks can change any module's cases
     assume: dict[str, str] = {}  # variables that hooks set before collection
     junit: str = ""  # where pytest's own options ask for a JUnit file
-    libraries_only: bool = False  # hooks may change what importing the project does, so it is not preloaded
 
 
 class Hardware(Value, frozen=True):

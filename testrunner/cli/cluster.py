@@ -17,7 +17,6 @@ from testrunner.errors import RunnerError, UsageError, missing_extra
 from testrunner.execution.cluster import likeness
 from testrunner.execution.cluster.messages import Invitation
 from testrunner.execution.host import Host
-from testrunner.execution.preloads import Preloads
 from testrunner.execution.tasks import Executor
 
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})")
@@ -75,9 +74,8 @@ def connect(workspace: Workspace, options: Options, host: Host, found: Found) ->
 def _invitation(workspace: Workspace, options: Options, host: Host, found: Found) -> Invitation:
     forwarded = [name for name in (*workspace.config.cluster_env, *options.cluster_env) if name in os.environ]
     modules = tuple(dict.fromkeys(module for job in found.selection.jobs for module in job.modules))
-    preloads = Preloads(workspace.root, found.sources, found.survey)
-    for module in modules:
-        preloads.needs(module)  # reads every source that a worker will ask about
+    for job in found.selection.jobs:
+        host.needs(job)  # reads every source that a worker will ask about
     given = (options.report_dir, options.junit_xml, options.plan, options.times, options.determine_from)
     outputs = [*filter(None, given), *(workspace.root / name for name in [workspace.config.store] if name)]
     return Invitation(

@@ -6,9 +6,9 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
-from testrunner.execution.environment import JOB_VARIABLES
 from testrunner.model import Source
 from testrunner.worker import origins
+from testrunner.worker.protocol import JOB_VARIABLES
 from testrunner.worker.spawn_protocol import Wish
 
 # A warm child is not its caller's child in the kernel's eyes, nor in its process group.
@@ -36,14 +36,12 @@ def libraries(wish: Wish, sources: Mapping[str, Source]) -> list[str]:
             continue
         # Whoever works on torch itself has it outside site-packages.
         library = origins.is_library(path) or name.partition(".")[0] == "torch"
-        if library and (name in seen or not _may_prove_unsafe(path) or sources[path].tampers):
+        if library and (name in seen or not _may_prove_unsafe(path)):
             found[name] = None
         elif name not in seen:
             seen.add(name)
             if not library:
                 read[path] = None
-            if sources[path].patches:  # a changed variable is for the child itself to notice
-                break
             pending += reversed([*_imports(name, path, sources[path]), name])
     if any(_mentions(path, _USES_KINSHIP) for path in read):
         return []

@@ -7,11 +7,6 @@ from dataclasses import dataclass
 
 from testrunner.model import Framework, Settings, Value
 
-# What may differ between two jobs of one server.
-JOB_VARIABLES = (
-    *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
-    *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
-)
 # OpenMP, torch, MKL, OpenBLAS and numexpr all obey the first, unless one of the others overrides it.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _UNITTEST_NAME = re.compile(r"[A-Z]\w*\.test\w*|Test\w+")
@@ -44,14 +39,11 @@ class Recipe:
     cwd: str
     args: tuple[str, ...]  # for pytest
     env: tuple[tuple[str, str], ...]
-    anchor: str
     setup: tuple[str, ...]
     instruments: tuple[str, ...]
 
 
-def recipe(
-    settings: Settings, invocation: Invocation, anchor: str, cores: int, environ: Mapping[str, str]
-) -> Recipe:
+def recipe(settings: Settings, invocation: Invocation, cores: int, environ: Mapping[str, str]) -> Recipe:
     env = dict(settings.env)
     if not any(name in env or name in environ for name in _THREAD_VARIABLES):
         alone = settings.serial and not settings.distributed
@@ -64,9 +56,7 @@ def recipe(
     }
     instruments = tuple(name for name, on in wanted.items() if on)
     env_items = tuple(sorted(env.items()))
-    return Recipe(
-        settings.framework, settings.cwd, tuple(args), env_items, anchor, settings.setup, instruments
-    )
+    return Recipe(settings.framework, settings.cwd, tuple(args), env_items, settings.setup, instruments)
 
 
 def script_arguments(settings: Settings, invocation: Invocation) -> list[str]:

@@ -19,9 +19,10 @@ from testrunner.execution import environment, launcher, orders, rendezvous
 from testrunner.execution.environment import Invocation, Recipe
 from testrunner.execution.launcher import Process
 from testrunner.execution.lazy_imports import LazyImports
-from testrunner.execution.preloads import Needs, Preloads
+from testrunner.execution.needs import Needs, NeedsReader
+from testrunner.execution.preloader import Preloader
 from testrunner.execution.prerequisites import Prerequisites
-from testrunner.execution.servers import Chain
+from testrunner.execution.servers import Interpreter
 from testrunner.execution.spawning import Spawner
 from testrunner.execution.supervisor import Supervisor, launcher_log
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
@@ -63,14 +64,13 @@ class Host:
         self._failure = ""  # why the last question got no answer
         self._remarks: deque[str] = deque()
         self._survey = Survey(())
-        self._conftests: list[str] = []
         self.borrowing = Borrowing((), sources)
-        self._preloads = Preloads(root, sources, self._survey)
+        self._needs = NeedsReader(root, sources)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
         self.lazy_imports = LazyImports(cache / "lazy-imports.json")
-        self._warmth = Warmth(self._start_chain, self.lazy_imports)
+        self._warmth = Warmth(self._start_preloader, self.lazy_imports)
         if _may_fork(defaults):
-            self._warmth.open(self._recipe(defaults, {}))
+            self._warmth.open(self._recipe(defaults))
         self._spawner = Spawner(root, self.scratch, sources)
 
     def survey(self, drop_args: Sequence[str] = ()) -> Survey:
@@ -84,17 +84,12 @@ class Host:
         self._survey = msgspec.convert(state.answer, Survey)
         pytest_cov = any(self.artifacts.glob("coverage.*"))
         self.invocation = msgspec.structs.replace(self.invocation, pytest_cov=pytest_cov)
-        self._preloads = Preloads(self._root, self.sources, self._survey)
         self._warmth.surveyed(self._survey, state.finished.imports)
         return self._survey
 
     def focus(self, modules: Sequence[str]) -> None:
-        """Name the selected modules, those of other shards included: pytest would load all their conftests."""
+        """Name the selected modules, those of other shards included."""
         self.borrowing = Borrowing(modules, self.sources)
-        folders = {os.path.dirname(conftest) for conftest in self._survey.collecting_conftests}
-        self._conftests = sorted(
-            f for f in folders if f and any(module.startswith(f"{f}/") for module in modules)
-        )
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -108,8 +103,10 @@ class Host:
 
     def _ask(self, kind: orders.Question, settings: Settings) -> Supervisor:
         with self._folder() as folder:
-            recipe = self._recipe(settings, {})
-            supervisor, _ = self._supervise(Order(kind, folder), settings, recipe, {}, lambda _: None, Stop())
+            recipe = self._recipe(settings)
+            supervisor, _ = self._supervise(
+                Order(kind, folder), settings, recipe, None, lambda _: None, Stop()
+            )
             words = [
                 f"{result.reason}\n{result.detail}\n{result.output}" for result in supervisor.conclude("")
             ]
@@ -120,24 +117,16 @@ class Host:
     def machines(self) -> Mapping[str, Machine]:
         return {"": Machine(self._cores, self.hardware.gpus if "hardware" in vars(self) else ())}
 
-    def prepare(self, jobs: Sequence[Job], *, shared: bool = False) -> None:
-        """`shared` says that other machines will run some of these jobs."""
-        forked = [(job, self._needs(job)) for job in jobs if _may_fork(job.settings) and not job.skip]
-        self._warmth.expect(
-            [(job, self._recipe(job.settings, needs), needs) for job, needs in forked], shared
-        )
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        forked = [job for job in jobs if _may_fork(job.settings) and not job.skip]
+        self._warmth.expect([(job, self._recipe(job.settings), self.needs(job)) for job in forked])
 
     def would_wait(self, task: Task) -> bool:
-        needs = self._needs(task.job)
-        return _may_fork(task.settings) and self._warmth.would_wait(
-            self._recipe(task.settings, needs), task.job.modules
-        )
+        return self._warmth.would_wait(self._recipe(task.settings), task.job.id)
 
     def foresee(self, task: Task, imports: Sequence[str]) -> None:
         """Have the task wait until its server has what several jobs elsewhere had to import for themselves."""
-        if _may_fork(task.settings):
-            recipe = self._recipe(task.settings, self._needs(task.job))
-            self._warmth.foresee(recipe, task.job.modules, imports)
+        self._warmth.foresee(self._recipe(task.settings), task.job.id, imports)
 
     def stranded(self, task: Task) -> None:
         raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
@@ -148,22 +137,32 @@ class Host:
             if failure := self._prerequisites.check(settings, folder, stop):
                 report(Finished((msgspec.structs.replace(failure, id=job.module),)))
                 return Ending(stopped=failure.reason)
-            needs = self._needs(job)
-            recipe = self._recipe(settings, needs)
+            recipe = self._recipe(settings)
             order = orders.for_task(task, self.invocation, self._survey, self._root, folder, self.scratch)
             env = environment.gpu_variables(slot.gpus, self._environ)
             if settings.distributed:
                 env |= environment.distributed_variables(
                     settings, folder, held.enter_context(rendezvous.reserved_port())
                 )
-            order = replace(order, env=env, conftests=self._conftests, borrowed=self.borrowing.of(job))
-            order = replace(order, artifacts=str(self.artifacts / slug(job.id)))
-            supervisor, start = self._supervise(order, settings, recipe, needs, report, stop)
+            needs = self.needs(job)
+            order = replace(
+                order,
+                env=env,
+                first_imports=[step.name.replace(":", ".") for step in needs.prefix],
+                own_modules=list(needs.own_modules),
+                dotted_names=sorted(self.borrowing.named_by(job)),
+                artifacts=str(self.artifacts / slug(job.id)),
+            )
+            supervisor, start = self._supervise(order, settings, recipe, job, report, stop)
             states = supervisor.states
-            if results := supervisor.conclude(job.module):
+            if not supervisor.stale and (results := supervisor.conclude(job.module)):
                 report(Finished(tuple(results)))
-            if start.chain and states[0].finished and task.purpose == "first":
-                self._warmth.learn(recipe, start, job.module, states[0].finished.imports)
+            if start.fork and states[0].finished and task.purpose == "first":
+                self._warmth.learn(start.fork, job.module, states[0].finished.imports)
+            for each in states[0].borrowed:
+                self.borrowing.used.add(each.submodule)
+                text = f"{job.module} uses {each.submodule} without importing it"
+                report(Remark(f"{text}, which works only because {each.lender} does", verbose=False))
             odd = next(
                 (
                     state.status
@@ -173,7 +172,7 @@ class Host:
                 0,
             )
             return Ending(
-                forked=start.chain is not None,
+                forked=start.fork is not None,
                 note=start.note,
                 ending=describe_status(odd) if odd else "",
                 stopped=next((state.stopped for state in states if state.stopped), ""),
@@ -187,20 +186,23 @@ class Host:
         order: Order,
         settings: Settings,
         recipe: Recipe,
-        needs: Mapping[str, Needs],
+        job: Job | None,
         report: Callable[[Progress], None],
         stop: Stop,
     ) -> tuple[Supervisor, Start]:
         """Run the order, starting over if the server has died or proves too warm for it."""
-        cold = ""
+        avoid = dict(self.lazy_imports.unwanted_by(job.module)) if job else {}
         timeout = float("inf") if self.invocation.pdb else settings.timeout
         under_mpi = environment.under_mpi(settings)
+        report = once = _EachResultOnce(report)
         for round_ in itertools.count():
             start = Start(None)
             if _may_fork(settings) and not stop.requested:
+                env = orders.rank_variables(order, settings)
                 start = self._warmth.start_for(
-                    recipe, needs, orders.rank_variables(order, settings), settings.timeout, cold
+                    recipe, job.id if job else "", self.needs(job) if job else None, env, avoid
                 )
+                start = replace(start, note=next(iter(avoid.values()), start.note))
             while self._remarks:
                 report(Remark(self._remarks.popleft()))
             ranks = orders.for_ranks(order, settings, os.path.join(order.folder, str(round_)))
@@ -211,18 +213,23 @@ class Host:
                 processes, [rank.files for rank in ranks], timeout, report, stop, under_mpi=under_mpi
             )
             supervisor.watch()
-            if start.chain and not stop.requested and not all(process.pid for process in processes):
-                self._warmth.died(start.chain)
+            if start.fork and not stop.requested and not all(process.pid for process in processes):
+                self._warmth.died(start.fork.preloader)
                 report(Remark("a warm server died, and is being replaced"))
-            elif supervisor.stale and not start.cold:
-                cold = supervisor.stale
+            elif stale := supervisor.stale:
+                avoid[stale.step] = stale.reason
+                if job and supervisor.states[0].collections:
+                    self.lazy_imports.learn_unwanted(job.module, stale.step, stale.reason)
+                    if order.claim:  # its cases are independent, so a further attempt can take the rest
+                        break
+                once.start_again()
             else:
                 break
         return supervisor, start
 
     def _launch(self, ranks: list[Order], recipe: Recipe, start: Start, under_mpi: bool) -> list[Process]:
-        if start.chain:
-            return [start.chain.fork(rank, cold=start.cold) for rank in ranks]
+        if fork := start.fork:
+            return [fork.preloader.interpreter.fork(fork.server, rank) for rank in ranks]
         boot, env = self._boot(recipe)
         cwd = self._root / recipe.cwd
         if under_mpi:
@@ -232,11 +239,14 @@ class Host:
             return [launcher.start(boot, cwd, env | ranks[0].env, launcher_log(ranks[0].files))]
         return [launcher.start(replace(boot, order=vars(r)), cwd, env | r.env, r.files.log) for r in ranks]
 
-    def _start_chain(self, recipe: Recipe, bare: bool) -> Chain:
+    def _start_preloader(self, recipe: Recipe) -> Preloader:
         boot, env = self._boot(recipe)
-        boot = replace(boot, pytest_args=None if bare else self._pytest_args(recipe))
+        args = self._pytest_args(recipe) if recipe.framework == "pytest" else None
         log = str(self.scratch / f"server-{next(self._numbers)}.log")
-        return Chain(boot, self._root / recipe.cwd, env, log, self._remarks.append)
+        interpreter = Interpreter(
+            replace(boot, imports_pytest=args is not None), self._root / recipe.cwd, env, log
+        )
+        return Preloader(interpreter, args, self.defaults.timeout, self._remarks.append)
 
     def _boot(self, recipe: Recipe) -> tuple[Boot, dict[str, str]]:
         env = {**self._environ, **dict(recipe.env)}
@@ -253,21 +263,16 @@ class Host:
 
     def _pytest_args(self, recipe: Recipe) -> list[str]:
         targets = [str(self._root / target) for target in self.invocation.targets]
-        if recipe.cwd or recipe.anchor:  # pytest's defaults depend on where it starts, and yield to any path
-            targets = [*self._survey.targets, *([str(self._root / recipe.anchor)] if recipe.anchor else [])]
+        if recipe.cwd:  # pytest's defaults depend on where it starts
+            targets = list(self._survey.targets)
         cwd = str(self._root / recipe.cwd)
         return [f"--rootdir={self._root}", *recipe.args, *(as_argument(t, cwd) for t in targets)]
 
-    def _needs(self, job: Job) -> dict[str, Needs]:
-        return (
-            {module: self._preloads.needs(module) for module in job.modules}
-            if _may_fork(job.settings)
-            else {}
-        )
+    def needs(self, job: Job) -> Needs:
+        return self._needs.of(job.modules, job.settings.framework)
 
-    def _recipe(self, settings: Settings, needs: Mapping[str, Needs]) -> Recipe:
-        anchor = next((need.anchor for need in needs.values() if settings.framework == "pytest"), "")
-        return environment.recipe(settings, self.invocation, anchor, self._cores, self._environ)
+    def _recipe(self, settings: Settings) -> Recipe:
+        return environment.recipe(settings, self.invocation, self._cores, self._environ)
 
     @contextmanager
     def _folder(self) -> Iterator[str]:
@@ -295,6 +300,24 @@ class Host:
         self._spawner.close()
         self._warmth.close()
         _remove(self.scratch)
+
+
+class _EachResultOnce:
+    """A module that starts again in the middle runs its earlier cases again, since later ones may build on them."""
+
+    def __init__(self, report: Callable[[Progress], None]) -> None:
+        self._report = report
+        self._reported: list[str] = []
+        self._earlier: set[str] = set()
+
+    def __call__(self, news: Progress) -> None:
+        if isinstance(news, Finished):
+            news = Finished(tuple(result for result in news.results if result.id not in self._earlier))
+            self._reported += [result.id for result in news.results]
+        self._report(news)
+
+    def start_again(self) -> None:
+        self._earlier = set(self._reported)
 
 
 def _may_fork(settings: Settings) -> bool:

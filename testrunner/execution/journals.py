@@ -50,7 +50,17 @@ class Waiting(Line, frozen=True):
     port: int  # which another job holds; 0 when the wait is over
 
 
+class Borrowed(Line, frozen=True):
+    """The module has used a submodule that it does not import."""
+
+    submodule: str
+    lender: str
+
+
 class Stale(Line, frozen=True):
+    """The job must start again from a server that has not taken this step."""
+
+    step: str
     reason: str
 
 
@@ -82,6 +92,7 @@ _decode = msgspec.json.Decoder(
     | Problem
     | FixtureCost
     | Waiting
+    | Borrowed
     | Stale
     | Stopped
     | Answer
@@ -102,7 +113,8 @@ class ProcessState:
     problems: list[Problem] = field(default_factory=list)
     fixtures: deque[FixtureCost] = field(default_factory=deque)
     awaited_port: int = 0
-    stale: str = ""
+    borrowed: list[Borrowed] = field(default_factory=list)
+    stale: Stale | None = None
     stopped: str = ""
     answer: dict[str, Any] | None = None
     finished: Finished | None = None
@@ -128,6 +140,8 @@ class ProcessState:
             line = Problem("", Outcome.ERRORED, "its results are damaged. Is the disk full?")
         if isinstance(line, Started | Ended | Collected | Waiting | Finished):
             self.heard = now
+        if self.stale and not isinstance(line, Finished):
+            return  # the process is only unwinding
         match line:
             case Started():
                 self.current, self.troubled = line.id, None
@@ -149,7 +163,9 @@ class ProcessState:
             case Waiting():
                 self.awaited_port = line.port
             case Stale():
-                self.stale = line.reason
+                self.stale, self.current = line, ""
+            case Borrowed():
+                self.borrowed.append(line)
             case Stopped():
                 self.stopped = self.stopped or line.reason
             case Answer():

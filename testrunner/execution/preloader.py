@@ -1,77 +1,195 @@
-"""Growing a chain in the background, batch by batch, while the jobs that have what they need go ahead."""
+"""Growing one interpreter's tree of servers in the background, while the jobs that have what they need go ahead."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 
-from testrunner.execution.batches import Batch
-from testrunner.execution.servers import Chain
-from testrunner.worker.protocol import Extension
+from testrunner.execution.branches import USUAL_PYTEST, Branch, Member, Work, plan
+from testrunner.execution.needs import Needs
+from testrunner.execution.servers import Interpreter, Server
+from testrunner.worker.protocol import Extension, Loaded, Preload, package_of
+
+_MOST_SERVERS = 100
+_MOST_HAZARDS = 30
+_STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
+
+
+@dataclass
+class Demand:
+    """What the jobs that share a recipe ask of their servers."""
+
+    members: dict[str, Member] = field(default_factory=dict)  # earliest first
+    varying: set[str] = field(default_factory=set)
+    assume: dict[str, str] = field(default_factory=dict)
+    timeout: float = 0.0
 
 
 class Preloader:
-    def __init__(self, chain: Chain, template: Extension, batches: Sequence[Batch], timeout: float) -> None:
-        """`template` is the request without its steps."""
-        self._chain = chain
-        self._template = template
-        self._timeout = timeout
-        self._queue: deque[Batch] = deque()  # the first is being imported
-        self._pending: dict[str, list[Batch]] = defaultdict(list)  # by the module that waits
-        self._asked: set[str] = set()
-        self._first = batches[0]
-        self._waiters = 0
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        pytest_args: list[str] | None,
+        timeout: float,
+        remark: Callable[[str], None],
+    ) -> None:
+        """With `pytest_args`, pytest starts at once: the survey is waiting for it."""
+        self.interpreter = interpreter
+        self._args = pytest_args or []
+        self._remark = remark
+        self._root = Branch(None, before_pytest=pytest_args is not None, servers=[interpreter.servers[0]])
+        self._demand = Demand(timeout=timeout)
+        self._start = [Work(self._root, USUAL_PYTEST)] if pytest_args is not None else []
+        self._queue: list[Work] = []
+        self._working = False
+        self._hazards: Counter[str] = Counter()  # by package
+        self._imported: Counter[tuple[Branch, str]] = Counter()  # by finished jobs, for themselves
         self._changed = threading.Condition()
-        self.add(batches)
-
-    def add(self, batches: Iterable[Batch]) -> None:
         with self._changed:
-            idle = not self._queue
-            for batch in batches:
-                if not self._asked.issuperset(batch.steps):
-                    self._asked.update(batch.steps)
-                    self._queue.append(batch)
-                    for module in batch.users:
-                        self._pending[module].append(batch)
-            if idle and self._queue:
-                threading.Thread(target=self._work, daemon=True).start()
+            self._replan()
+
+    def expect(self, demand: Demand) -> None:
+        with self._changed:
+            self._demand = demand
+            self._replan()
+
+    def _replan(self) -> None:
+        is_spent = len(self.interpreter.servers) > _MOST_SERVERS or self._hazards.total() > _MOST_HAZARDS
+        stopped = is_spent or self.interpreter.abandoned
+        self._queue = [] if stopped else self._start or list(plan(self._root, self._demand.members))
+        if self._queue and not self._working:
+            self._working = True
+            threading.Thread(target=self._work, daemon=True).start()
+        self._changed.notify_all()
 
     def _work(self) -> None:
-        while True:
-            batch = self._queue[0]
-            only_libraries = batch.lazy or self._template.libraries_only
-            request = replace(
-                self._template, steps=list(batch.steps), lazy=batch.lazy, libraries_only=only_libraries
-            )
-            try:
-                if self._chain.ready(self._timeout):
-                    self._chain.extend(request, self._timeout)
-            finally:
+        try:
+            while work := self._next_work():
+                request = self._request(work)
+                answer = self.interpreter.extend(work.branch.servers[-1], request, self._demand.timeout)
                 with self._changed:
-                    self._drop(batch)
-                    self._changed.notify_all()
-                    idle = not self._queue
-            if idle:
-                return
+                    if answer is None:  # the jobs will find the server dead, and have it replaced
+                        self.interpreter.abandoned = True
+                    else:
+                        self._hear(work, *answer)
+                    self._start = []
+                    self._replan()
+        except BaseException:
+            self.interpreter.abandoned = True
+            with self._changed:
+                self._replan()
+            raise
 
-    def _drop(self, batch: Batch) -> None:
-        self._queue.remove(batch)
-        for module in batch.users:
-            self._pending[module].remove(batch)
-
-    def would_wait(self, modules: Iterable[str]) -> bool:
-        """Whether these need more than what every job waits for."""
+    def _next_work(self) -> Work | None:
         with self._changed:
-            return any(batch is not self._first for module in modules for batch in self._pending[module])
+            self._working = bool(self._queue)
+            return self._queue[0] if self._queue else None
 
-    def wait(self, modules: Sequence[str]) -> None:
-        """The first job to wait lends its core to the server. A later one imports what it alone needs itself."""
+    def _request(self, work: Work) -> Extension:
+        demand, branch = self._demand, work.branch
+        request = Extension(
+            "libraries" if work.libraries else "project",
+            list(work.libraries),
+            questions=list(work.questions),
+            varying=sorted(demand.varying),
+            assume={} if branch.before_pytest else demand.assume,
+            before_pytest=branch.before_pytest,
+        )
+        if child := work.child:
+            request = replace(request, kind=child.kind, steps=[child.name], home=child.home, args=self._args)
+        return request
+
+    def _hear(self, work: Work, loaded: Loaded, server: Server | None) -> None:
+        branch = work.branch
+        if server is None:
+            self._hear_refusal(work, loaded)
+        elif work.child:
+            branch.add_child(work.child, server).hear(work.questions, loaded)
+        else:
+            branch.servers.append(server)
+            branch.hear(work.questions, loaded)
+
+    def _hear_refusal(self, work: Work, loaded: Loaded) -> None:
+        branch = work.branch
+        kind, _, name = loaded.stale.partition(" ")
+        if work.child and kind == "libraries" and self._withdraw(self._root, name, branch.servers[-1]):
+            return
+        step = work.child or Preload("libraries", (*work.libraries, "")[loaded.done])
+        self._hazards[package_of(step.name)] += not loaded.expected
+        if work.child:
+            branch.children[step] = Branch(step, problem=loaded.hazard)
+        else:
+            is_hopeless = self._hazards[package_of(step.name)] >= _STRIKES
+            branch.refused.update(
+                s
+                for s in work.libraries
+                if s == step.name or (is_hopeless and package_of(s) == package_of(step.name))
+            )
+            branch.asked.update(work.questions)
+        branch.rescued.update(dict.fromkeys(loaded.instead))
+        if not loaded.expected and not self.interpreter.abandoned:
+            self._remark(f"not preloaded: {loaded.hazard}")
+
+    def _withdraw(self, branch: Branch, library: str, server: Server) -> bool:
+        """Take a library back from the branch that added it, so that those below import it in their own time."""
+        label = Preload("libraries", library).label
+        if (
+            branch.servers
+            and label not in branch.servers[0].labels
+            and branch.servers[0].labels <= server.labels
+        ):
+            if label in branch.servers[-1].labels:
+                branch.refused.update(
+                    s for s in branch.asked | {library} if package_of(s) == package_of(library)
+                )
+                branch.drop_servers_with(label)
+                return True
+            return any(self._withdraw(child, library, server) for child in list(branch.children.values()))
+        return False
+
+    def would_wait(self, key: str) -> bool:
+        """Whether the job needs more than what most jobs wait for."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._queue or self._queue[0] is not self._first)
-            if self._waiters:
-                for batch in [batch for module in modules for batch in self._pending[module]]:
-                    if len(batch.users) == 1 and batch is not self._queue[0]:
-                        self._drop(batch)
-            self._waiters += 1
-            self._changed.wait_for(lambda: not any(self._pending[module] for module in modules))
-            self._waiters -= 1
+            return any(key in work.waiting and not work.for_most for work in self._queue)
+
+    def server_for(
+        self, key: str, needs: Needs | None, env: Mapping[str, str], avoid: Collection[str]
+    ) -> tuple[Server, Branch, str]:
+        """Waits for the warmest server that has taken no step in `avoid`. Also says why none is warmer.
+
+        The survey has no `needs`.
+        """
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not any(work in self._start or key in work.waiting for work in self._queue)
+            )
+            way = self._root.way_of(needs)
+            note = way[-1].problem if way[-1].step and way[-1].step.kind != "project" else ""
+            for branch in reversed(way):
+                for server in reversed(branch.servers):
+                    if name := server.clash(env):
+                        note = f"a conftest or plugin reads {name}, which differs between jobs"
+                    elif server.labels.isdisjoint(avoid):
+                        return server, branch, note
+        raise AssertionError("the first server has taken no step")
+
+    def started(self, key: str) -> None:
+        with self._changed:
+            self._demand.members.pop(key, None)
+
+    def learn(self, branch: Branch, imports: Collection[str]) -> None:
+        """Importing once in a server pays when some of the jobs to come would each have done it."""
+        with self._changed:
+            self._imported.update((branch, name) for name in imports)
+            common = [n for n in imports if self._imported[branch, n] > 1 and n not in branch.extra]
+            if common and len(self._demand.members) > 2:
+                branch.extra.update(dict.fromkeys(common))
+                self._replan()
+
+    def foresee(self, key: str, imports: Mapping[str, int]) -> None:
+        """Have the job wait for these, which is worth it although no other job here is known to need them."""
+        with self._changed:
+            member = self._demand.members.get(key)
+            if member and imports.keys() - member.learned.keys():
+                self._demand.members[key] = Member(member.needs, 2, {**member.learned, **imports})
+                self._replan()

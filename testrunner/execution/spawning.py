@@ -14,15 +14,42 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from testrunner.execution import child_imports, launcher
-from testrunner.execution.environment import JOB_VARIABLES
 from testrunner.model import Source
 from testrunner.worker import origins, protocol, spawn_protocol, system
-from testrunner.worker.inheritance import NATIVE_VARIABLES
-from testrunner.worker.protocol import Boot, Extension, Loaded
+from testrunner.worker.protocol import JOB_VARIABLES, Boot, Extension, Loaded
 from testrunner.worker.spawn_protocol import Wish
 
 # Read where Python cannot watch, so each set of values needs an interpreter of its own.
-_READ_AT_START = (*NATIVE_VARIABLES, "PYTHON", "LANG", "LC_", "TZ", "MALLOC_", "GLIBC_", "COV")
+_READ_AT_START = (
+    *(
+        "OMP_",
+        "GOMP_",
+        "KMP_",
+        "MKL_",
+        "OPENBLAS_",
+        "ONEDNN_",
+        "DNNL_",
+        "NPY_",
+        "ATEN_",
+        "TORCH_",
+        "PYTORCH_",
+    ),
+    *(
+        "CUDA_",
+        "HIP_",
+        "TF_",
+        "XLA_",
+        "GLOG_",
+        "LD_",
+        "PYTHON",
+        "LANG",
+        "LC_",
+        "TZ",
+        "MALLOC_",
+        "GLIBC_",
+        "COV",
+    ),
+)
 _VARYING = [name for name in (*JOB_VARIABLES, "PYTEST_CURRENT_TEST") if not name.startswith(_READ_AT_START)]
 _MOST_SERVERS = 24
 _MOST_HAZARDS = 30
@@ -120,7 +147,7 @@ class Spawner:
 
     def _extend(self, server: _Server, steps: list[str], wish: Wish) -> None:
         """Add a server with at least the first of the steps, or find one of them unsafe."""
-        extension = Extension(steps, _VARYING, {}, libraries_only=False, before_pytest=False, lazy=False)
+        extension = Extension("spawned", steps, varying=_VARYING)
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from testrunner.execution import blame, launcher, rendezvous, verdicts
-from testrunner.execution.journals import ProcessState, Verdict
+from testrunner.execution.journals import ProcessState, Stale, Verdict
 from testrunner.execution.launcher import Process
 from testrunner.execution.tasks import Finished, Progress, Remark, Running, Stop
 from testrunner.execution.verdicts import Cause, Remains
@@ -71,8 +71,8 @@ class Supervisor:
                 process.close()
 
     @property
-    def stale(self) -> str:
-        return next((state.stale for state in self.states if state.stale), "")
+    def stale(self) -> Stale | None:
+        return next((state.stale for state in self.states if state.stale), None)
 
     @property
     def leftovers(self) -> tuple[str, ...]:

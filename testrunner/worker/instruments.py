@@ -8,6 +8,9 @@ from testrunner.worker.protocol import Boot, Order
 if TYPE_CHECKING:
     from testrunner.worker.measure import CovOptions, Measure
 
+# What they set in each job for its children. It is not there yet while a server imports.
+INSTRUMENT_VARIABLES = ("COVERAGE_PROCESS_CONFIG", "PYTHONPATH", "TESTRUNNER_TRACE")
+
 
 class Instrument(Protocol):
     """Made from the project's root and the run's artifacts folder, before anything else is imported."""

@@ -51,14 +51,14 @@ def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
     instruments = Instruments(boot)
 
     from testrunner.worker import server
+    from testrunner.worker.preloading.steps import Preloaded
     from testrunner.worker.process import JobProcess
 
-    if boot.pytest_args is not None:
-        from testrunner.worker import session
-
-        session.serve(requests, boot, instruments)
-    order, inheritance = server.serve(requests, Loaded(), boot, instruments, None)
-    _carry_out(JobProcess(order, boot, instruments, inheritance))
+    if boot.imports_pytest:
+        import testrunner.worker.session  # noqa: F401
+    preloaded = Preloaded()
+    order = server.serve(requests, Loaded(), boot, instruments, preloaded)
+    _carry_out(JobProcess(order, boot, instruments, preloaded))
 
 
 def _carry_out(job: "JobProcess") -> NoReturn:

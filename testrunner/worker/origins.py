@@ -4,26 +4,37 @@ import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+RUNNER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_standard(path: str) -> bool:
-    return path.startswith(("<", _OURS)) or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+    return path.startswith(("<", RUNNER)) or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
 
 
 def is_library(path: str) -> bool:
     return is_standard(path) or f"-packages{os.sep}" in path
 
 
-def file_of(name: str) -> str:
-    """Where an imported module came from, without waking a lazy one."""
+def namespace_of(module: object) -> dict[str, Any]:
+    """A module's own dict, without waking a lazy one."""
     try:
-        path = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
-    except (KeyError, AttributeError):
-        path = None
+        namespace = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return namespace if type(namespace) is dict else {}
+
+
+def file_in(module: object) -> str:
+    path = namespace_of(module).get("__file__")
     return path if isinstance(path, str) else "<unknown>"
+
+
+def file_of(name: str) -> str:
+    """Where an imported module came from."""
+    return file_in(sys.modules.get(name))
 
 
 def stack() -> Iterator[FrameType]:
@@ -38,6 +49,12 @@ def importing() -> Iterator[FrameType]:
     for frame in stack():
         if frame.f_code.co_name == "<module>" and not frame.f_code.co_filename.startswith("<"):
             yield frame
+
+
+def project_is_importing() -> bool:
+    """Whether the innermost module that is being imported is the project's."""
+    frame = next(importing(), None)
+    return frame is not None and not is_library(frame.f_code.co_filename)
 
 
 def project_is_calling() -> bool:

@@ -1,7 +1,6 @@
 """The pytest plugin that picks a job's cases and reports what becomes of each."""
 
 import os
-import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,9 @@ class Outcomes:
         self._job = job
         self._progress = Progress(job)
         self._queue: Iterator[tuple[int, str]] = iter(())
-        self._too_late_to_rewrite: list[str] = []
 
     def pytest_sessionstart(self) -> None:
         self._job.watch_for_faults()  # pytest's configuration has pointed the handler elsewhere
-
-    def pytest_warning_recorded(self, warning_message: Any) -> None:
-        if issubclass(warning_message.category, pytest.PytestAssertRewriteWarning):
-            self._too_late_to_rewrite += re.findall(
-                r"cannot be rewritten\W+(\w+)", str(warning_message.message)
-            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -52,17 +44,14 @@ class Outcomes:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         items = session.items
-        if self._job.is_stale(self._too_late_to_rewrite, failed=session.testsfailed > 0):
-            items.clear()
-        else:
-            names = cases.name_cases(self._case_id(item) for item in items)
-            ranked = {
-                name: needs for name, item in zip(names, items, strict=True) if (needs := self._needs(item))
-            }
-            ordered = any(mark.name in _ORDERING_MARKS for item in items for mark in item.iter_markers())
-            chosen = self._progress.choose(names, ranked, divisible=not ordered)
-            items[:] = [items[place] for place in chosen.values()]
-            self._queue = iter(enumerate(chosen))
+        names = cases.name_cases(self._case_id(item) for item in items)
+        ranked = {
+            name: needs for name, item in zip(names, items, strict=True) if (needs := self._needs(item))
+        }
+        ordered = any(mark.name in _ORDERING_MARKS for item in items for mark in item.iter_markers())
+        chosen = self._progress.choose(names, ranked, divisible=not ordered)
+        items[:] = [items[place] for place in chosen.values()]
+        self._queue = iter(enumerate(chosen))
         try:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:

@@ -5,19 +5,25 @@ import faulthandler
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from testrunner.worker import origins, ports, punctual, system, warm_spawn
-from testrunner.worker.inheritance import Inheritance, LateImports, StalenessCheck, reseed
-from testrunner.worker.instruments import Instruments
+from testrunner.worker.instruments import INSTRUMENT_VARIABLES, Instruments
 from testrunner.worker.journal import Journal
+from testrunner.worker.preloading import import_hook, seeds
+from testrunner.worker.preloading.events import Differs
+from testrunner.worker.preloading.hidden import HiddenModules, Stale
+from testrunner.worker.preloading.late_imports import LateImports
 from testrunner.worker.protocol import STACKS_SIGNAL, Boot, Order
 from testrunner.worker.unmocked import real
 
-_PYTEST_COULD_NOT_START = (3, 4)
+if TYPE_CHECKING:
+    from testrunner.worker.preloading.steps import Preloaded
+
+_SYSTEM_FOLDERS = ("/usr/", "/lib", sys.prefix + os.sep, sys.base_prefix + os.sep)
 
 
 def redirect(old: str, path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> None:
@@ -31,36 +37,65 @@ def redirect(old: str, path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> Non
 
 class JobProcess:
     def __init__(
-        self, order: Order, boot: Boot, instruments: Instruments, inheritance: Inheritance | None
+        self, order: Order, boot: Boot, instruments: Instruments, preloaded: "Preloaded | None"
     ) -> None:
-        """`inheritance` is None in a fresh interpreter."""
+        """`preloaded` is None in a fresh interpreter."""
         self.order = order
         self.root = boot.root
         self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
         self.journal = Journal(order.files.journal)
         self.began = real.clock()
         self.instruments = instruments
-        self._forked = inheritance is not None
+        self._forked = preloaded is not None
         self._inherited = len(sys.modules)
-        self._late = LateImports()
+        self.hidden = preloaded.modules if preloaded else HiddenModules()
+        self._late = LateImports(self.hidden)
+        self._stale = False
+        self._pid = os.getpid()
         self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.environ.update(order.env)
         if not self.interactive:
             self._take_own_log()
-        self._check = StalenessCheck(inheritance) if inheritance and inheritance.preloaded else None
-        if self._forked:
-            reseed()
-            sys.meta_path.insert(0, self._late)
-            gc.enable()
-            if order.ranks > 1:
-                punctual.install()
+        if preloaded:
+            self._take_over(preloaded)
         self.watch_for_faults()
         self.journal.write("began", pid=os.getpid())
         if system.POSIX and order.ranks == 1:
             ports.take_turns(boot.scratch, self.journal)
         if order.warm_spawn:
-            warm_spawn.install(order, boot)
+            warm_spawn.install(order, boot, self.hidden.find)
         instruments.enter(order)
+
+    def _take_over(self, preloaded: "Preloaded") -> None:
+        order, hidden = self.order, self.hidden
+        for label, file in preloaded.files:
+            try:
+                file.replay()
+            except Differs as difference:
+                self.journal.write("stale", step=label, reason=f"a conftest was preloaded, but {difference}")
+                os._exit(0)
+        hidden.first_imports, hidden.own_modules = set(order.first_imports), set(order.own_modules)
+        hidden.excused.update(order.env, INSTRUMENT_VARIABLES)
+        hidden.on_stale = self._start_again
+        import_hook.observer = self._late
+        seeds.reseed(hidden.find)
+        gc.enable()
+        if order.ranks > 1:
+            punctual.install(hidden.find)
+
+    def _start_again(self, step: str, reason: str) -> None:
+        """The runner ignores all that follows in the journal, and forks the job from a server without `step`."""
+        if not self._stale and real.getpid() == self._pid:
+            self._stale = True
+            self.journal.write("stale", step=step, reason=reason)
+            raise Stale(reason)
+
+    @property
+    def conftest_folders(self) -> list[str]:
+        return [os.path.dirname(os.path.normpath(os.path.join(self.root, m))) for m in self.order.modules]
+
+    def note_borrowed(self, submodule: str, lender: str) -> None:
+        self.journal.write("borrowed", submodule=submodule, lender=lender)
 
     def _take_own_log(self) -> None:
         if self._forked:  # the server may have kept copies of its streams
@@ -78,35 +113,38 @@ class JobProcess:
             if STACKS_SIGNAL:
                 faulthandler.register(STACKS_SIGNAL, self._stacks)
 
-    def is_stale(self, unrewritten: Sequence[str] = (), *, failed: bool = False) -> bool:
-        """Call once the module is imported. If so, the runner starts the job again from a colder process."""
-        check, self._check = self._check, None
-        if reason := check.conclude(unrewritten, failed) if check else "":
-            self.journal.write("stale", reason=reason)
-        return bool(reason)
-
     def end(self, status: int) -> NoReturn:
         self.watch_for_faults()
-        if self.order.modules and status in _PYTEST_COULD_NOT_START:
-            self.is_stale(failed=True)
         self.journal.write("finished", status=status, imports=self._late.libraries())
         if not self._forked:
             raise SystemExit(status)
-        exit_quickly(status, self._inherited, self.instruments.finish)
+        exit_quickly(status, self._inherited, self.hidden, self.instruments.finish)
 
 
-def exit_quickly(status: int, inherited: int, after_hooks: Callable[[], None] = lambda: None) -> NoReturn:
+def exit_quickly(
+    status: int, inherited: int, hidden: HiddenModules, after_hooks: Callable[[], None] = lambda: None
+) -> NoReturn:
     """The interpreter's own exit would spend far longer taking apart the `inherited` modules of a fork."""
     sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
     own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - inherited)))
-    paths = {name: path for name in own if not origins.is_library(path := origins.file_of(name))}
+    project = [
+        name
+        for name in own
+        if (
+            record.is_project
+            if (record := hidden.records.get(name))
+            else not origins.is_library(origins.file_of(name))
+        )
+    ]
     after_hooks()
-    _finalise(list(paths))
+    _finalise(project)
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
-    if any(not path.endswith(".py") for path in paths.values()):
+    if any(
+        not origins.is_library(path) and not path.startswith(_SYSTEM_FOLDERS) for path in system.binaries()
+    ):
         system.libc().exit(status)  # runs the destructors of the project's native code
     system.libc().fflush(None)
     os._exit(status)

@@ -5,13 +5,18 @@ import os
 import signal
 import socket
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # Asks a job for the stacks of its threads. Tests have uses for SIGUSR1 and SIGUSR2, but hardly for this one.
 STACKS_SIGNAL: int = (
     getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 )
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
+# What may differ between two jobs of one server.
+JOB_VARIABLES = (
+    *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
+    *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+)
 MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -59,8 +64,9 @@ class Order:
     folder: str
     modules: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)  # what the survey walked
-    conftests: list[str] = field(default_factory=list)  # folders to enter besides those of the modules
-    borrowed: list[str] = field(default_factory=list)  # to import once the modules are collected
+    first_imports: list[str] = field(default_factory=list)  # the module starts by importing these
+    own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
+    dotted_names: list[str] = field(default_factory=list)  # in its text, below packages that it imports
     args: list[str] = field(default_factory=list)  # for a script, or for pytest where no server parsed them
     env: dict[str, str] = field(default_factory=dict)
     keyword: str = ""  # -k and -m for a script; pytest has them among its arguments
@@ -94,7 +100,7 @@ class Boot:
     scratch: str  # removed by the survivors when the runner is killed
     order: dict[str, Any] | None = None
     command: list[str] | None = None
-    pytest_args: list[str] | None = None  # a server with these forks after pytest has loaded the conftests
+    imports_pytest: bool = False  # a server whose jobs all need it
     control: int = -1  # the socket to its keeper
     requests: int = -1  # the socket on which a server is asked to fork
     hidden_env: list[str] = field(default_factory=list)  # variables meant only for the interpreter's start
@@ -104,16 +110,42 @@ class Boot:
     artifacts: str = ""
 
 
+PreloadKind = Literal["pytest", "conftest", "project", "libraries", "spawned"]
+
+
+class Preload(NamedTuple):
+    """One thing that a server can do ahead of its jobs.
+
+    For "pytest" and "conftest", the name is the folder whose conftests to load. Otherwise it is `module` or
+    `module:name`. "spawned" is as "libraries", for the children that tests start through multiprocessing.
+    """
+
+    kind: PreloadKind
+    name: str
+    home: str = ""  # a folder that will be on `sys.path` because the job's module is there
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    @property
+    def subject(self) -> str:
+        """How a message names it."""
+        return "a conftest or plugin" if self.kind in ("pytest", "conftest") else self.name.partition(":")[0]
+
+
 @dataclass(frozen=True)
 class Extension:
-    """A request for a further server that has also imported `steps`: each `module` or `module:name,name`."""
+    """A request for a further server that has also taken `steps`, which are names as in `Preload`."""
 
+    kind: PreloadKind
     steps: list[str]
-    varying: list[str]  # variables that differ between the jobs it will serve
-    assume: dict[str, str]  # variables that pytest's hooks set before any module is imported
-    libraries_only: bool
-    before_pytest: bool  # pytest will start in each job, and must be the one to import its plugins
-    lazy: bool  # the steps would have run inside cases
+    home: str = ""
+    questions: list[str] = field(default_factory=list)  # imports about which the answer should tell
+    varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
+    assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
+    before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
+    args: list[str] = field(default_factory=list)  # for pytest
 
 
 @dataclass(frozen=True)
@@ -121,9 +153,16 @@ class Loaded:
     """A server's answer when it is ready, or cannot be."""
 
     done: int = 0  # how many of the steps are behind it
-    reads: dict[str, str | None] = field(default_factory=dict)  # the variables that its imports saw
+    reads: dict[str, str | None] = field(default_factory=dict)  # the variables that its conftests saw
+    imported: list[str] = field(default_factory=list)  # the questions that would run no code in its jobs
+    libraries: list[str] = field(
+        default_factory=list
+    )  # their packages that are installed outside the project
+    conftests: list[str] = field(default_factory=list)  # the folders of those that it has loaded
+    early_hook: str = ""  # the project's code that runs in each job before its module is imported
     hazard: str = ""  # why the next step makes it unsafe to fork; the server has then ended
-    instead: list[str] = field(default_factory=list)  # what that step imported and may be safe alone
+    stale: str = ""  # the label of an earlier step, if the fault is that this one needs it done anew
+    instead: list[str] = field(default_factory=list)  # the libraries that the step imported
     expected: bool = False  # the hazard is no news to the user
 
 

@@ -5,7 +5,7 @@ The pause averages half a second. Fresh interpreters hide it, but for forked ran
 
 import functools
 import socket
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +14,9 @@ from testrunner.worker.unmocked import real
 _LONGEST_WAIT = 0.5
 
 
-def install() -> None:
-    """Does nothing unless torch is already imported."""
-    module: Any = sys.modules.get("torch.distributed.rendezvous")
+def install(find: Callable[[str], Any]) -> None:
+    """Does nothing unless torch is preloaded. `find` gives a preloaded module."""
+    module = find("torch.distributed.rendezvous")
     if create := getattr(module, "_create_c10d_store", None):
 
         @functools.wraps(create)

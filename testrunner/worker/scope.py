@@ -5,9 +5,7 @@ stop applying. So pytest walks from the same starting points as ever, and everyt
 """
 
 import os
-import sys
 from collections.abc import Generator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +22,7 @@ class Scope:
         order = job.order
         self._job = job
         self._modules = {os.path.normpath(os.path.join(job.root, module)) for module in order.modules}
-        entered = [Path(job.root, folder) for folder in order.conftests]
-        on_the_way = [*map(Path, self._modules), *entered]
-        self._visible = {str(path) for end in on_the_way for path in (end, *end.parents)}
+        self._visible = {str(path) for end in map(Path, self._modules) for path in (end, *end.parents)}
         self._unseen = set(self._modules)
         wanted = [t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)]
         config.args = [as_argument(target, str(config.invocation_params.dir)) for target in wanted]
@@ -60,11 +56,6 @@ class Scope:
             self._unseen.clear()  # the report explains it
 
     def pytest_collection_finish(self) -> None:
-        for name in self._job.order.borrowed:
-            parent, _, child = name.rpartition(".")
-            if parent in sys.modules and child not in getattr(sys.modules[parent], "__dict__", ()):
-                with suppress(Exception):  # not a module, or one whose importer reports the fault
-                    __import__(name)
         for path in sorted(self._unseen):
             module = Path(os.path.relpath(path, self._job.root)).as_posix()
             reason = "pytest listed it, but did not collect it in the job's own process"

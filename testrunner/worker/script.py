@@ -42,7 +42,7 @@ def run(job: JobProcess) -> int:
     if not isinstance(status, int):
         print(status, file=sys.stderr)
         status = 1
-    if not watcher.found_cases and not job.is_stale(failed=True):
+    if not watcher.found_cases:
         ending = f"exited with status {status} and " if status else ""
         watcher.report_module(
             f'the script {ending}ran no unittest case. Call unittest.main(), or drop framework = "script"'
@@ -117,8 +117,6 @@ class Watcher:
         tests = list(_leaves(suite))
         self.found_cases |= bool(tests) or "-k" in self._job.order.args
         tests = [test for test in tests if self._wanted(test)]
-        if self._job.is_stale():
-            self._job.end(0)
         chosen = self._progress.choose(
             cases.name_cases(map(self._node_id, tests), self._seen), {}, divisible=False
         )

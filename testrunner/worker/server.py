@@ -5,50 +5,43 @@ Each request is one socket. The server forks before reading from it, so it is ne
 
 import gc
 import os
-import random
 import socket
 import weakref
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from testrunner.worker import keeper, preload, protocol
-from testrunner.worker.hazards import Watch
-from testrunner.worker.inheritance import Inheritance
+from testrunner.worker import keeper, protocol
 from testrunner.worker.instruments import Instruments
+from testrunner.worker.preloading import seeds
+from testrunner.worker.preloading.steps import Extending, Preloaded
 from testrunner.worker.protocol import Boot, Extension, Loaded, Order
-
-if TYPE_CHECKING:
-    import pytest
 
 
 def serve(
-    requests: socket.socket,
-    loaded: Loaded,
-    boot: Boot,
-    instruments: Instruments,
-    config: "pytest.Config | None",
-) -> tuple[Order, Inheritance]:
+    requests: socket.socket, loaded: Loaded, boot: Boot, instruments: Instruments, preloaded: Preloaded
+) -> Order:
     """Announce `loaded` and serve. Returns only in the process of a job."""
-    inheritance = Inheritance()
     while True:
-        if not loaded.hazard:
-            settle()
+        with preloaded.modules.shown():
             instruments.checkpoint()
+        settle()
         with suppress(ConnectionError):
             protocol.send(requests, vars(loaded))
-        if loaded.hazard:
-            os._exit(0)
-        seeded = random.getstate() if Watch.seeded_random else None  # a fork reseeds `random`
+        seeded = seeds.seeded_state()  # Python reseeds `random` in each fork
         requests = fork_for_next(requests)
         request = _next_request(requests)
         while "order" in request and keeper.keep_one(requests, boot.scratch):
             request = _next_request(requests)  # a keeper serves job after job, which halves the forks
         if seeded:
-            random.setstate(seeded)
+            seeds.restore(seeded)
         if "order" in request:
-            return Order(**request["order"]), inheritance
-        loaded = preload.extend(Extension(**request), config, inheritance, partial(_announce, requests))
+            return Order(**request["order"])
+        extension = Extension(**request)
+        if extension.kind == "pytest":
+            from testrunner.worker import session
+
+            session.serve(requests, extension, boot, instruments, preloaded)
+        loaded = Extending(extension, preloaded, requests).run()
 
 
 def _next_request(requests: socket.socket) -> dict[str, Any]:
@@ -60,13 +53,10 @@ def _next_request(requests: socket.socket) -> dict[str, Any]:
 
 def settle() -> None:
     gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
-    # Finalizers of the server's objects are not each job's to run: torch's take 40 ms to unregister operators.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
-
-
-def _announce(requests: socket.socket, step: int) -> None:
-    protocol.send(requests, {"step": step, "pid": os.getpid()})
+    # Each job would take 40 ms to unregister torch's operators on its way out.
+    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if str(getattr(info.func, "__module__", "")).startswith("torch."):
+            finalizer.atexit = False
 
 
 def fork_for_next(requests: socket.socket) -> socket.socket:

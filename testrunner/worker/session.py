@@ -1,12 +1,13 @@
 """Starting the user's own pytest, and stepping in between its start-up and its session.
 
-A server forks at that point: plugins and the first conftest files are imported and arguments are parsed,
+A server forks at that point: plugins and conftest files are imported and arguments are parsed,
 while every `pytest_configure`, fixture and test runs in the job, as it does in a fresh interpreter.
 """
 
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Generator
 from typing import NoReturn
 
@@ -14,11 +15,16 @@ import pytest
 from _pytest import cacheprovider
 
 from testrunner.worker import marker, probe, server, system
-from testrunner.worker.hazards import Watch
+from testrunner.worker.conftests import Conftests
+from testrunner.worker.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.instruments import Instruments
+from testrunner.worker.journal import clip, first_line
 from testrunner.worker.outcomes import Outcomes
+from testrunner.worker.preloading.hazards import Watch
+from testrunner.worker.preloading.hidden import Stale
+from testrunner.worker.preloading.steps import Extending, Preloaded
 from testrunner.worker.process import JobProcess, redirect
-from testrunner.worker.protocol import Boot, Loaded
+from testrunner.worker.protocol import Boot, Extension
 from testrunner.worker.scope import Scope
 from testrunner.worker.shortcuts import Shortcuts
 from testrunner.worker.survey import Survey
@@ -41,24 +47,27 @@ _OVERRIDES = {
 
 
 def run(job: JobProcess) -> int:
-    return _main(job.order.args, Gate(lambda _: job), job.instruments)
+    conftests = Conftests(job.conftest_folders if job.order.modules else None)
+    return _main(job.order.args, Gate(lambda _: job, conftests), job.instruments)
 
 
-def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoReturn:
-    watch = Watch()
+def serve(
+    requests: socket.socket, request: Extension, boot: Boot, instruments: Instruments, preloaded: Preloaded
+) -> NoReturn:
+    """Start pytest, and be a server from the moment that it has parsed its arguments."""
+    extending = Extending(request, preloaded, requests)
+    preloaded.conftests = Conftests(request.steps if request.steps[0] else None)
 
     def fork_job(config: pytest.Config) -> JobProcess:
-        watch.__exit__()
+        extending.watch.__exit__()
         config.pluginmanager.register(Shortcuts(config))
-        if hazard := watch.hazard():
-            watch.discard()
-        loaded = Loaded(reads=watch.reads, hazard=f"a conftest or plugin {hazard}" if hazard else "")
-        order, inheritance = server.serve(requests, loaded, boot, instruments, config)
-        return JobProcess(order, boot, instruments, inheritance)
+        order = server.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
+        return JobProcess(order, boot, instruments, preloaded)
 
-    gate = Gate(fork_job, watch)
-    watch.__enter__()
-    status = _main(boot.pytest_args or [], gate, instruments)
+    gate = Gate(fork_job, preloaded.conftests, extending.watch)
+    extending.announce()
+    extending.watch.__enter__()
+    status = _main(request.args, gate, instruments)
     if gate.job:
         gate.job.end(status)
     os._exit(status)
@@ -67,11 +76,22 @@ def serve(requests: socket.socket, boot: Boot, instruments: Instruments) -> NoRe
 def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    return int(pytest.main(list(args), plugins=[marker, gate, instruments.pytest_plugin()]))
+    try:
+        return int(
+            pytest.main(list(args), plugins=[marker, gate, gate.conftests, instruments.pytest_plugin()])
+        )
+    except Stale:
+        return pytest.ExitCode.INTERRUPTED
 
 
 class Gate:
-    def __init__(self, obtain_job: Callable[[pytest.Config], JobProcess], watch: Watch | None = None) -> None:
+    def __init__(
+        self,
+        obtain_job: Callable[[pytest.Config], JobProcess],
+        conftests: Conftests,
+        watch: Watch | None = None,
+    ) -> None:
+        self.conftests = conftests
         self.job: JobProcess | None = None
         self._obtain_job = obtain_job
         self._watch = watch
@@ -93,6 +113,11 @@ class Gate:
             job.end(probe.run(job))
         for old, path in zip(self._captures, job.order.files.captures, strict=False):
             redirect(old, path, os.O_RDWR)
+        self._load_conftests(job)
+        if job.order.dotted_names:
+            config.pluginmanager.register(
+                ImplicitSubmodules(job.order.dotted_names, config, job.note_borrowed)
+            )
         if job.order.kind == "survey":
             config.pluginmanager.register(Survey(job, config))
         else:
@@ -102,6 +127,21 @@ class Gate:
         for name in ("LFPlugin", "NFPlugin"):  # though blocked, they would read the ids of the whole suite
             self._until_session.setattr(cacheprovider, name, lambda _: self, raising=False)
         return (yield)
+
+    def _load_conftests(self, job: JobProcess) -> None:
+        """Those that the server has not: pytest loads all conftests above its arguments before it is configured."""
+        try:
+            self.conftests.load(job.conftest_folders if job.order.modules else self.conftests.usual)
+        except (Exception, pytest.skip.Exception) as failure:
+            error = failure.__cause__ or failure
+            detail = "".join(traceback.format_exception(error))
+            print(detail, file=sys.stderr)
+            for module in job.order.modules:
+                reason = first_line(f"a conftest raises {type(error).__name__}: {error}")
+                job.journal.write("problem", id=module, outcome="errored", reason=reason, detail=clip(detail))
+            job.end(pytest.ExitCode.USAGE_ERROR)
+        if self.conftests.early_hook(collecting=True):
+            job.hidden.disturbed = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:

@@ -7,7 +7,6 @@ import fcntl
 import gc
 import os
 import pickle
-import random
 import resource
 import select
 import signal
@@ -16,48 +15,36 @@ import sys
 from multiprocessing import process, resource_tracker, spawn
 from typing import Any, NoReturn
 
-from testrunner.worker import keeper, preload, protocol, punctual, server, spawn_protocol, system
-from testrunner.worker.hazards import Watch
-from testrunner.worker.inheritance import Inheritance, StalenessCheck, reseed
+from testrunner.worker import keeper, protocol, punctual, server, spawn_protocol, system
+from testrunner.worker.preloading import seeds
+from testrunner.worker.preloading.steps import Extending, Preloaded
 from testrunner.worker.process import exit_quickly
 from testrunner.worker.protocol import Extension
 from testrunner.worker.spawn_protocol import Birth
 
 
 class _Imports:
-    """What this server has imported, with the traces that doing so left outside `sys.modules`."""
+    """What this server has imported."""
 
     def __init__(self) -> None:
-        self.inheritance = Inheritance()
-        self.variables: dict[str, str] = {}
-        self.folders: list[str] = []
-        self.random_state: Any = None
+        self.preloaded = Preloaded()
+        self.variables: dict[str, str] = {}  # that native code has set, behind `os.environ`
 
     def adopt(self, environment: dict[str, str], cwd: str) -> None:
         os.environ.clear()
         system.libc().clearenv()
-        os.environ.update({**environment, **self.variables})
+        os.environ.update(environment)
+        for name, value in self.variables.items():
+            os.putenv(name, value)
         os.chdir(cwd)
-        if self.random_state:  # a fork reseeds `random`
-            random.setstate(self.random_state)
 
     def extend(self, channel: socket.socket, request: dict[str, Any]) -> None:
         self.adopt(request["environment"], request["cwd"])
-        before, path = dict(os.environ), set(sys.path)
-        loaded = preload.extend(
-            Extension(**request["extension"]),
-            None,
-            self.inheritance,
-            lambda step: protocol.send(channel, {"step": step, "pid": os.getpid()}),
-        )
-        self.variables |= spawn_protocol.real_environment().items() - before.items()
-        self.folders += [folder for folder in sys.path if folder not in path]
-        self.random_state = random.getstate() if Watch.seeded_random else None
+        loaded = Extending(Extension(**request["extension"]), self.preloaded, channel).run()
+        self.variables |= spawn_protocol.real_environment().items() - os.environ.items()
         sys.stdout.flush()
         system.libc().fflush(None)
         protocol.send(channel, vars(loaded))
-        if loaded.hazard:
-            os._exit(0)
 
 
 def main() -> NoReturn:
@@ -126,34 +113,30 @@ def _keep(child: int, caller: socket.socket, job: int) -> NoReturn:
 def _run_child(birth: Birth, imports: _Imports) -> NoReturn:
     """The steps of `multiprocessing.spawn._main`, with a chance to start over once the modules are imported."""
     inherited = len(sys.modules)
-    reseed()
-    punctual.install()
+    hidden = imports.preloaded.modules
+    seeds.reseed(hidden.find)
+    punctual.install(hidden.find)
     gc.enable()
     if sys.stdout.isatty():
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    check = StalenessCheck(imports.inheritance)
+    hidden.on_stale = lambda *_: _start_over(birth)
+    hidden.excused.update(protocol.JOB_VARIABLES)
     resource_tracker._resource_tracker._fd = birth.tracker  # type: ignore[attr-defined]
     current: Any = process.current_process()
     current._inheriting = True
-    status, failed = 1, True
+    status = 1
     try:
         with open(birth.payload, "rb") as payload:
-            try:
-                preparation = pickle.load(payload)
-                preparation["sys_path"] += [f for f in imports.folders if f not in preparation["sys_path"]]
-                spawn.prepare(preparation)
-                for name in birth.needed:
-                    __import__(name)
-                failed = False
-            finally:
-                if check.conclude((), failed):
-                    _start_over(birth)
+            spawn.prepare(pickle.load(payload))
+            for name in birth.needed:
+                __import__(name)
+            hidden.on_stale = lambda *_: None  # from here on the child does things that must not happen twice
             target = pickle.load(payload)
         del current._inheriting
         status = target._bootstrap(birth.sentinel)
     except Exception:
         sys.excepthook(*sys.exc_info())
-    exit_quickly(status, inherited)
+    exit_quickly(status, inherited, hidden)
 
 
 def _start_over(birth: Birth) -> NoReturn:

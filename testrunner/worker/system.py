@@ -1,6 +1,7 @@
 """All that differs between operating systems. Elsewhere than on Linux, each answer is the modest one."""
 
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -84,6 +85,11 @@ def descriptors() -> dict[int, str]:
 def shared_memory() -> set[str]:
     """The writable mappings that forks would share."""
     return {line for line in _proc("self/maps").splitlines() if " rw-s " in line}
+
+
+def binaries() -> set[str]:
+    """The files of the native code in this process."""
+    return set(re.findall(r" r-xp [^/\n]*(/.*)", _proc("self/maps")))
 
 
 def cgroup_cores() -> float | None:

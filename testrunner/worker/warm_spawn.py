@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -12,12 +13,13 @@ SOCKET = "spawn.socket"  # in the run's scratch folder
 _POPEN = "multiprocessing.popen_spawn_posix"
 
 
-def install(order: Order, boot: Boot) -> None:
+def install(order: Order, boot: Boot, find: Callable[[str], Any]) -> None:
+    """`find` gives a preloaded module."""
     if not (hasattr(os, "memfd_create") and hasattr(os, "pidfd_open")):  # Python was built for an old Linux
         return
     hook = _Hook([os.path.join(boot.root, module) for module in order.modules], boot.scratch)
-    if _POPEN in sys.modules:
-        hook.patch(sys.modules[_POPEN])
+    if module := find(_POPEN):
+        hook.patch(module)
     else:
         sys.meta_path.insert(0, hook)
 

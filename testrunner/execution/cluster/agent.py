@@ -69,9 +69,7 @@ class Agent:
         for module, imports in invitation.lazy_imports.items():
             self._host.lazy_imports.learn(module, imports)
         self._host.focus(invitation.selected)
-        self._host.prepare(invitation.jobs, shared=True)
-        for job in invitation.jobs[:1]:
-            self._host.would_wait(Task(job, job.settings))  # starts the imports
+        self._host.prepare(invitation.jobs)
 
     def _watch(self, key: str) -> None:
         def wanted() -> bool:

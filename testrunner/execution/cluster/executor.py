@@ -14,7 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from testrunner.errors import RunnerError
-from testrunner.execution.batches import HEAVY
+from testrunner.execution.branches import HEAVY
 from testrunner.execution.cluster import likeness
 from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
 from testrunner.execution.cluster.pool import Lost, Member, Pool

@@ -1,0 +1,284 @@
+"""What an import read or changed outside its own module. Replaying an event checks the one and repeats the other."""
+
+import atexit
+import mmap
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from testrunner.worker import origins
+from testrunner.worker.preloading import seeds
+from testrunner.worker.preloading.snapshots import Change, Snapshot
+from testrunner.worker.unmocked import real
+
+
+class Differs(Exception):
+    """The import would not do now what it did in the server. The message completes "it was preloaded, but"."""
+
+
+class Place(NamedTuple):
+    """Where an import statement or a warning is."""
+
+    filename: str
+    line: int
+    module: str
+
+
+@dataclass
+class Replay:
+    """The circumstances of one import of hidden modules."""
+
+    importer: Place | str  # the statement, or the name of the hidden module that imports this one
+    excused: set[str]  # variables that the runner or the libraries set, and no native code reads as it loads
+    suspect: Callable[[str], bool]  # whether anything may have changed the module of this name
+    findable: Callable[[str], bool]  # whether a new folder or finder has a top-level module of this name
+    undo: list[Callable[[], None]]
+    checked: set[int] = field(default_factory=set)  # costly events that several modules share
+
+
+class Event(Protocol):
+    def replay(self, now: Replay) -> None: ...
+
+
+def in_a_case() -> bool:
+    return "PYTEST_CURRENT_TEST" in os.environ
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class ReadVariable(NamedTuple):
+    name: str
+    value: str | None
+
+    def replay(self, now: Replay) -> None:
+        if os.environ.get(self.name) != self.value and not self.name.startswith("PYTEST_CURRENT"):
+            raise Differs(f"it reads {self.name}, which has changed")
+
+
+class SetVariable(NamedTuple):
+    name: str
+    value: str | None
+
+    def replay(self, now: Replay) -> None:
+        set_variable(self.name, self.value)
+
+
+class ReadEnvironment(NamedTuple):
+    """Python code went through all variables, or native code was loaded from `binaries`."""
+
+    variables: dict[str, str]
+    binaries: list[str] | None = None
+
+    def replay(self, now: Replay) -> None:
+        if id(self) in now.checked:
+            return
+        now.checked.add(id(self))
+        for name in sorted({name for name, _ in self.variables.items() ^ dict(os.environ).items()}):
+            if name not in now.excused and not name.startswith("PYTEST_") and self._may_read(name):
+                raise Differs(f"it may read {name}, which has changed")
+
+    def _may_read(self, name: str) -> bool:
+        """Python cannot watch native code, but that has to hold a variable's name in order to ask for it."""
+        return self.binaries is None or any(_holds(path, name) for path in self.binaries)
+
+
+@cache
+def _holds(path: str, word: str) -> bool:
+    with suppress(OSError, ValueError):
+        descriptor = real.open(path, os.O_RDONLY)
+        try:
+            with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as content:
+                return content.find(os.fsencode(word)) >= 0
+        finally:
+            real.close(descriptor)
+    return False
+
+
+class UsedFile(NamedTuple):
+    """A file that was read or written, or a folder that was listed or made."""
+
+    path: str
+    listed: bool
+    state: object
+
+    @classmethod
+    def now(cls, path: str, listed: bool) -> "UsedFile":
+        try:
+            if listed:
+                return cls(
+                    path, True, {name for name in os.listdir(path) if not name.startswith((".", "__"))}
+                )
+            status = os.stat(path)
+        except OSError:
+            return cls(path, listed, None)
+        return cls(path, False, os.path.isdir(path) or (status.st_ino, status.st_size, status.st_ctime_ns))
+
+    def replay(self, now: Replay | None = None) -> None:
+        if self != self.now(self.path, self.listed):
+            raise Differs(f"it uses {self.path}, which has changed")
+
+
+class SoughtModule(NamedTuple):
+    """The import of an optional dependency failed, or the code looked into `sys.modules`."""
+
+    name: str
+    was_there: bool
+    searched: bool = False
+
+    def replay(self, now: Replay) -> None:
+        if (self.name in sys.modules) != self.was_there or (self.searched and now.findable(self.name)):
+            raise Differs(f"it looks for {self.name}, which is {'not ' * self.was_there}there now")
+
+
+class UsedModule(NamedTuple):
+    snapshot: Snapshot
+    users: list[str]  # the files that imported it
+
+    def replay(self, now: Replay) -> None:
+        name = self.snapshot.name
+        if not now.suspect(name):
+            return
+        if sys.modules.get(name) is not self.snapshot.module:
+            raise Differs(f"it uses {name}, which has been replaced")
+        # Most of the standard library is used by nobody, so a patch there counts only where it is named.
+        standard = name.partition(".")[0] in sys.stdlib_module_names
+        for change in self.snapshot.changes():
+            if not standard or any(_holds(path, str(change.key)) for path in self.users):
+                raise Differs(f"it uses {name}, in which {change.key or 'a list'} has changed")
+        if not in_a_case() and (key := self.snapshot.private_change()):
+            raise Differs(f"it uses {name}, in which {key} has changed")
+
+
+class Patched(NamedTuple):
+    change: Change
+
+    def replay(self, now: Replay) -> None:
+        self.change.apply()
+        now.undo.append(self.change.undo)
+
+
+class RegisteredExitHook(NamedTuple):
+    hook: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def replay(self, now: Replay) -> None:
+        atexit.register(self.hook, *self.args, **self.keywords)
+        now.undo.append(lambda: atexit.unregister(self.hook))
+
+
+class Warned(NamedTuple):
+    message: Warning | str
+    category: type[Warning]
+    place: Place | None  # None: the warning blames whoever imports the module
+
+    def replay(self, now: Replay) -> None:
+        place = self.place or now.importer
+        if isinstance(place, str):
+            place = Place(origins.file_of(place), 1, place)
+        try:
+            warnings.warn_explicit(self.message, self.category, *place)
+        except Warning:
+            raise Differs(f"it gives a {self.category.__name__}, which is an error here") from None
+
+
+class Setting(NamedTuple):
+    """A value of the whole process, which imports commonly change through a function."""
+
+    name: str
+    module: str
+    get: Callable[[Any], Any]
+    put: Callable[[Any, Any], object]
+    is_read: bool = False  # imports commonly depend on it, too
+
+    def value(self) -> Any:
+        """None while its module is not imported."""
+        try:
+            return self.get(sys.modules[self.module])
+        except (KeyError, AttributeError, OSError):
+            return None
+
+    def assign(self, value: Any) -> None:
+        self.put(sys.modules[self.module], value)
+
+
+def _listed_in(module: str, get: Callable[[Any], list[Any]]) -> Setting:
+    return Setting(
+        "", module, lambda m: list(get(m)), lambda m, items: get(m).__setitem__(slice(None), items)
+    )
+
+
+def _put_filters(module: Any, filters: list[Any]) -> None:
+    module.resetwarnings()  # which also makes Python forget the warnings that it has shown once
+    module.filters[:] = filters
+
+
+FILTERS = Setting("", "warnings", lambda m: list(m.filters), _put_filters)
+SETTINGS = (
+    FILTERS,
+    _listed_in("sys", lambda m: m.path),
+    _listed_in("sys", lambda m: m.meta_path),
+    _listed_in("sys", lambda m: m.path_hooks),
+    _listed_in("logging", lambda m: m.root.handlers),
+    Setting("the seed", "random", lambda _: seeds.seeded_state(), lambda _, state: seeds.restore(state)),
+    Setting("the log level", "logging", lambda m: m.root.level, lambda m, level: m.root.setLevel(level)),
+    Setting(
+        "the recursion limit", "sys", lambda m: m.getrecursionlimit(), lambda m, n: m.setrecursionlimit(n)
+    ),
+    Setting(
+        "the timeout",
+        "socket",
+        lambda m: m.getdefaulttimeout() or 0,
+        lambda m, seconds: m.setdefaulttimeout(seconds or None),
+    ),
+    Setting(
+        "torch's default dtype",
+        "torch",
+        lambda m: vars(m)["_C"].get_default_dtype() if "_C" in vars(m) else None,
+        lambda m, dtype: m.set_default_dtype(dtype),
+        is_read=True,
+    ),
+)
+
+
+class ReadSetting(NamedTuple):
+    setting: Setting
+    value: Any
+
+    def replay(self, now: Replay) -> None:
+        if self.setting.value() not in (self.value, None):
+            raise Differs(f"{self.setting.name} has changed")
+
+
+class ChangedSetting(NamedTuple):
+    setting: Setting
+    old: Any
+    new: Any
+
+    def replay(self, now: Replay) -> None:
+        if (present := self.setting.value()) is not None:
+            self.setting.assign(self._merged(present) if type(present) is list else self.new)
+            now.undo.append(lambda: self.setting.assign(present))
+
+    def _merged(self, present: list[Any]) -> list[Any]:
+        """The list that the job has, with the same items removed, put in front and appended."""
+        kept = [item for item in present if item in self.new or item not in self.old]
+        rest = list(self.new)
+        for item in reversed(self.old):  # from the end, so that a repeated item counts as put in front
+            if item in rest:
+                rest[len(rest) - 1 - rest[::-1].index(item)] = _OLD
+        cut = rest.index(_OLD) if _OLD in rest else len(rest)
+        return [*rest[:cut], *kept, *(item for item in rest[cut:] if item is not _OLD)]
+
+
+_OLD = object()

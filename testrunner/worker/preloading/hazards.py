@@ -1,0 +1,255 @@
+"""Watching imports for whatever a fork cannot give each job a copy of."""
+
+import atexit
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from testrunner.worker import origins, system
+from testrunner.worker.preloading import events, import_hook, seeds
+from testrunner.worker.preloading.recorder import Recorder
+from testrunner.worker.protocol import WHOLE_ENVIRONMENT
+
+_HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
+_FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
+_CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "strftime"}
+_DATES = {"now", "utcnow", "today"}
+_DRAWS = {"urandom", "getrandom", "generate_time_safe", "random", "getrandbits", "seed"}
+_WATCHED_CALLS = {*_CLOCKS, *_DATES, *_DRAWS, "getpid"}
+_AUDITED = {"exec", "open", "os.listdir", "os.scandir", "os.mkdir", "tempfile.mkdtemp", "ctypes.dlopen"}
+_GLOBAL_RANDOM = getattr(random.random, "__self__", None)
+_active: "Watch | None" = None
+
+
+def install_audit_hook() -> None:
+    """Once for each process, since an audit hook cannot be removed."""
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if _active and event in _AUDITED:
+            _active.audited(event, args)
+
+    sys.addaudithook(audit)
+
+
+class Watch:
+    """While it is entered, it notes the variables and files that imports use, and refuses at a hazard."""
+
+    def __init__(
+        self,
+        refuse: Callable[[str, set[str]], NoReturn],
+        recorder: Recorder,
+        varying: Collection[str] = (),
+        *,
+        argv_varies: bool = False,
+    ) -> None:
+        """`refuse` gets the end of a sentence on the hazard, and the modules that were being imported."""
+        self.reads: dict[str, str | None] = {}
+        self.files: set[tuple[str, bool]] = set()  # that the project's code used, with whether it listed them
+        self._refuse = refuse
+        self._recorder = recorder
+        self._varying = varying
+        self._argv_varies = argv_varies
+        self._undo = ExitStack()
+        self._seeded: set[int] = set()
+        self._open = set(system.descriptors().values())
+        self._memory = system.shared_memory()
+
+    def __enter__(self) -> "Watch":
+        global _active
+        _active, import_hook.scopes_profile = self, True
+        self._watch_environment()
+        self._after(
+            random,
+            "seed",
+            lambda *args, **_: setattr(seeds, "random_is_seeded", any(a is not None for a in args)),
+        )
+        self._after(atexit, "register", self._registered)
+        if self._argv_varies:
+            self._watch_argv()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        global _active
+        _active, import_hook.scopes_profile = None, False
+        if sys.getprofile() == self._profile:
+            sys.setprofile(None)
+        self._undo.close()
+
+    def ignore(self, files: Collection[str]) -> None:
+        """Take these open files as no import's doing."""
+        self._open.update(files)
+
+    def _flag(self, hazard: str) -> NoReturn:
+        """This ends the process at once, before the import can make a file under a name that it has drawn."""
+        self.__exit__()
+        self._refuse(hazard, {frame.f_globals.get("__name__", "") for frame in origins.importing()})
+
+    def audited(self, event: str, args: tuple[Any, ...]) -> None:
+        target = args[0]
+        if event == "exec":
+            if type(target) is CodeType and target.co_filename.endswith(".py"):
+                self._recorder.executing(target)
+                sys.setprofile(None if origins.is_library(target.co_filename) else self._profile)
+        elif event == "tempfile.mkdtemp":
+            self._flag("makes a temporary folder that jobs would share")
+        elif event == "ctypes.dlopen":
+            self._recorder.loaded_native_code()
+        elif isinstance(target, str | os.PathLike) and _is_data(path := os.fspath(target)):
+            caller, listed = sys._getframe(2).f_code.co_filename, event in ("os.listdir", "os.scandir")
+            is_machinery = "importlib" in caller or "_pytest" in caller or caller.startswith(origins.RUNNER)
+            if not is_machinery and (not listed or origins.project_is_calling()):
+                self._recorder.used_file(path, listed)
+                if origins.project_is_importing():
+                    self.files.add((path, listed))
+
+    def _profile(self, frame: FrameType, event: str, function: Any) -> None:
+        """It is on only in the project's code. A name that is drawn there has to differ from job to job."""
+        if event != "c_call" or (name := function.__name__) not in _WATCHED_CALLS:
+            return
+        owner, module = function.__self__, function.__module__
+        direct = not origins.is_library(frame.f_code.co_filename)
+        if name == "getpid" and direct:
+            self._flag("asks for its process id")
+        is_clock = name in _CLOCKS and module == "time"
+        if direct and (is_clock or (name in _DATES and getattr(owner, "__module__", "") == "datetime")):
+            self._flag("reads the clock")
+        if name not in _DRAWS or not (module in ("posix", "_uuid") or isinstance(owner, random.Random)):
+            return
+        if name == "seed" and frame.f_locals.get("a") is not None:
+            self._seeded.add(id(owner))
+        elif id(owner) not in self._seeded and not (seeds.random_is_seeded and owner is _GLOBAL_RANDOM):
+            probing = any(f.f_code.co_name == "_get_default_tempdir" for f in origins.stack())
+            if not probing and (origins.project_is_importing() or origins.project_is_calling()):
+                self._flag("draws a random number")
+
+    def _registered(self, hook: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+        """The standard library's own hooks stay: it registers each of them only once."""
+        if not origins.is_standard(sys._getframe(2).f_code.co_filename):
+            self._recorder.registered(events.RegisteredExitHook(hook, args, keywords))
+
+    def _replace(self, owner: object, name: str, value: object) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, value)
+        self._undo.callback(lambda: getattr(owner, name) is value and setattr(owner, name, original))  # type: ignore[func-returns-value]
+
+    def _after(self, owner: object, name: str, observe: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+
+        def wrapper(*args: Any, **keywords: Any) -> Any:
+            result = original(*args, **keywords)
+            if _active is self:  # a module may have kept the wrapper
+                observe(*args, **keywords)
+            return result
+
+        self._replace(owner, name, wrapper)
+
+    def _read(self, name: str, value: str | None) -> None:
+        self.reads.setdefault(name, value)
+        if name in self._varying or (name == WHOLE_ENVIRONMENT and self._varying):
+            what = "the whole environment" if name == WHOLE_ENVIRONMENT else name
+            self._flag(f"reads {what}, which differs between jobs")
+
+    def _watch_environment(self) -> None:
+        watch, recorder, plain = self, self._recorder, type(os.environ)
+
+        def peek(name: str) -> str | None:
+            try:
+                return plain.__getitem__(os.environ, name)
+            except KeyError:
+                return None
+
+        def by_an_import() -> bool:
+            """Not by the recorder, or by the replay of a hidden module."""
+            paths = (frame.f_code.co_filename for frame in origins.stack())
+            others = (p for p in paths if p != __file__ and not p.startswith(("<frozen os", "<frozen _coll")))
+            return _active is watch and not next(others).startswith(origins.RUNNER)
+
+        class Watched(plain):  # type: ignore[misc,valid-type]
+            def __getitem__(self, name: str) -> Any:
+                if isinstance(name, str) and by_an_import():  # os.get_exec_path tries b"PATH" too
+                    watch._read(name, peek(name))
+                    recorder.note(events.ReadVariable(name, peek(name)))
+                return plain.__getitem__(self, name)
+
+            def __setitem__(self, name: str, value: str) -> None:
+                old = peek(name)
+                plain.__setitem__(self, name, value)
+                recorder.set_variable(name, old, value)
+
+            def __delitem__(self, name: str) -> None:
+                old = peek(name)
+                plain.__delitem__(self, name)
+                recorder.set_variable(name, old, None)
+
+            def __iter__(self) -> Iterator[str]:
+                if by_an_import():
+                    if origins.project_is_calling():
+                        watch._read(WHOLE_ENVIRONMENT, None)
+                    recorder.note(events.ReadEnvironment({n: peek(n) or "" for n in plain.__iter__(self)}))
+                return plain.__iter__(self)
+
+        self._replace(os.environ, "__class__", Watched)
+
+    def _watch_argv(self) -> None:
+        watch = self
+
+        class Watched(list[str]):
+            pass
+
+        def flagging(name: str) -> Callable[..., Any]:
+            def method(*args: Any) -> Any:
+                if _active is watch and (origins.project_is_calling() or args[1:] == (slice(1, None),)):
+                    watch._flag("reads sys.argv, which differs between jobs")
+                return getattr(list, name)(*args)
+
+            return method
+
+        for name in ("__getitem__", "__iter__", "__contains__", "__len__"):
+            setattr(Watched, name, flagging(name))
+        self._replace(sys, "argv", Watched(sys.argv))
+
+    def lasting_hazard(self) -> str:
+        """What the imports so far have left running or open, as the end of a sentence."""
+        if threading.active_count() > 1:
+            return f"starts a thread ({threading.enumerate()[-1].name})"
+        opened = set(system.descriptors().values()) - self._open - set(_HARMLESS_FILES)
+        if any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in opened):
+            return "initialises the GPU"
+        if opened:
+            return f"keeps {min(opened)} open"
+        if system.has_children():
+            return "starts a process"
+        if system.shared_memory() - self._memory:
+            return "maps memory that jobs would share"
+        if threads := _native_threads():
+            return f"starts a native thread ({threads[0]})"
+        return ""
+
+
+def _is_data(path: object) -> bool:
+    """Whether the file may change while the run goes on, and is no module."""
+    return isinstance(path, str) and not (
+        origins.is_library(path) or path.startswith(("/proc", "/sys", "/dev")) or path.endswith(".pyc")
+    )
+
+
+def _native_threads() -> list[str]:
+    """Those that a fork would strand. OpenBLAS ends its own before each fork, so a trial fork decides."""
+
+    def running() -> list[str]:
+        return [name for name in system.other_threads() if name not in _FORK_AWARE_THREADS]
+
+    if running():
+        import warnings
+
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if not child:
+            os._exit(0)
+        os.waitpid(child, 0)
+    return running()

@@ -1,0 +1,134 @@
+"""Hearing of each import before Python looks for the module. This file alone knows importlib's private names.
+
+A finder on `sys.meta_path` cannot do this: it is also asked by code that only wonders whether a module exists.
+"""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import resolve_name
+from types import ModuleType
+from typing import Any, Protocol, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_bootstrap: Any = importlib._bootstrap
+PLAIN_IMPORT = builtins.__import__
+
+
+class Observer(Protocol):
+    def supply(self, name: str) -> None:
+        """The module is wanted, and its parent is imported. Putting it in `sys.modules` spares Python the search."""
+
+    def loading(self, name: str) -> None:
+        """Python is about to look for the module and run it."""
+
+    def loaded(self, name: str) -> None:
+        """That is over, whether it worked or not."""
+
+
+observer: Observer | None = None
+scopes_profile = False  # a profile function that is set while a module runs applies to that module alone
+
+
+def _as_part_of_importlib(function: _Function) -> _Function:
+    """Python leaves the frames of this file name out of tracebacks, and out of a warning's `stacklevel`."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+def _pause_profile() -> Any:
+    if profile := scopes_profile and sys.getprofile():
+        sys.setprofile(None)
+    return profile
+
+
+def is_replaced() -> bool:
+    """Whether a test has put its own `__import__` in place, as some do to make a dependency look absent."""
+    return builtins.__import__ is not PLAIN_IMPORT and builtins.__import__.__module__ != __name__
+
+
+def install() -> bool:
+    """Returns whether this Python calls the hook. If it does not, each job does all its imports itself."""
+    plain: Callable[..., Any] = getattr(_bootstrap, "_find_and_load", PLAIN_IMPORT)
+    heard: list[str] = []
+
+    @_as_part_of_importlib
+    def find_and_load(name: str, *args: Any, **keywords: Any) -> Any:
+        current = observer
+        if current is None:
+            heard[:] = [name]
+            return plain(name, *args, **keywords)
+        parent = name.rpartition(".")[0]
+        if parent and parent not in sys.modules and name not in sys.modules:
+            find_and_load(parent, *args, **keywords)
+        profile = _pause_profile()
+        try:
+            current.supply(name)
+            if name in sys.modules:
+                return plain(name, *args, **keywords)
+            current.loading(name)
+            try:
+                return plain(name, *args, **keywords)
+            finally:
+                _pause_profile()
+                current.loaded(name)
+        finally:
+            if profile:
+                sys.setprofile(profile)
+
+    _bootstrap._find_and_load = find_and_load
+    with suppress(ImportError):
+        __import__("testrunner_no_such_module")
+    return bool(heard)
+
+
+@contextmanager
+def watching_statements(imported: Callable[[str], None]) -> Iterator[None]:
+    """Python answers an `import` of a loaded module without the hook. This names those modules too."""
+
+    @_as_part_of_importlib
+    def watched(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        module = PLAIN_IMPORT(name, globals, locals, fromlist, level)
+        if builtins.__import__ is watched:
+            profile = _pause_profile()
+            if level:
+                name = resolve_name("." * level + name, globals.get("__package__") or globals["__name__"])
+            imported(name)
+            for item in fromlist or ():
+                if f"{name}.{item}" in sys.modules:
+                    imported(f"{name}.{item}")
+            if profile:
+                sys.setprofile(profile)
+        return module
+
+    builtins.__import__ = watched
+    try:
+        yield
+    finally:
+        if builtins.__import__ is watched:
+            builtins.__import__ = PLAIN_IMPORT
+
+
+def add_missing_attribute_handler(package: ModuleType, handler: Callable[[str], bool]) -> None:
+    """Give `handler` a chance to set an attribute that the package lacks. It returns whether it has."""
+    namespace = vars(package)
+    own = namespace.get("__getattr__")
+
+    @_as_part_of_importlib
+    def missing(name: str) -> Any:
+        try:
+            if own:
+                return own(name)
+            raise AttributeError(
+                f"module {namespace.get('__name__')!r} has no attribute {name!r}", name=name, obj=package
+            )
+        except AttributeError:
+            if not handler(name):
+                raise
+        return namespace[name]
+
+    namespace["__getattr__"] = missing

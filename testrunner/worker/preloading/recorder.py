@@ -1,0 +1,281 @@
+"""Recording, in a server, what each imported module reads and changes."""
+
+import atexit
+import dis
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from testrunner.worker import origins, system
+from testrunner.worker.preloading import events, import_hook, seeds
+from testrunner.worker.preloading.events import FILTERS, SETTINGS, Event, Place
+from testrunner.worker.preloading.hidden import HiddenModules, Record, Step, loader_of
+from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
+from testrunner.worker.trace_calls import nested
+
+
+@dataclass
+class _Visit:
+    """The import of a module, with all that it loads of its own package. Patches are looked for once in each."""
+
+    package: str
+    modules: set[str] = field(default_factory=set)
+    importers: dict[str, list["_Load"]] = field(default_factory=dict)  # of each module outside the visit
+    files: dict[str, list[str]] = field(default_factory=dict)  # of those importers
+
+
+@dataclass
+class _Load:
+    """A module whose import is under way."""
+
+    name: str
+    record: Record
+    visit: _Visit | None  # None in the standard library, which patches nothing
+    filters: Any  # gives the importer its warning filters back
+    imported: set[str] = field(default_factory=set)
+    code: CodeType | None = None
+
+
+class Recorder:
+    def __init__(self, modules: HiddenModules) -> None:
+        self.new: list[str] = []  # the modules that the latest step loaded, each after those that it imported
+        self._modules = modules
+        self._step: Step | None = None
+        self._loads: list[_Load] = []
+        self._listening = False
+        self._known: set[str] = set()
+        self._settings: list[Any] = []
+        self._snapshots: dict[str, Snapshot] = {}
+        self._binaries: list[str] = []
+        self._environment: events.ReadEnvironment | None = None
+        self._files: list[tuple[Record, str, bool]] = []
+
+    @contextmanager
+    def recording(self, step: Step) -> Iterator[None]:
+        """Leaves the modules in `sys.modules`. `HiddenModules.hide` undoes what they have changed."""
+        self._step, self.new, self._known = step, [], set(sys.modules)
+        self._snapshots, self._binaries, self._environment, self._files = {}, [], None, []
+        binaries = system.binaries()
+        records = self._modules.records
+        project = [
+            Snapshot(name, whole=True) for name in records if records[name].is_project and name in sys.modules
+        ]
+        import_hook.observer = self
+        try:
+            with import_hook.watching_statements(self._imported):
+                yield
+        finally:
+            import_hook.observer = self._modules
+        self._binaries += system.binaries() - binaries
+        for record, path, listed in self._files:
+            record.events.append(events.UsedFile.now(path, listed))
+        # A job binds the names of `from a import b` before its later imports can assign to them.
+        for change in [change for snapshot in project for change in snapshot.changes()] if step.first else ():
+            self._patch([self._modules.records[step.first[-1]]], change)
+
+    def note(self, event: Event) -> bool:
+        """Returns whether the event is the work of a module that is being recorded."""
+        if self._listening:
+            self._loads[-1].record.events.append(event)
+        return self._listening
+
+    def set_variable(self, name: str, old: str | None, new: str | None) -> None:
+        self._environment = None
+        if self.note(events.SetVariable(name, new)):
+            self._modules.undo.append(lambda: events.set_variable(name, old))
+            if self._step and origins.is_library(next(origins.importing()).f_code.co_filename):
+                self._modules.excused.add(name)
+
+    def registered(self, hook: events.RegisteredExitHook) -> None:
+        if self.note(hook):
+            self._modules.undo.append(lambda: atexit.unregister(hook.hook))
+
+    def used_file(self, path: str, listed: bool) -> None:
+        if self._listening:
+            self._files.append((self._loads[-1].record, path, listed))
+
+    def loaded_native_code(self) -> None:
+        with self._deaf():
+            self._environment = self._environment or events.ReadEnvironment(dict(os.environ), self._binaries)
+        self.note(self._environment)
+
+    def executing(self, code: CodeType) -> None:
+        if self._listening and (load := self._loads[-1]).visit and load.code is None:
+            load.code = code
+            for name in _sought_modules(code):
+                self.note(events.SoughtModule(name, name in sys.modules))
+
+    @contextmanager
+    def _deaf(self) -> Iterator[None]:
+        listening, self._listening = self._listening, False
+        try:
+            yield
+        finally:
+            self._listening = listening
+
+    def supply(self, name: str) -> None:
+        self._catch_up()
+        if name not in sys.modules:
+            with self._deaf():
+                self._modules.supply(name)
+            if name in sys.modules:
+                self._known, self._settings = set(sys.modules), [setting.value() for setting in SETTINGS]
+        if name in sys.modules:
+            self._imported(name)
+
+    def loading(self, name: str) -> None:
+        assert self._step
+        package = name.partition(".")[0]
+        visit = next((load.visit for load in reversed(self._loads) if load.visit), None)
+        if package in sys.stdlib_module_names:
+            visit = None
+        elif visit is None or visit.package != package:
+            visit = _Visit(package)
+        load = _Load(name, Record(self._step), visit, warnings.catch_warnings())
+        # Which warnings are errors depends on the job, so all are recorded, whatever the importer ignores.
+        load.filters.__enter__()
+        warnings.resetwarnings()
+        warnings.filterwarnings("always", ".*")  # unlike any that the module will add
+        warnings.showwarning = self._warned
+        self._loads.append(load)
+        self._known.add(name)
+        self._listening, self._settings = True, [setting.value() for setting in SETTINGS]
+        if visit and not visit.modules:
+            self._imported("builtins")
+            for setting, value in zip(SETTINGS, self._settings, strict=True):
+                if setting.is_read and value is not None:
+                    self.note(events.ReadSetting(setting, value))
+        if visit:
+            visit.modules.add(name)
+        self._imported(name.rpartition(".")[0])
+
+    def loaded(self, name: str) -> None:
+        load = self._loads[-1]
+        assert self._step
+        if name not in sys.modules:
+            self._known.discard(name)
+        self._catch_up()
+        record, path = load.record, origins.file_of(name)
+        if load.visit and path.endswith(".so"):
+            self.loaded_native_code()
+        if load.visit and not any(outer.visit is load.visit for outer in self._loads[:-1]):
+            for target in load.visit.importers:
+                self._look_for_patches(target)
+        self._loads.pop().filters.__exit__(None, None, None)
+        self._listening, self._settings = bool(self._loads), [setting.value() for setting in SETTINGS]
+        if name in sys.modules:
+            self._keep(name, record)
+            record.loader = loader_of(origins.namespace_of(record.module).get("__spec__"))
+            if getattr(origins.namespace_of(record.module).get("__spec__"), "name", name) != name:
+                record.loader = None  # it has put another module in its place
+            seeds.note_import(name)
+            self._imported(name)
+            if not self._loads and record.is_project:
+                self._step.first.append(name)
+        elif self._loads:  # what it did before it failed stays done
+            self._loads[-1].record.events += [
+                events.SoughtModule(name, False, load.code is None),
+                *record.events,
+            ]
+
+    def _keep(self, name: str, record: Record) -> None:
+        record.module = sys.modules[name]
+        record.is_project = not origins.is_library(origins.file_of(name))
+        self._modules.records[name] = record
+        self.new.append(name)
+        parent, _, child = name.rpartition(".")
+        under_way = any(load.name == parent for load in self._loads)  # then the two are revealed together
+        if not under_way and origins.namespace_of(sys.modules.get(parent)).get(child) is record.module:
+            record.parent = sys.modules[parent]
+
+    def _catch_up(self) -> None:
+        """Note what the running module has done to `sys.modules` and to the settings since it last imported."""
+        if not self._listening or not self._step:
+            return
+        if len(sys.modules) != len(self._known):
+            for name in [name for name in sys.modules if name not in self._known]:
+                self._keep(name, Record(self._step))
+                self._modules.records[name].parent = None
+                self._loads[-1].record.events.append(name)
+            self._known = set(sys.modules)
+        settings = [setting.value() for setting in SETTINGS]
+        if settings != self._settings:
+            for setting, old, new in zip(SETTINGS, self._settings, settings, strict=True):
+                if old != new and None not in (old, new):
+                    self.note(events.ChangedSetting(setting, old, new))
+                    if setting is not FILTERS:  # those end with the module's import
+                        self._modules.undo.append(lambda s=setting, old=old: s.assign(old))  # type: ignore[misc]
+            self._settings = settings
+
+    def _imported(self, name: str) -> None:
+        if not self._listening or name in (load := self._loads[-1]).imported or name not in sys.modules:
+            return
+        load.imported.add(name)
+        self._imported(name.rpartition(".")[0])
+        under_way = name not in self._modules.records and any(name == outer.name for outer in self._loads)
+        if under_way or name in self._modules.records:
+            load.record.events.append(sys.intern(name))
+        visit = load.visit
+        if not visit or under_way or name in visit.modules or not is_watched(name):
+            return
+        if name not in visit.importers:
+            self._look_for_patches(name)
+            visit.importers[name], visit.files[name] = [], []
+            self.note(events.UsedModule(self._snapshots[name], visit.files[name]))
+        visit.importers[name].append(load)
+        visit.files[name].append(load.code.co_filename if load.code else "")
+
+    def _look_for_patches(self, name: str) -> None:
+        """Charge what has changed in this module to the innermost visit that imported it."""
+        snapshot = self._snapshots.get(name)
+        changes = list(snapshot.changes()) if snapshot else []
+        visits = [load.visit for load in reversed(self._loads) if load.visit and name in load.visit.importers]
+        for change in changes if visits else ():
+            suspects = visits[0].importers[name]
+            culprits = [load for load in suspects if load.code and _names(load.code, change.key)]
+            self._patch([load.record for load in culprits or suspects], change)
+        private = snapshot and snapshot.private_change()
+        if visits and (changes or private):
+            self._modules.patched.add(name)
+        if (changes or private or not snapshot) and name in sys.modules:
+            self._snapshots[name] = Snapshot(name)
+
+    def _patch(self, records: list[Record], change: Change) -> None:
+        self._modules.undo.append(change.undo)
+        for record in records:
+            record.events.append(events.Patched(change))
+
+    def _warned(
+        self, message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        """A warning with a `stacklevel` that leads out of the module blames the importer, who differs by job."""
+        if not self._listening:
+            return
+        self._catch_up()
+        place: Place | None = Place(filename, lineno, filename.removesuffix(".py"))
+        outside = False
+        for frame in origins.stack():
+            if frame.f_code.co_filename == filename and frame.f_lineno == lineno:
+                place = None if outside else Place(filename, lineno, frame.f_globals.get("__name__", ""))
+                break
+            outside |= frame.f_code is self._loads[-1].code or frame.f_code.co_name == "find_and_load"
+        self.note(events.Warned(message, category, place))
+
+
+def _names(code: CodeType, key: object) -> bool:
+    return any(key in inner.co_names or key in inner.co_consts for inner in nested(code))
+
+
+def _sought_modules(code: CodeType) -> Iterator[str]:
+    """The `"name"` of each `"name" in sys.modules` or `sys.modules.get("name")` at a module's top level."""
+    if "modules" in code.co_names:
+        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        for place, instruction in enumerate(instructions):
+            if instruction.opname == "LOAD_ATTR" and instruction.argval == "modules":
+                nearby = instructions[max(0, place - 2) : place + 3]
+                yield from (i.argval for i in nearby if i.opname == "LOAD_CONST" and type(i.argval) is str)

@@ -1,0 +1,124 @@
+"""Finding out what has been assigned in a module, in its classes and in its registries since a given moment."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from testrunner.worker import origins
+
+ABSENT: Any = object()
+_SCALARS = (bool, int, float, str, type(None))
+# pytest and the standard library assign these in every run, and other checks cover those that matter.
+_RESTLESS_MODULES = {"warnings", "pdb", "mimetypes", "tempfile", "__main__"}
+_RESTLESS_NAMES = {
+    *("stdin", "stdout", "stderr", "argv", "path", "meta_path", "path_hooks", "modules"),
+    *("excepthook", "unraisablehook", "last_type", "last_value", "last_traceback", "last_exc"),
+}
+
+
+class Change(NamedTuple):
+    """An entry of a module, class or dict that went from `old` to `new`. For a list or set, an added item."""
+
+    holder: Any
+    key: Any
+    old: Any
+    new: Any
+
+    def apply(self) -> None:
+        self._put(self.new)
+
+    def undo(self) -> None:
+        self._put(self.old)
+
+    def _put(self, value: Any) -> None:
+        holder = self.holder
+        with suppress(AttributeError, TypeError):  # what is to be deleted is gone already
+            if isinstance(holder, type) and value is ABSENT:
+                type.__delattr__(holder, self.key)
+            elif isinstance(holder, type):
+                type.__setattr__(holder, self.key, value)
+            elif type(holder) is dict:
+                holder.pop(self.key, None) if value is ABSENT else holder.__setitem__(self.key, value)
+            elif type(holder) is set:
+                holder.discard(self.new) if value is ABSENT else holder.add(value)
+            elif value is ABSENT:
+                holder[:] = [item for item in holder if item is not self.new]
+            elif not any(item is value for item in holder):
+                holder.append(value)
+
+
+def is_watched(name: str) -> bool:
+    """Private modules are left out: they hold caches and counters, and other packages do not patch them."""
+    return name not in _RESTLESS_MODULES and "._" not in f".{name}"
+
+
+class Snapshot:
+    def __init__(self, name: str, *, whole: bool = False) -> None:
+        """`whole` takes in private names too, and looks no deeper than the module's own namespace."""
+        self.name = name
+        self.module = sys.modules[name]
+        self._whole = whole
+        self._standard = name.partition(".")[0] in sys.stdlib_module_names
+        self._namespace = namespace = origins.namespace_of(self.module)
+        self._copies: list[tuple[Any, Any, Any]] = [(namespace, namespace, namespace.copy())]
+        for key, value in () if whole else self._copies[0][2].items():
+            kind = type(value)
+            if type(key) is not str or key.startswith("_"):
+                continue
+            if issubclass(kind, type) and _can_be_patched(value):
+                entries = type.__getattribute__(value, "__dict__")
+                self._copies.append((value, entries, entries.copy()))
+            elif kind in (dict, list, set) and not self._standard:
+                self._copies.append((value, value, value.copy()))
+
+    def changes(self) -> Iterator[Change]:
+        for holder, live, copy in self._copies:
+            if _equal(live, copy):
+                continue
+            if type(live) in (list, set):
+                known = set(map(id, copy))
+                yield from (Change(holder, "", ABSENT, item) for item in live if id(item) not in known)
+                continue
+            named = holder is self._namespace or isinstance(holder, type)
+            for key in [*live, *(key for key in copy if key not in live)]:
+                change = Change(holder, key, copy.get(key, ABSENT), live.get(key, ABSENT))
+                if change.old is not change.new and (not named or self._matters(change)):
+                    yield change
+
+    def private_change(self) -> str:
+        """The name of a private setting that has another value, as after a call to a `set_mode` function."""
+        _, live, copy = self._copies[0]
+        if self._standard or _equal(live, copy):
+            return ""
+        settings = (key for key, old in copy.items() if type(old) in _SCALARS and key[:2] != "__")
+        return next((key for key in settings if not _equal([live.get(key)], [copy[key]])), "")
+
+    def _matters(self, change: Change) -> bool:
+        key, values = str(change.key), (change.old, change.new)
+        is_special_method = key.startswith("__") and isinstance(change.holder, type) and callable(change.new)
+        if key.startswith("__" if self._whole else "_") and not is_special_method:
+            return False
+        if change.old is ABSENT and issubclass(type(change.new), ModuleType):
+            return False  # a submodule, which is hidden and revealed in its own right
+        if self._standard and (change.old is None or key in _RESTLESS_NAMES):
+            return False
+        return not any(type(v) is FunctionType and _is_ours(v.__code__.co_filename) for v in values)
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(origins.RUNNER)
+
+
+def _can_be_patched(cls: type) -> bool:
+    immutable = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+    return not type.__getattribute__(cls, "__flags__") & immutable
+
+
+def _equal(live: Any, copy: Any) -> bool:
+    """Containers compare identical items without calling them, so this is quick where nothing has changed."""
+    try:
+        return bool(live == copy)
+    except Exception:  # such as the comparison of two arrays
+        return False
