@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from testrunner.worker import origins
@@ -38,6 +38,7 @@ class Replay:
     suspect: Callable[[str], bool]  # whether anything may have changed the module of this name
     findable: Callable[[str], bool]  # whether a new folder or finder has a top-level module of this name
     undo: list[Callable[[], None]]
+    is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
 
 
@@ -61,7 +62,7 @@ class ReadVariable(NamedTuple):
     value: str | None
 
     def replay(self, now: Replay) -> None:
-        if os.environ.get(self.name) != self.value and not self.name.startswith("PYTEST_CURRENT"):
+        if os.environ.get(self.name) != self.value:
             raise Differs(f"it reads {self.name}, which has changed")
 
 
@@ -167,14 +168,25 @@ class Patched(NamedTuple):
         now.undo.append(self.change.undo)
 
 
-class RegisteredExitHook(NamedTuple):
-    hook: Callable[..., Any]
+class CalledAtexit(NamedTuple):
+    """A call of `register` or `unregister`, which the server has put off, since it could not undo it."""
+
+    function: str
     args: tuple[Any, ...]
     keywords: dict[str, Any]
 
     def replay(self, now: Replay) -> None:
-        atexit.register(self.hook, *self.args, **self.keywords)
-        now.undo.append(lambda: atexit.unregister(self.hook))
+        if not now.is_rehearsal:
+            getattr(atexit, self.function)(*self.args, **self.keywords)
+
+
+class SetLogLevel(NamedTuple):
+    logger: Any
+    level: Any
+
+    def replay(self, now: Replay) -> None:
+        now.undo.append(partial(self.logger.setLevel, self.logger.level))
+        self.logger.setLevel(self.level)
 
 
 class Warned(NamedTuple):
@@ -224,16 +236,20 @@ def _put_filters(module: Any, filters: list[Any]) -> None:
 
 
 FILTERS = Setting("", "warnings", lambda m: list(m.filters), _put_filters)
+SEED = Setting("the seed", "random", lambda _: seeds.seeded_state(), lambda _, state: seeds.restore(state))
 SETTINGS = (
     FILTERS,
     _listed_in("sys", lambda m: m.path),
     _listed_in("sys", lambda m: m.meta_path),
     _listed_in("sys", lambda m: m.path_hooks),
     _listed_in("logging", lambda m: m.root.handlers),
-    Setting("the seed", "random", lambda _: seeds.seeded_state(), lambda _, state: seeds.restore(state)),
-    Setting("the log level", "logging", lambda m: m.root.level, lambda m, level: m.root.setLevel(level)),
+    SEED,
     Setting(
-        "the recursion limit", "sys", lambda m: m.getrecursionlimit(), lambda m, n: m.setrecursionlimit(n)
+        "the recursion limit",
+        "sys",
+        lambda m: m.getrecursionlimit(),
+        lambda m, n: m.setrecursionlimit(n),
+        is_read=True,
     ),
     Setting(
         "the timeout",
@@ -244,7 +260,7 @@ SETTINGS = (
     Setting(
         "torch's default dtype",
         "torch",
-        lambda m: vars(m)["_C"].get_default_dtype() if "_C" in vars(m) else None,
+        lambda m: m.get_default_dtype() if "__all__" in vars(m) and "nn" in vars(m) else None,
         lambda m, dtype: m.set_default_dtype(dtype),
         is_read=True,
     ),

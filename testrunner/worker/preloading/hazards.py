@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -63,12 +64,11 @@ class Watch:
         global _active
         _active, import_hook.scopes_profile = self, True
         self._watch_environment()
-        self._after(
-            random,
-            "seed",
-            lambda *args, **_: setattr(seeds, "random_is_seeded", any(a is not None for a in args)),
-        )
-        self._after(atexit, "register", self._registered)
+        self._intercept(random, "seed", self._seeding)
+        for name in ("register", "unregister"):
+            self._intercept(atexit, name, partial(self._put_off, name))
+        if logging := sys.modules.get("logging"):
+            self._intercept(logging.Logger, "setLevel", self._recorder.set_log_level)
         if self._argv_varies:
             self._watch_argv()
         return self
@@ -84,7 +84,7 @@ class Watch:
         """Take these open files as no import's doing."""
         self._open.update(files)
 
-    def _flag(self, hazard: str) -> NoReturn:
+    def flag(self, hazard: str) -> NoReturn:
         """This ends the process at once, before the import can make a file under a name that it has drawn."""
         self.__exit__()
         self._refuse(hazard, {frame.f_globals.get("__name__", "") for frame in origins.importing()})
@@ -96,7 +96,7 @@ class Watch:
                 self._recorder.executing(target)
                 sys.setprofile(None if origins.is_library(target.co_filename) else self._profile)
         elif event == "tempfile.mkdtemp":
-            self._flag("makes a temporary folder that jobs would share")
+            self.flag("makes a temporary folder that jobs would share")
         elif event == "ctypes.dlopen":
             self._recorder.loaded_native_code()
         elif isinstance(target, str | os.PathLike) and _is_data(path := os.fspath(target)):
@@ -114,10 +114,10 @@ class Watch:
         owner, module = function.__self__, function.__module__
         direct = not origins.is_library(frame.f_code.co_filename)
         if name == "getpid" and direct:
-            self._flag("asks for its process id")
+            self.flag("asks for its process id")
         is_clock = name in _CLOCKS and module == "time"
         if direct and (is_clock or (name in _DATES and getattr(owner, "__module__", "") == "datetime")):
-            self._flag("reads the clock")
+            self.flag("reads the clock")
         if name not in _DRAWS or not (module in ("posix", "_uuid") or isinstance(owner, random.Random)):
             return
         if name == "seed" and frame.f_locals.get("a") is not None:
@@ -125,26 +125,32 @@ class Watch:
         elif id(owner) not in self._seeded and not (seeds.random_is_seeded and owner is _GLOBAL_RANDOM):
             probing = any(f.f_code.co_name == "_get_default_tempdir" for f in origins.stack())
             if not probing and (origins.project_is_importing() or origins.project_is_calling()):
-                self._flag("draws a random number")
+                self.flag("draws a random number")
 
-    def _registered(self, hook: Callable[..., Any], *args: Any, **keywords: Any) -> None:
-        """The standard library's own hooks stay: it registers each of them only once."""
-        if not origins.is_standard(sys._getframe(2).f_code.co_filename):
-            self._recorder.registered(events.RegisteredExitHook(hook, args, keywords))
+    def _seeding(self, a: object = None, version: int = 2) -> None:
+        seeds.random_is_seeded = a is not None
+        if a is None:  # which changes nothing here, but may in a job
+            self._recorder.note(events.ChangedSetting(events.SEED, (), ()))
+
+    def _put_off(self, function: str, *args: Any, **keywords: Any) -> bool:
+        """The standard library's own exit hooks stay: it registers each of them only once."""
+        is_standard = origins.is_standard(sys._getframe(2).f_code.co_filename)
+        return not is_standard and self._recorder.note(events.CalledAtexit(function, args, keywords))
 
     def _replace(self, owner: object, name: str, value: object) -> None:
         original = getattr(owner, name)
         setattr(owner, name, value)
         self._undo.callback(lambda: getattr(owner, name) is value and setattr(owner, name, original))  # type: ignore[func-returns-value]
 
-    def _after(self, owner: object, name: str, observe: Callable[..., None]) -> None:
+    def _intercept(self, owner: object, name: str, observe: Callable[..., bool | None]) -> None:
+        """`observe` hears of each call first. If it returns True, the call only gives back its first argument."""
         original = getattr(owner, name)
 
         def wrapper(*args: Any, **keywords: Any) -> Any:
-            result = original(*args, **keywords)
-            if _active is self:  # a module may have kept the wrapper
-                observe(*args, **keywords)
-            return result
+            is_taken = _active is not None and observe(
+                *args, **keywords
+            )  # a module may have kept the wrapper
+            return args[0] if is_taken else original(*args, **keywords)
 
         self._replace(owner, name, wrapper)
 
@@ -152,7 +158,7 @@ class Watch:
         self.reads.setdefault(name, value)
         if name in self._varying or (name == WHOLE_ENVIRONMENT and self._varying):
             what = "the whole environment" if name == WHOLE_ENVIRONMENT else name
-            self._flag(f"reads {what}, which differs between jobs")
+            self.flag(f"reads {what}, which differs between jobs")
 
     def _watch_environment(self) -> None:
         watch, recorder, plain = self, self._recorder, type(os.environ)
@@ -204,7 +210,7 @@ class Watch:
         def flagging(name: str) -> Callable[..., Any]:
             def method(*args: Any) -> Any:
                 if _active is watch and (origins.project_is_calling() or args[1:] == (slice(1, None),)):
-                    watch._flag("reads sys.argv, which differs between jobs")
+                    watch.flag("reads sys.argv, which differs between jobs")
                 return getattr(list, name)(*args)
 
             return method

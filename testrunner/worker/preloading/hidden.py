@@ -54,6 +54,7 @@ class HiddenModules:
         ] = ()  # the job's module imports these before it does anything else
         self.own_modules: Collection[str] = ()  # that module, and the empty packages above it
         self.on_stale: Callable[[str, str], None] = lambda step, reason: None
+        self.is_rehearsal = False
         self.undo: list[Callable[[], None]] = []
         self._hidden: dict[str, Record] = {}
         self._lock = threading.RLock()
@@ -139,7 +140,14 @@ class _Import:
         self._checks_all = modules.disturbed or name not in modules.first_imports
         self._difference: tuple[str, str] | None = None
         self._novelties = cache(self._find_novelties)
-        self._now = Replay(_importer(), modules.excused, self._is_suspect, self._is_findable, modules.undo)
+        self._now = Replay(
+            _importer(),
+            modules.excused,
+            self._is_suspect,
+            self._is_findable,
+            modules.undo,
+            modules.is_rehearsal,
+        )
 
     def run(self) -> None:
         try:

@@ -1,22 +1,26 @@
 """Recording, in a server, what each imported module reads and changes."""
 
-import atexit
 import dis
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType
 from typing import Any
 
 from testrunner.worker import origins, system
 from testrunner.worker.preloading import events, import_hook, seeds
-from testrunner.worker.preloading.events import FILTERS, SETTINGS, Event, Place
+from testrunner.worker.preloading.events import FILTERS, SEED, SETTINGS, Event, Place
 from testrunner.worker.preloading.hidden import HiddenModules, Record, Step, loader_of
 from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
 from testrunner.worker.trace_calls import nested
+
+
+_SHARED = re.compile(r"_?cython_")  # all Cython libraries look for these modules, and the first makes them
 
 
 @dataclass
@@ -44,7 +48,9 @@ class _Load:
 class Recorder:
     def __init__(self, modules: HiddenModules) -> None:
         self.new: list[str] = []  # the modules that the latest step loaded, each after those that it imported
+        self.refuse: Callable[[str], None] = lambda hazard: None
         self._modules = modules
+        self._warning: set[str] = set()  # the modules whose import gives a warning
         self._step: Step | None = None
         self._loads: list[_Load] = []
         self._listening = False
@@ -60,7 +66,7 @@ class Recorder:
         """Leaves the modules in `sys.modules`. `HiddenModules.hide` undoes what they have changed."""
         self._step, self.new, self._known = step, [], set(sys.modules)
         self._snapshots, self._binaries, self._environment, self._files = {}, [], None, []
-        binaries = system.binaries()
+        binaries, before = system.binaries(), dict(sys.modules)
         records = self._modules.records
         project = [
             Snapshot(name, whole=True) for name in records if records[name].is_project and name in sys.modules
@@ -71,6 +77,8 @@ class Recorder:
                 yield
         finally:
             import_hook.observer = self._modules
+        if name := next((name for name, module in before.items() if sys.modules.get(name) is not module), ""):
+            self.refuse(f"replaces the module {name}")
         self._binaries += system.binaries() - binaries
         for record, path, listed in self._files:
             record.events.append(events.UsedFile.now(path, listed))
@@ -91,9 +99,9 @@ class Recorder:
             if self._step and origins.is_library(next(origins.importing()).f_code.co_filename):
                 self._modules.excused.add(name)
 
-    def registered(self, hook: events.RegisteredExitHook) -> None:
-        if self.note(hook):
-            self._modules.undo.append(lambda: atexit.unregister(hook.hook))
+    def set_log_level(self, logger: Any, level: Any) -> None:
+        if self.note(events.SetLogLevel(logger, level)):
+            self._modules.undo.append(partial(logger.setLevel, logger.level))
 
     def used_file(self, path: str, listed: bool) -> None:
         if self._listening:
@@ -108,7 +116,10 @@ class Recorder:
         if self._listening and (load := self._loads[-1]).visit and load.code is None:
             load.code = code
             for name in _sought_modules(code):
-                self.note(events.SoughtModule(name, name in sys.modules))
+                if name:
+                    self.note(events.SoughtModule(name, name in sys.modules))
+                elif not origins.is_library(code.co_filename):
+                    self.refuse("goes through all modules or warning filters, which differ between jobs")
 
     @contextmanager
     def _deaf(self) -> Iterator[None]:
@@ -185,6 +196,8 @@ class Recorder:
 
     def _keep(self, name: str, record: Record) -> None:
         record.module = sys.modules[name]
+        if name in self._modules.records and name not in self.new:
+            self.refuse(f"replaces the module {name}")
         record.is_project = not origins.is_library(origins.file_of(name))
         self._modules.records[name] = record
         self.new.append(name)
@@ -198,7 +211,7 @@ class Recorder:
         if not self._listening or not self._step:
             return
         if len(sys.modules) != len(self._known):
-            for name in [name for name in sys.modules if name not in self._known]:
+            for name in [name for name in sys.modules if name not in self._known and not _SHARED.match(name)]:
                 self._keep(name, Record(self._step))
                 self._modules.records[name].parent = None
                 self._loads[-1].record.events.append(name)
@@ -207,6 +220,8 @@ class Recorder:
         if settings != self._settings:
             for setting, old, new in zip(SETTINGS, self._settings, settings, strict=True):
                 if old != new and None not in (old, new):
+                    if setting is SEED and old:  # it may have drawn from the seed of an earlier import
+                        self.note(events.ReadSetting(setting, old))
                     self.note(events.ChangedSetting(setting, old, new))
                     if setting is not FILTERS:  # those end with the module's import
                         self._modules.undo.append(lambda s=setting, old=old: s.assign(old))  # type: ignore[misc]
@@ -220,6 +235,10 @@ class Recorder:
         under_way = name not in self._modules.records and any(name == outer.name for outer in self._loads)
         if under_way or name in self._modules.records:
             load.record.events.append(sys.intern(name))
+        if name in self._warning:
+            self._warning.add(load.name)
+            if warnings.showwarning != self._warned:
+                self.refuse(f"collects the warnings of {name}, which a job may have imported before")
         visit = load.visit
         if not visit or under_way or name in visit.modules or not is_watched(name):
             return
@@ -264,6 +283,7 @@ class Recorder:
                 place = None if outside else Place(filename, lineno, frame.f_globals.get("__name__", ""))
                 break
             outside |= frame.f_code is self._loads[-1].code or frame.f_code.co_name == "find_and_load"
+        self._warning.add(self._loads[-1].name)
         self.note(events.Warned(message, category, place))
 
 
@@ -272,10 +292,16 @@ def _names(code: CodeType, key: object) -> bool:
 
 
 def _sought_modules(code: CodeType) -> Iterator[str]:
-    """The `"name"` of each `"name" in sys.modules` or `sys.modules.get("name")` at a module's top level."""
-    if "modules" in code.co_names:
-        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-        for place, instruction in enumerate(instructions):
-            if instruction.opname == "LOAD_ATTR" and instruction.argval == "modules":
-                nearby = instructions[max(0, place - 2) : place + 3]
-                yield from (i.argval for i in nearby if i.opname == "LOAD_CONST" and type(i.argval) is str)
+    """What a module's top level looks up in `sys.modules`, which cannot be watched as it happens.
+
+    An empty name says that it goes through all of them, or through `warnings.filters`.
+    """
+    if "modules" in code.co_names or "filters" in code.co_names:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for place in range(1, len(steps) - 1):
+            owner, attribute, following = steps[place - 1 : place + 2]
+            if (owner.argval, attribute.argval) in (("sys", "modules"), ("warnings", "filters")):
+                nearby = steps[max(0, place - 2) : place + 3]
+                yield from (s.argval for s in nearby if s.opname == "LOAD_CONST" and type(s.argval) is str)
+                if following.opname == "GET_ITER" or following.argval in ("items", "keys", "values"):
+                    yield ""

@@ -26,10 +26,9 @@ def _numpy_generator(find: Find) -> Any:
 
 
 def seeded(find: Find) -> set[str]:
-    """The libraries whose global generator an import has seeded."""
+    """Those of numpy and torch whose global generator an import has seeded."""
     numpy, torch = _numpy_generator(find), _torch_generator(find)
     answers = {
-        "random": random_is_seeded,
         "numpy": numpy and getattr(numpy, "seed_seq", None) is None,  # numpy.random.seed drops it
         "torch": torch and torch.initial_seed() != _torch_seed,
     }

@@ -104,6 +104,8 @@ class Snapshot:
             return False  # a submodule, which is hidden and revealed in its own right
         if self._standard and (change.old is None or key in _RESTLESS_NAMES):
             return False
+        if change.old is ABSENT and "__getattr__" in self._namespace and not self._whole:
+            return change.holder is not self._namespace  # a lazy module keeps what it has looked up
         return not any(type(v) is FunctionType and _is_ours(v.__code__.co_filename) for v in values)
 
 

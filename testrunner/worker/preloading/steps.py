@@ -55,6 +55,7 @@ class Extending:
         )
         argv_varies = preloaded.conftests is None and request.kind != "pytest"
         self.watch = Watch(self._refuse, preloaded.recorder, request.varying, argv_varies=argv_varies)
+        preloaded.recorder.refuse = self.watch.flag
 
     def run(self) -> Loaded:
         request, conftests = self._request, self._preloaded.conftests
@@ -65,8 +66,11 @@ class Extending:
             return self.conclude_conftests()
         if request.steps and not self._preloaded.can_hide:
             self._refuse("cannot be hidden from other jobs on this version of Python")
+        self._modules.is_rehearsal = True
         with _assuming(request.assume), warnings.catch_warnings(action="ignore"):
-            return self._import_project() if request.kind == "project" else self._import_libraries()
+            loaded = self._import_project() if request.kind == "project" else self._import_libraries()
+        self._modules.is_rehearsal = False
+        return loaded
 
     def announce(self) -> None:
         """Name the step before it runs, since it may crash or hang."""
@@ -94,8 +98,8 @@ class Extending:
                 if not _is_imported(step, modules):
                     seeded = seeds.seeded(modules.find)
                     self._record(Step(self._preload().label))
-                    if seeds.seeded(modules.find) - seeded - {"random"}:
-                        self._refuse("seeds a random generator")
+                    if seeds.seeded(modules.find) != seeded:
+                        self._refuse("seeds a generator of numpy or torch")
                     if self._request.kind == "libraries" and (unwanted := self._unwanted()):
                         self._refuse("", unwanted)
                     modules.hide()
