@@ -1,6 +1,18 @@
 """The errors that users see, and the exit codes."""
 
+import errno
 from enum import IntEnum
+
+_FREE_SPACE = "Free some space, or point TMPDIR or --report-dir elsewhere."
+_SHORTAGES = {
+    errno.EMFILE: "Raise `ulimit -n`, or lower -j.",
+    errno.ENFILE: "Close other programs, or lower -j.",
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EFBIG: "Raise `ulimit -f`.",
+    errno.ENOMEM: "Free some memory, or lower -j.",
+    errno.EAGAIN: "Raise `ulimit -u`, or lower -j.",
+}
 
 
 class ExitCode(IntEnum):
@@ -23,6 +35,17 @@ class UsageError(RunnerError):
     """A mistake in the arguments, the configuration or a file that the user handed us."""
 
     exit_code = ExitCode.USAGE
+
+
+def shortage(error: BaseException) -> RunnerError | None:
+    """The error to show if the machine ran out of something. That can strike any call, whose own advice is wrong."""
+    cause: BaseException | None = error
+    while cause and not (isinstance(cause, OSError) and cause.errno in _SHORTAGES):
+        cause = cause.__cause__
+    if not isinstance(cause, OSError) or cause.errno is None:
+        return None
+    place = f" at {cause.filename}" if cause.filename else ""
+    return RunnerError(f"{cause.strerror}{place}. {_SHORTAGES[cause.errno]}")
 
 
 def missing_extra(feature: str, extra: str, package: str) -> UsageError:

@@ -4,11 +4,20 @@ import os
 import re
 import sys
 import zlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from glob import escape
 from pathlib import Path
+from typing import TextIO, TypeVar
+
+import msgspec
 
 from testrunner.errors import RunnerError, UsageError
+from testrunner.janitor import Janitor
 
+T = TypeVar("T")
 MAX_INPUT_BYTES = 256 * 2**20
+_SLOW_TO_WRITE = 2**20  # bytes; a smaller draft exists for less time than its janitor would take to start
 
 
 def read_bytes(path: Path, what: str) -> bytes:
@@ -30,17 +39,71 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+def read_cache(path: Path, kind: type[T], decode: Callable[..., T] = msgspec.json.decode) -> T | None:
+    """What a cache file holds, or nothing if it is missing, oversized or damaged in any way."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        return decode(read_bytes(path, "the cache"), type=kind) if path.is_file() else None
+    except (RunnerError, OSError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        return None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """No reader sees part of a file. A link stays a link, and a device or a pipe is simply written to."""
+    try:
+        if stream := _standard_stream(path):
+            stream.flush()
+            stream.buffer.write(data)
+            stream.flush()
+        elif path.exists() and not path.is_file():
+            path.write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
     except OSError as error:
+        error.filename = str(path)
         raise RunnerError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def write_input(path: Path, data: bytes) -> None:
+    """Write a file that a later command will read, unless that command would have to refuse it."""
+    if len(data) > MAX_INPUT_BYTES:
+        raise RunnerError(f"{path} would be over the limit of {MAX_INPUT_BYTES // 2**20} MiB.")
+    write_atomically(path, data)
+
+
+def is_stored(path: Path) -> bool:
+    """Whether an output is a file with earlier content, and not a device, a pipe or our own standard output."""
+    return path.is_file() and not _standard_stream(path)
+
+
+def remove_output(path: Path) -> None:
+    """Remove what an earlier command wrote there, but no link or device that leads to it."""
+    target = Path(os.path.realpath(path))
+    if is_stored(path):
+        target.unlink()
+    for draft in target.parent.glob(f".{escape(target.name)}.????????.tmp"):
+        draft.unlink(missing_ok=True)
+
+
+def _standard_stream(path: Path) -> TextIO | None:
+    """/dev/stdout may lead to a log file, which must be neither replaced nor written over."""
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return stream
+    return None
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as cleanup:
+        if len(data) > _SLOW_TO_WRITE:
+            cleanup.callback(Janitor(draft).dismiss)
+        cleanup.callback(draft.unlink, missing_ok=True)
+        draft.write_bytes(data)
+        with suppress(OSError):  # there is no earlier file, or this file system has no modes
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
 
 
 def slug(name: str) -> str:

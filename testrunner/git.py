@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from testrunner.errors import RunnerError
+from testrunner.errors import RunnerError, shortage
 from testrunner.model import Value
 
 
@@ -18,7 +18,8 @@ def run(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
         command = ["git", "--no-optional-locks", *args]
         done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True, check=False)
     except OSError as error:
-        raise GitError(f"cannot run git: {error.strerror}. Install git.") from error
+        # Callers take a GitError to mean that there is no repository, which a lack of descriptors does not show.
+        raise shortage(error) or GitError(f"cannot run git: {error.strerror}. Install git.") from None
     if done.returncode:
         raise GitError(f"git {' '.join(args)}: {os.fsdecode(done.stderr).strip() or 'failed'}")
     return done.stdout

@@ -56,7 +56,7 @@ class Shelf:
         for key, bundle in self._bundles.items():
             try:
                 self.sets.append(trace.expand(msgspec.json.decode(bundle.traces, type=Traces)))
-            except msgspec.DecodeError as error:
+            except (ValueError, RecursionError) as error:
                 note(f"Skipped stored traces: {store.url}/{key} is damaged: {error}.")
 
     def add(self, new: Traces, tidy: bool) -> None:

@@ -12,7 +12,7 @@ from posixpath import basename
 import msgspec
 
 from testrunner.errors import RunnerError
-from testrunner.files import write_atomically
+from testrunner.files import read_cache, write_atomically
 from testrunner.impact.modules import INIT, Modules
 from testrunner.impact.scan import Facts, scan
 from testrunner.impact.tree import Tree
@@ -24,9 +24,7 @@ _COMPUTED = "a computed import or a child process"
 def facts_of(tree: Tree, state: Path, further: Iterable[str] = ()) -> dict[str, Facts]:
     """The facts of all Python files and of `further` ones, cached by content in the folder `state`."""
     cache = state / "cache" / CACHE
-    known: dict[str, Facts] = {}
-    with suppress(OSError, ValueError):
-        known = msgspec.msgpack.decode(cache.read_bytes(), type=dict[str, Facts])
+    known = read_cache(cache, dict[str, Facts], msgspec.msgpack.decode) or {}
     files = {**{path: tree.fingerprint(path) for path in further}, **tree.sources}
     used = {value: known.get(value) or scan(tree.read(path)) for path, value in files.items()}
     if used.keys() - known.keys():

@@ -65,7 +65,7 @@ def collecting() -> Iterator[Findings]:
 def read_request(path: Path) -> Request:
     try:
         request = msgspec.json.decode(path.read_bytes(), type=Request)
-    except msgspec.DecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}). Run that shard again") from error
     if request.version != REQUEST_VERSION:
         raise DataError(f"{path} comes from another version of testrunner. Use one version everywhere")
