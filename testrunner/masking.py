@@ -1,61 +1,130 @@
-"""Hiding the values of secret-looking environment variables in whatever a test reports."""
+"""Hiding secrets in the values that a run shows and stores.
 
-import re
-from collections.abc import Mapping
+All that comes back from a test process, and each record and plan, passes through `Masker.value`. It masks
+every text but those listed here as names, so a field that is added later is masked without further thought.
+Case ids need no masking on the way: test processes put placeholders into them (worker/secret_values.py).
+"""
 
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
 from msgspec.structs import replace
 
 from testrunner.model import CaseResult
+from testrunner.redaction import Redactor
+from testrunner.worker import secret_values, secret_watch
 
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|APIKEY|WEBHOOK|(^|_)(TOKEN|KEY|KEY_ID|PASS|AUTH|PAT|JWT|DSN)(_?\d*$|_ID$)",
-    re.IGNORECASE,
+T = TypeVar("T")
+
+# The fields by which modules, cases, jobs and runs are found again. A password such as `postgres` may well be
+# part of one, as in tests/postgres/test_db.py. The results in `cases` were masked as they arrived.
+_NAMES = frozenset(
+    {"id", "name", "case", "cases", "run", "ranked", "digest", "select", "deselect", "rerun", "piece"}
+    | {"module", "variant", "batch", "batched", "unlisted", "scope", "worker"}
+    | {"plan", "commit", "branch", "history_key"}
 )
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-_OUR_OWN = ("TESTRUNNER_HISTORY_KEY",)
-_SHORTEST = 6  # shorter values, such as 1 or true, are settings and would blank out ordinary text
+_LOG_PATHS = ("Attempt", "logs")
 
 
 class Masker:
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        values = [v for name, v in environ.items() if _SECRET_NAME.search(name) and name not in _OUR_OWN]
-        values += [password for value in environ.values() for password in _URL_PASSWORD.findall(value)]
-        forms = {form for value in values for form in (value, repr(value)[1:-1], *value.splitlines())}
-        self._secrets = sorted(
-            (form for form in forms if len(form.strip()) >= _SHORTEST), key=len, reverse=True
-        )
+    def __init__(
+        self, variables: Mapping[str, str], arguments: Sequence[str] = (), scratch: Path | None = None
+    ) -> None:
+        """With a host's `scratch` folder, it also learns the secrets that the processes of that host set."""
+        self._secrets: secret_values.Secrets = {}
+        self._values: dict[str, set[str]] = {}  # all that each placeholder may stand for
+        self._redact = Redactor()
+        self._announced = str(scratch / secret_watch.FILE) if scratch else ""
+        self._read = 0
+        self._lock = Lock()
+        self.learn(variables, arguments)
 
-    def text(self, text: str) -> str:
-        for secret in self._secrets if text else ():
-            text = text.replace(secret, "***")
-            if "..." in text:
-                text = _mask_shortened(text, secret)
-        return text
+    def learn(self, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+        with self._lock:
+            self._add(secret_values.find(variables, arguments))
 
-    def case_id(self, case: str) -> str:
-        name, bracket, parameters = case.partition("[")
-        return name + bracket + self.text(parameters)
+    def _add(self, found: secret_values.Secrets) -> None:
+        self._redact.add(secret for secret in found if secret not in self._secrets)
+        for secret, name in found.items():
+            self._secrets.setdefault(secret, name)
+            self._values.setdefault(name, set()).add(secret)
 
-    def case(self, case: CaseResult) -> CaseResult:
-        if not self._secrets:
-            return case
-        return replace(
-            case,
-            id=self.case_id(case.id),
-            reason=self.text(case.reason),
-            detail=self.text(case.detail),
-            output=self.text(case.output),
-            ranks=tuple(
-                replace(r, detail=self.text(r.detail), output=self.text(r.output)) for r in case.ranks
-            ),
-            earlier=tuple(map(self.case, case.earlier)),
-        )
+    def _catch_up(self) -> None:
+        try:
+            if os.path.getsize(self._announced) == self._read:
+                return
+        except FileNotFoundError:
+            return
+        with open(self._announced, "rb") as stream:
+            stream.seek(self._read)
+            lines, newline, _ = stream.read().rpartition(b"\n")
+        self._read += len(lines + newline)
+        for line in set(lines.splitlines()):
+            with suppress(ValueError):  # an empty line, or one that a full disk cut short
+                self._add(secret_values.find(dict([json.loads(line)])))
+
+    def value(self, value: T) -> T:
+        """A text, or a frozen value with all the texts in it, masked."""
+        with self._lock:
+            self._catch_up()
+            return self._masked(value) if self._secrets else value
+
+    def _masked(self, value: Any) -> Any:
+        if type(value) is str:
+            return self._redact(value) if value else value
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._masked, value))
+        if isinstance(value, dict):
+            return {key: self._masked(each) for key, each in value.items()}
+        if not isinstance(value, msgspec.Struct) or _is_plain_pass(value):
+            return value
+        texts = {name: getattr(value, name) for name in _maskable_fields(type(value))}
+        return replace(value, **{name: self._masked(each) for name, each in texts.items() if each})
+
+    def ids(self, ids: Iterable[str]) -> list[str]:
+        """Ids that come from elsewhere than a test process, spelled as one would spell them."""
+        with self._lock:
+            return secret_values.hide_in_ids(ids, self._secrets)
+
+    def with_placeholders(self, text: str) -> str:
+        with self._lock:
+            return secret_values.with_placeholders([text], self._secrets)[0]
+
+    def pytest_ids(self, case: str) -> list[str]:
+        """What pytest may have called a case, to compare with an id that a user wrote. Never to be shown."""
+        ids = [case]
+        with self._lock:
+            for name in set(secret_values.PLACEHOLDER.findall(case)) & self._values.keys():
+                every = {each for secret in self._values[name] for each in secret_values.spellings(secret)}
+                ids = [partial.replace(f"${{{name}}}", each) for partial in ids for each in every]
+        return ids
 
 
-def _mask_shortened(text: str, secret: str) -> str:
-    """pytest shortens long values to `head...tail`."""
-    if secret[:_SHORTEST] not in text and secret[-_SHORTEST:] not in text:
-        return text
-    for size in range(min(len(secret), 240) - 1, _SHORTEST - 1, -1):
-        text = text.replace(f"{secret[:size]}...", "***...").replace(f"...{secret[-size:]}", "...***")
-    return text
+def _is_plain_pass(value: object) -> bool:
+    """Most results hold no text at all, and a run may have a million."""
+    return isinstance(value, CaseResult) and not (
+        value.reason or value.detail or value.output or value.ranks or value.earlier
+    )
+
+
+@cache
+def _maskable_fields(kind: type[msgspec.Struct]) -> list[str]:
+    return [
+        field.name
+        for field in msgspec.structs.fields(kind)
+        if field.name not in _NAMES
+        and (kind.__name__, field.name) != _LOG_PATHS
+        and not _is_choice(field.type)
+    ]
+
+
+def _is_choice(annotation: object) -> bool:
+    """Whether a field holds one of a few fixed words, which a masked record could not be read without."""
+    return get_origin(annotation) is Literal or any(map(_is_choice, get_args(annotation)))

@@ -1,7 +1,6 @@
 """The `stats` command: questions to the history."""
 
 import argparse
-import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from testrunner import files
-from testrunner.cli import memory
+from testrunner.cli import memory, quarantine
 from testrunner.cli.options import Parser, at_least
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError, missing_extra
@@ -131,14 +130,10 @@ def _how_to_get_history(store: Store, history_key: str, options: argparse.Namesp
 
 def extend_quarantine(path: Path, cases: list[str]) -> int:
     """Append the cases that the file lacks, and keep all that it holds. Returns how many were new."""
-    text = files.read_text(path, "the quarantine file") if path.exists() else ""
-    if text.lstrip().startswith("{"):
+    text = files.read_text(path, "the quarantine file") if files.is_stored(path) else ""
+    if quarantine.is_json(text):
         raise UsageError(f"{path} is JSON, and --write-quarantine adds lines. Give a text file.")
-    # A line cannot hold a control character or start with #, so the glob ? stands in for those.
-    entries = {
-        "".join(letter if letter.isprintable() else "?" for letter in re.sub(r"^[#\s]|\s$", "?", case))
-        for case in cases
-    }
+    entries = set(map(quarantine.line_for, cases))
     new = sorted(entries - {line.strip() for line in text.splitlines()})
     if new or not text:
         added = ["# Flaky cases, found by `testrunner stats flaky`", *new, ""]

@@ -5,12 +5,14 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
 from testrunner.impact.trace import Outline
 from testrunner.impact.tree import digest
+from testrunner.masking import Masker
 from testrunner.model import Job
 
 _OFF = {"", "0", "false", "no", "off"}
@@ -51,10 +53,21 @@ def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
     }
 
 
+@lru_cache(maxsize=64)
+def _masker(arguments: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> Masker:
+    """Most jobs of a project have the same rules."""
+    return Masker({**os.environ, **dict(env)}, arguments)
+
+
 def trace_id(job: Job, arguments: Sequence[str]) -> str:
     """Traces of one job are kept apart by all that can change which cases it has, or what they run."""
     rules = job.settings
-    how = (rules.framework, rules.env, rules.args, rules.cwd, rules.setup, rules.drop_args, rules.gpus)
+    # A weak password could be guessed from a digest, and a new token does not make another test of it.
+    given = [*rules.args, *arguments, *" ".join(rules.setup).split()]
+    hidden = _masker(tuple(given), tuple(rules.env.items())).with_placeholders
+    env = {name: hidden(value) for name, value in rules.env.items()}
+    args, setup, arguments = ([*map(hidden, texts)] for texts in (rules.args, rules.setup, arguments))
+    how = (rules.framework, env, args, rules.cwd, setup, rules.drop_args, rules.gpus)
     ranks = (rules.launch, rules.backend, rules.init_method, rules.world_size)
     return (
         f"{job.key} {digest(msgspec.json.encode((job.modules, how, ranks, arguments), order='sorted'))[:8]}"

@@ -112,7 +112,8 @@ def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
             commands = {pid: system.command_line(pid) for pid in system.children()}
             others = {pid: line for pid, line in commands.items() if not any(c in line for c in _CLEANERS)}
             for pid, line in others.items():
-                leftovers += [line[:200]] if line else []
+                # The dots let the runner recognize a secret that the cut has gone through.
+                leftovers += [line if len(line) <= 200 else f"{line[:200]}..."] if line else []
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)
             if waited > _CLEANER_SECONDS:

@@ -168,6 +168,20 @@ def test_jobs_get_only_named_variables_and_secrets_are_masked(site):
     assert not any(b"known-only" in path.read_bytes() for path in run.report.rglob("*.*"))
 
 
+def test_a_secret_that_only_the_worker_has_stays_out_of_ids(site):
+    test = """
+        import os, pytest
+
+        @pytest.mark.parametrize("token", [os.environ["WORKERS_TOKEN"]])
+        def test_it(token):
+            assert not token
+        """
+    site.publish({"test_1.py": test, "pyproject.toml": SETTINGS})
+    run = site.run("--retries", 1)
+    assert run.by_name == {"test_it[${WORKERS_TOKEN}]": "failed"}, run.output
+    assert [len(case.earlier) for case in run.cases.values()] == [1]
+
+
 def test_spawned_children_are_warm_on_a_worker(site):
     test = """
         import multiprocessing, sys, msgspec

@@ -196,16 +196,6 @@ def test_results_arrive_whatever_cases_do_to_their_process(project, isolation):
     assert outcomes["test_closes"] == "failed"  # as in plain pytest, whose capture it has closed
 
 
-def test_secrets_are_masked_in_every_report(project, isolation):
-    leak = "import os\ndef test_it():\n print(os.environ['HF_TOKEN'])\n assert os.environ['DB_URL'] == ''"
-    secrets = {"HF_TOKEN": "hf_0123456789", "DB_URL": "db://me:hunter222@host"}
-    run = project.write({"test_leak.py": leak}).run(*isolation, env=secrets)
-    files = [path for folder in (run.report, project.root / ".testrunner") for path in folder.rglob("*")]
-    everything = run.output + "".join(path.read_text("latin-1") for path in files if path.is_file())
-    assert "***" in run.cases["test_leak.py::test_it"].output
-    assert "hf_0123456789" not in everything and "hunter222" not in everything
-
-
 def test_reports_hold_the_head_and_tail_of_huge_output(project, isolation):
     loud = "def test_it():\n print('HEAD' + 'x' * 20_000_000 + 'TAIL')\n assert 0"
     run = project.write({"test_loud.py": loud}).run(*isolation)

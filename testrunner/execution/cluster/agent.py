@@ -18,14 +18,13 @@ import dask.config
 import distributed
 from distributed.core import Status
 from msgspec import msgpack
-from msgspec.structs import replace
 
-from testrunner.errors import RunnerError, UsageError
+from testrunner.errors import RunnerError, UsageError, shortage
 from testrunner.execution import orders
 from testrunner.execution.cluster import likeness
 from testrunner.execution.cluster.messages import TOPIC, Assignment, Delivery, Handover, Invitation, Welcome
 from testrunner.execution.host import Host
-from testrunner.execution.tasks import Finished, Progress, Remark, Stop, Task
+from testrunner.execution.tasks import Progress, Stop, Task
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Hardware
@@ -46,7 +45,6 @@ class Agent:
         self.id = os.urandom(8).hex()
         self.cores: int = worker.state.nthreads
         self._worker = worker
-        self._masker = Masker(environ)
         self._stop = Stop()
         self._busy: Counter[str] = Counter()  # attempts in progress, by job
         self._lock = threading.Lock()
@@ -55,16 +53,18 @@ class Agent:
         self._host = Host(
             root, cache, invitation.invocation, invitation.defaults, sources, self.cores, environ
         )
+        # Only this worker knows its own secrets, so it masks all that it sends.
+        self.masker = Masker(environ, invitation.invocation.passthrough, self._host.scratch)
         _agents[self.id] = self
         threading.Thread(target=self._watch, args=[worker.get_current_task()], daemon=True).start()
 
     def warm_up(self, invitation: Invitation) -> None:
         try:
             self._host.survey()
-        except UsageError as error:
+        except UsageError:
             passthrough = invitation.invocation.passthrough  # they may be meant for the scripts alone
             if not passthrough:
-                raise RunnerError(self._masker.text(str(error))) from error
+                raise
             self._host.survey(drop_args=[argument.partition("=")[0] for argument in passthrough])
         for module, imports in invitation.lazy_imports.items():
             self._host.lazy_imports.learn(module, imports)
@@ -105,7 +105,8 @@ class Agent:
 
     def run(self, request: bytes) -> Delivery:
         assignment, began = msgpack.decode(request, type=Assignment), time.monotonic()
-        task, mask = assignment.task, self._masker.text
+        task = assignment.task
+        self.masker.learn(task.settings.env, task.settings.args)
         if (given := assignment.handover) and task.helps is not None:
             # A claim whose absent owner is at the case before: the helper cuts all of it, as it would at home.
             path = orders.claim_path(self._host.scratch, task.job, task.helps)
@@ -114,7 +115,7 @@ class Agent:
         def tell(news: Progress | None) -> None:
             """None ends the attempt's news. What a closing agent kills is no verdict on the cases."""
             if self.id in _agents:
-                self._worker.log_event(TOPIC, [assignment.tag, msgpack.encode(news and self._masked(news))])
+                self._worker.log_event(TOPIC, [assignment.tag, msgpack.encode(self.masker.value(news))])
 
         folder = self._host.artifacts / slug(task.job.id)
         with self._lock:
@@ -132,20 +133,8 @@ class Agent:
                 if not self._busy[task.job.id]:
                     shutil.rmtree(folder, ignore_errors=True)
         tell(None)
-        ending = replace(
-            ending,
-            stopped=mask(ending.stopped),
-            leftovers=tuple(map(mask, ending.leftovers)),
-            logs=tuple(map(mask, ending.logs)),
-        )
         imports = dict(self._host.lazy_imports.of(task.job.module))
-        return Delivery(ending, time.monotonic() - began, artifacts, imports)
-
-    def _masked(self, news: Progress) -> Progress:
-        """Only this worker knows its own secrets. Ids stay, since the runner asks for cases by them."""
-        if isinstance(news, Finished):
-            return Finished(tuple(replace(self._masker.case(case), id=case.id) for case in news.results))
-        return replace(news, text=self._masker.text(news.text)) if isinstance(news, Remark) else news
+        return Delivery(self.masker.value(ending), time.monotonic() - began, artifacts, imports)
 
 
 def _own_environment(worker: Any) -> dict[str, str]:
@@ -168,9 +157,12 @@ def join(code: str, request: bytes) -> bytes | str:
     try:
         invitation = msgpack.decode(request, type=Invitation)
         agent = Agent(distributed.get_worker(), invitation)
-        agent.warm_up(invitation)
     except (RunnerError, OSError) as error:
         return str(error)
+    try:
+        agent.warm_up(invitation)
+    except (RunnerError, OSError) as error:
+        return agent.masker.value(str(error))
     return msgpack.encode(Welcome(agent.id, agent.cores))
 
 
@@ -181,7 +173,7 @@ def call(agent: str, method: str, request: bytes) -> bytes | str | None:
     try:
         answer = getattr(found, method)(request)
     except (RunnerError, OSError) as error:
-        return str(error) if agent in _agents else None
+        return found.masker.value(str(shortage(error) or error)) if agent in _agents else None
     return msgpack.encode(answer) if agent in _agents else None
 
 

@@ -1,0 +1,87 @@
+"""The secrets that a test process knows: those that it started with, and those that its code sets.
+
+A conftest may load a `.env` file, of which the runner knows nothing. Each such secret is passed on at the
+moment it is set, so that the runner can mask it even if the process crashes right afterwards.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
+from os import fsdecode
+from types import FrameType
+from typing import Any
+
+from testrunner.worker import secret_values
+from testrunner.worker.journal import Journal
+from testrunner.worker.protocol import Order
+
+FILE = "secrets"  # in the run's private scratch folder; each line is a name and a value, in JSON
+
+_encode = json.JSONEncoder().encode
+_variables: dict[str, str] = {}  # those that hold a secret
+
+
+def start(scratch: str) -> None:
+    """Call once in each new interpreter. Its forks inherit the watch, so a job's start pays nothing."""
+    _variables.update(
+        (name, value) for name, value in os.environ.items() if secret_values.held_by(name, value)
+    )
+    kind: Any = type(os.environ)
+    path, plain_setitem = os.path.join(scratch, FILE), kind.__setitem__
+
+    @wraps(plain_setitem)
+    def setitem(self: object, name: str | bytes, value: str | bytes) -> None:
+        plain_setitem(self, name, value)
+        # pytest sets this one three times for each case, to an id that may hold a made-up URL.
+        if (variable := fsdecode(name)) != "PYTEST_CURRENT_TEST":
+            _notice(variable, fsdecode(value), path)
+
+    kind.__setitem__ = setitem  # `update` and `setdefault` go through it too
+
+
+def _notice(name: str, value: str, path: str) -> None:
+    if _variables.get(name) == value or not secret_values.held_by(name, value) or _is_stand_in(value):
+        return
+    _variables[name] = value
+    with suppress(OSError):  # setting a variable must not fail because of us
+        Journal.append(path, f"\n{_encode([name, value])}\n".encode())
+
+
+def _is_stand_in(value: str) -> bool:
+    """Whether a calling function spells it out, as in `monkeypatch.setenv("API_KEY", "testing")`.
+
+    Masking such a value would hide nothing, and would blank out the word in every traceback.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        if any(type(constant) is str and constant == value for constant in frame.f_code.co_consts):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def hide_in_ids(ids: Iterable[str]) -> list[str]:
+    """Ids as they leave this process. So no list, digest or history ever sees the secrets in them."""
+    return secret_values.hide_in_ids(ids, secret_values.find(_variables, sys.argv[1:]))
+
+
+def respell(order: Order, names: list[str]) -> Order:
+    """The order, with the ids that it selects spelled as in `names`, the cases that this process collected.
+
+    An id with a placeholder may come from a run that had other variables. Where no case has that id, it
+    selects each case that it could stand for, so that `--lf` runs too much and never too little.
+    """
+    if not order.select and not order.deselect:
+        return order
+    known = set(names)
+
+    def selected(ids: list[str]) -> list[str]:
+        ids = hide_in_ids(ids)
+        lost = [case for case in ids if case not in known and secret_values.has_placeholder(case)]
+        return ids + [name for case in lost for name in names if secret_values.may_be_same(case, name)]
+
+    return replace(order, select=list(map(selected, order.select)), deselect=hide_in_ids(order.deselect))
