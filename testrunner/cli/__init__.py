@@ -5,26 +5,39 @@ import os
 import sys
 from collections.abc import Sequence
 
-from testrunner.errors import ExitCode, RunnerError
+from testrunner.cli import streams
+from testrunner.errors import ExitCode, RunnerError, shortage
 
 COMMANDS = ("plan", "merge", "why", "stats", "completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    outlet = streams.protect()
+    code = _run(list(sys.argv[1:] if argv is None else argv))
+    sys.stdout.flush()
+    if outlet and outlet.error and outlet.lost_output:
+        print(f"error: cannot write to standard output: {outlet.error.strerror}.", file=sys.stderr)
+        return code or ExitCode.INFRASTRUCTURE
+    return code
+
+
+def _run(arguments: list[str]) -> int:
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "run"
+    passthrough = arguments[arguments.index("--") :] if "--" in arguments else []
     try:
         return int(importlib.import_module(f"testrunner.cli.{command}").main(arguments))
-    except RunnerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_code
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return ExitCode.INFRASTRUCTURE
-    except Exception:
+    except Exception as caught:
+        error = shortage(caught) or caught
+    if isinstance(error, RunnerError):
+        message, code = f"error: {error}", error.exit_code
+    else:
         import traceback
 
-        traceback.print_exc()
-        return ExitCode.INFRASTRUCTURE
+        message, code = "".join(traceback.format_exception(error)).rstrip(), ExitCode.INFRASTRUCTURE
+
+    from testrunner.masking import Masker
+
+    print(Masker(os.environ, passthrough).value(message), file=sys.stderr)
+    return code

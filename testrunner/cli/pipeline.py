@@ -10,17 +10,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from testrunner import git
-from testrunner.cli import changes, discovery, memory, quarantine, report_folder, sharding
+from testrunner.cli import changes, discovery, memory, quarantine, report_folder, secrets, sharding
 from testrunner.cli.fitting import Fitter
 from testrunner.cli.options import Options
 from testrunner.cli.rerun import rerun_command
 from testrunner.cli.signals import Signals
 from testrunner.cli.workspace import Workspace
-from testrunner.errors import ExitCode
+from testrunner.errors import ExitCode, RunnerError
+from testrunner.execution import room
 from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.host import Host
 from testrunner.execution.tasks import Executor
-from testrunner.masking import Masker
 from testrunner.model import RECORD_VERSION, Job, JobResult, Omission, Plan, RunRecord, Timings
 from testrunner.planning import estimates, ordering, selection
 from testrunner.reporting import folder, github, listing
@@ -33,7 +33,8 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
     listed = options.quarantine or (
         workspace.config.quarantine and workspace.root / workspace.config.quarantine
     )
-    quarantined = quarantine.load(listed or None, workspace.platforms)
+    masker = secrets.masker(workspace, options, host.scratch)
+    quarantined = quarantine.load(listed or None, workspace.platforms, masker)
     changed = _changed_files(workspace)
     timings = memory.recall(workspace, options)
 
@@ -53,25 +54,30 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
     jobs = estimates.estimate(jobs, timings, found.sources)
     jobs = ordering.order(jobs, front, changed, timings, changes.likelihood(plan))
     run_id = f"{datetime.fromtimestamp(started, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
-    rerun = rerun_command(workspace.root, options)
+    rerun = rerun_command(workspace.root, options, masker)
+    junit = options.junit_xml or (Path(found.survey.junit) if found.survey.junit else None)
     with _executor(workspace, options, host, found) as executor:
         executor.prepare(jobs)
         fitter = Fitter(options, lambda: executor.hardware)
         jobs = fitter.fit(jobs)
         if options.dry_run:
-            listing.print_plan(jobs, omissions, plan, options.json, options.verbose)
+            listing.print_plan(*masker.value((jobs, omissions, plan)), options.json, options.verbose)
             return ExitCode.PASSED if found.selection.jobs else ExitCode.NO_TESTS
-        report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir)
+        report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir, junit)
         known = memory.layered(timings, over=planned)  # a fresh machine has only those of the plan
         policy = Policy(
-            options.continue_through_error, quarantined, fitter.admit, known, Masker(os.environ), report_dir
+            options.continue_through_error, quarantined, fitter.admit, known, masker, report_dir, host.scratch
         )
         with Terminal(
-            verbose=options.verbose, interactive=options.interactive, rerun=rerun, notes=plan.notes
+            verbose=options.verbose,
+            interactive=options.interactive,
+            rerun=rerun,
+            notes=masker.value(plan.notes),
         ) as terminal:
             signals.defer(host.abandon)
             dispatcher = Dispatcher(jobs, executor, policy, terminal, signals.stop, began)
-            results = dispatcher.run()
+            with room.spare_descriptors():
+                results = dispatcher.run()
     host.wind_down()
 
     checkout = workspace.checkout
@@ -103,13 +109,18 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         notes, problems = coverage.conclude(workspace, options, record, host.artifacts, report_dir)
         record = replace(record, problems=(*record.problems, *problems), instrumented=True)
     notes += changes.audit(plan, record) + store_traces(record)
-    junit = options.junit_xml or (Path(found.survey.junit) if found.survey.junit else None)
-    folder.write_reports(record, report_dir, junit, rerun)
+    if shard is None:  # `merge` checks a shard's selectors against the plan's id, so those must stay
+        record = secrets.hide_in_jobs(record, masker)
+    record, error = masker.value(record), dispatcher.error
+    try:
+        folder.write_reports(record, report_dir, junit, rerun)
+    except RunnerError as unwritten:  # the history and the summary can still tell of the run
+        error = error or unwritten
     notes += memory.remember(workspace, options, record)
     github.publish(record, workspace.root, os.environ)
-    terminal.summary(record, report_dir, notes)
-    if dispatcher.error:
-        raise dispatcher.error
+    terminal.summary(record, report_dir, masker.value(notes))
+    if error:
+        raise error
     return record.exit_code
 
 

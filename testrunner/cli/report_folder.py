@@ -2,28 +2,33 @@
 
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from testrunner.errors import UsageError
+from testrunner.files import remove_output
 
 _KEPT = 10
 _IN_USE_SECONDS = 24 * 3600
 _OURS = ("run.json", "junit.xml", "report.html")
 
 
-def prepare(state: Path, run_id: str, given: Path | None) -> Path:
+def prepare(state: Path, run_id: str, given: Path | None, junit_xml: Path | None) -> Path:
     """An earlier run's verdict is removed first, so that a killed run cannot be taken for it."""
     folder = given or state / "reports" / run_id
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         for name in _OURS:
-            (folder / name).unlink(missing_ok=True)
+            remove_output(folder / name)
         for path in folder.glob("coverage/testrunner.*"):
             path.unlink()
     except OSError as error:
         raise UsageError(
             f"cannot use {folder} for reports: {error.strerror}. Give another --report-dir."
         ) from error
+    if junit_xml:
+        with suppress(OSError):  # writing it will fail too, with the reason
+            remove_output(junit_xml)
     if given is None:
         for old in sorted(folder.parent.iterdir())[:-_KEPT]:
             if _finished(old):

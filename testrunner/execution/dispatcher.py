@@ -1,4 +1,7 @@
-"""The one owner of a run's state: it starts tasks, hears from them, and tells the reporters."""
+"""The one owner of a run's state: it starts tasks, hears from them, and tells the reporters.
+
+All that it hears is masked on arrival, so no ledger, log or reporter ever holds a secret.
+"""
 
 import queue
 import threading
@@ -7,11 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from testrunner import events
-from testrunner.errors import RunnerError
-from testrunner.execution import scheduler
+from testrunner.errors import RunnerError, shortage
+from testrunner.execution import room, scheduler
 from testrunner.execution.ledger import Admit, Ledger
 from testrunner.execution.pace import Pace
 from testrunner.execution.tasks import (
@@ -43,6 +44,7 @@ class Policy:
     timings: Timings
     masker: Masker
     report_dir: Path
+    scratch: Path  # where this machine's processes write their results
     may_split: bool = True
 
 
@@ -103,18 +105,19 @@ class Dispatcher:
         try:
             while not self._stop.requested and self._start_next():
                 pass
-        except RunnerError as error:
+        except (RunnerError, OSError) as error:
             self._fail(error)
         try:
             message = self._inbox.get(timeout=_TICK)
             while True:
-                self._hear(*message)
+                run, news = message
+                self._hear(run, self._policy.masker.value(news))
                 message = self._inbox.get_nowait()
         except queue.Empty:
             pass
 
     def _fail(self, error: Exception) -> None:
-        self.error = self.error or error
+        self.error = self.error or shortage(error) or error
         self._stop.requested = True
 
     def _start_next(self) -> bool:
@@ -156,10 +159,16 @@ class Dispatcher:
         pace = Pace(task, timing.cases if timing else {}, time.monotonic())
         run = _Run(task, slot, self._ledgers[task.job.id], pace, helps)
 
+        def report(news: Progress) -> None:
+            # This thread must be the one to look, because the attempt frees its space as it ends.
+            if isinstance(news, Finished) and (error := room.cause_of(news.results, self._policy.scratch)):
+                self._fail(error)
+            self._inbox.put((run, news))
+
         def attempt() -> None:
             ending = Ending()
             try:
-                ending = self._executor.run(task, slot, lambda news: self._inbox.put((run, news)), self._stop)
+                ending = self._executor.run(task, slot, report, self._stop)
             except Exception as error:
                 self._fail(error)
             finally:
@@ -178,7 +187,6 @@ class Dispatcher:
                     if kept := run.ledger.record(run.task, result):
                         self._announce(job, *kept)
             case Running(case, slow_for):
-                case = self._policy.masker.case_id(case)
                 self._tell(
                     events.CaseSlow(job, case, slow_for)
                     if slow_for
@@ -191,7 +199,7 @@ class Dispatcher:
             case FixtureCost():
                 run.pace.fixture(news)
             case Remark(text, verbose):
-                self._tell(events.Notice(self._policy.masker.text(text), verbose))
+                self._tell(events.Notice(text, verbose))
             case Ending():
                 self._release(run, None)
                 self._end(run, news, now)
@@ -202,14 +210,14 @@ class Dispatcher:
             run.helps = None
 
     def _announce(self, job: Job, result: CaseResult, will_retry: bool = False) -> None:
-        self._tell(events.CaseFinished(job, self._policy.masker.case(result), will_retry))
+        self._tell(events.CaseFinished(job, result, will_retry))
         if result.blocks and not will_retry and not self._policy.keep_going and not self._halted:
             self._halted = "an earlier failure stopped the run (see --continue-through-error)"
             self._waiting = [task for task in self._waiting if task.number > 0]
             self._waiting_work = 0.0
 
     def _end(self, run: _Run, ending: Ending, now: float) -> None:
-        task, ledger, mask = run.task, run.ledger, self._policy.masker.text
+        task, ledger = run.task, run.ledger
         self._running.remove(run)
         attempt = Attempt(
             start=round(run.pace.began + ending.waited - self._began, 4),
@@ -222,7 +230,7 @@ class Dispatcher:
             note=ending.note,
             ending=ending.ending,
             shared_setup=round(run.pace.shared_setup, 4),
-            leftovers=tuple(map(mask, ending.leftovers)),
+            leftovers=ending.leftovers,
             logs=self._save_logs(task, ending.logs),
         )
         ledger.ended(task, ending, attempt)
@@ -241,14 +249,16 @@ class Dispatcher:
         names = tuple(f"logs/{slug(task.job.id)}.{task.number}{rank}.log" for rank in ranks)
         try:
             for name, text in zip(names, logs, strict=True):
-                (self._policy.report_dir / name).write_text(self._policy.masker.text(text), "utf-8")
+                (self._policy.report_dir / name).write_text(text, "utf-8")
         except OSError as error:
-            self._fail(RunnerError(f"cannot write {error.filename or 'a log'}: {error.strerror}."))
+            error.filename = str(self._policy.report_dir / name)
+            self._fail(shortage(error) or RunnerError(f"cannot write {error.filename}: {error.strerror}."))
         return names
 
     def _close(self, ledger: Ledger) -> None:
         reason = INTERRUPTED if self._stop.requested else self._halted
-        result = ledger.close(f"the run ended early: {self.error}" if self.error else reason)
-        result = replace(result, cases=tuple(map(self._policy.masker.case, result.cases)))
+        if self.error:
+            reason = self._policy.masker.value(f"the run ended early: {self.error}")
+        result = ledger.close(reason)
         self._results[ledger.job.id] = result
         self._tell(events.JobFinished(result))

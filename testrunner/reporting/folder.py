@@ -1,12 +1,13 @@
 """The report folder of a run or a merge: run.json, junit.xml and report.html."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from testrunner import files, versioned
-from testrunner.errors import ExitCode, UsageError
+from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.model import RECORD_VERSION, RunRecord
 from testrunner.reporting import digest, junit, page
 
@@ -20,8 +21,7 @@ _END_OF_TIME = 1e10
 def write_reports(
     record: RunRecord, report_dir: Path, junit_xml: Path | None, rerun: digest.Rerun = digest.plain_rerun
 ) -> None:
-    _write(record, report_dir, junit_xml)
-    files.write_atomically(report_dir / PAGE, page.of_run(record, rerun))
+    _write(record, report_dir, junit_xml, lambda: page.of_run(record, rerun))
 
 
 def write_merged(
@@ -29,17 +29,28 @@ def write_merged(
 ) -> RunRecord:
     """Write the shards' records, of which there is at least one, as one run, and return that."""
     merged = digest.join(records, problems)
-    _write(merged, report_dir, junit_xml)
-    files.write_atomically(report_dir / PAGE, page.of_merge(merged, records))
+    _write(merged, report_dir, junit_xml, lambda: page.of_merge(merged, records))
     return merged
 
 
-def _write(record: RunRecord, report_dir: Path, junit_xml: Path | None) -> None:
-    files.write_atomically(report_dir / RECORD, msgspec.json.encode(record))
-    xml = junit.render(record)
-    files.write_atomically(report_dir / JUNIT, xml)
-    if junit_xml:
-        files.write_atomically(junit_xml, xml)
+def _write(
+    record: RunRecord, report_dir: Path, junit_xml: Path | None, render_page: Callable[[], bytes]
+) -> None:
+    """A report that cannot be written does not cost the others. The first error is raised at the end."""
+    errors = []
+
+    def write(data: bytes, *paths: Path | None) -> None:
+        for path in filter(None, paths):
+            try:
+                files.write_atomically(path, data)
+            except RunnerError as error:
+                errors.append(error)
+
+    write(msgspec.json.encode(record), report_dir / RECORD)
+    write(junit.render(record), report_dir / JUNIT, junit_xml)
+    write(render_page(), report_dir / PAGE)
+    if errors:
+        raise errors[0]
 
 
 def read_record(report_dir: Path) -> RunRecord:
@@ -49,7 +60,12 @@ def read_record(report_dir: Path) -> RunRecord:
             f"{report_dir} holds no {RECORD}. Give the folder that a run wrote with --report-dir."
         )
     fix = "Copy it again, or rerun its shard."
-    record = versioned.decode(files.read_text(path, "the record"), RunRecord, RECORD_VERSION, str(path), fix)
+    try:
+        # The limit for other inputs does not apply: a record is as large as its run's failures make it.
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise UsageError(f"cannot read the record {path}: {error.strerror}. Check the path.") from error
+    record = versioned.decode(data, RunRecord, RECORD_VERSION, str(path), fix)
     if not _possible(record):
         raise UsageError(f"{path} is damaged: it holds a number that no run can have. {fix}")
     return record

@@ -1,0 +1,62 @@
+"""Standard streams that never raise, so that a run ends with its reports whatever becomes of its output."""
+
+import errno
+import io
+import os
+import select
+import sys
+from typing import IO, Any
+
+
+class Outlet(io.RawIOBase):
+    """Passes bytes on until that fails, and drops them from then on."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self.error: OSError | None = None
+        self._raw = raw
+
+    @property
+    def lost_output(self) -> bool:
+        """A reader that leaves, as `head` does, has all that it wanted."""
+        return self.error is not None and self.error.errno != errno.EPIPE
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._raw.fileno()
+
+    def isatty(self) -> bool:
+        return self._raw.isatty()
+
+    def write(self, data: Any) -> int:
+        try:
+            while self.error is None:
+                written: int | None = self._raw.write(data)
+                if written is not None:
+                    return written
+                select.select([], [self._raw], [])  # another program has made the shared pipe non-blocking
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+
+def protect() -> Outlet | None:
+    """Returns what lies under standard output, unless the caller has replaced that stream."""
+    # A closed stream's number would go to the next file that is opened, and the output with it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    _protect("stderr", 2)
+    return _protect("stdout", 1)
+
+
+def _protect(name: str, descriptor: int) -> Outlet | None:
+    if getattr(sys, name) is not getattr(sys, f"__{name}__"):
+        return None
+    old = getattr(sys, name)
+    outlet = Outlet(open(descriptor, "wb", buffering=0, closefd=False))  # noqa: SIM115
+    encoding = old.encoding if old else "utf-8"
+    stream = io.TextIOWrapper(io.BufferedWriter(outlet), encoding, "backslashreplace", line_buffering=True)
+    setattr(sys, name, stream)
+    return outlet
