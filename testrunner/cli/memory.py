@@ -4,12 +4,12 @@ import sys
 import time
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from itertools import accumulate
 
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
-from testrunner.errors import ExitCode, RunnerError, UsageError
-from testrunner.files import slug, write_atomically
+from testrunner.errors import RunnerError
+from testrunner.files import slug
 from testrunner.history import packing, runs, summary
 from testrunner.history.runs import StoredRun
 from testrunner.history.store import FolderStore, Store, StoreError, open_store
@@ -19,6 +19,7 @@ from testrunner.reporting.text import inert
 LOCAL_RUNS = 1000
 LOCAL_BYTES = 200 * 2**20
 BORROWED_SECONDS = 600
+_LEAST_KEPT = 10
 
 
 class Borrowed(Value, frozen=True):
@@ -29,7 +30,7 @@ class Borrowed(Value, frozen=True):
     timings: Timings
 
 
-def local_store(workspace: Workspace) -> Store:
+def local_store(workspace: Workspace) -> FolderStore:
     return FolderStore(workspace.state / "history")
 
 
@@ -81,11 +82,19 @@ def try_to_keep(workspace: Workspace, new: list[StoredRun]) -> list[str]:
 
 
 def keep_locally(workspace: Workspace, new: list[StoredRun]) -> None:
-    """Add runs of one history key, oldest first, and drop the oldest beyond the bounds."""
+    """Add runs of one history key, oldest first, and drop the oldest beyond the bounds.
+
+    Real runs and imported files each have the bounds to themselves, so that neither drives out the other.
+    """
     store = local_store(workspace)
     size = _add(store, new, compress=False)
-    kept = max(10, min(LOCAL_RUNS, LOCAL_BYTES // size))
-    for key in store.list(runs.folder_of(new[0].history_key))[kept:]:
+    keys = store.list(runs.folder_of(new[0].history_key))
+    keys = [key for key in keys if runs.is_imported(key) == new[0].imported]
+    kept = LOCAL_RUNS
+    if size * len(keys) > LOCAL_BYTES:  # only then is it worth asking for each record's size
+        fitting = sum(total <= LOCAL_BYTES for total in accumulate(map(store.size, keys)))
+        kept = max(_LEAST_KEPT, min(LOCAL_RUNS, fitting))
+    for key in keys[kept:]:
         store.delete(key)
 
 
@@ -100,32 +109,6 @@ def _add(store: Store, new: list[StoredRun], compress: bool) -> int:
     size = max(runs.write_run(store, run) for run in new)
     summary.write(store, key, summary.extend(known, new), compress)
     return size
-
-
-def export_times(workspace: Workspace, options: Options) -> int:
-    from testrunner.history import times
-
-    key, store = workspace.history_key, shared_store(workspace)
-    timings = summary.read(local_store(workspace), key, warn, repair=True).timings
-    if store:
-        # The file will plan shards on machines like those that feed the store.
-        timings = layered(summary.read(store, key, warn).timings, over=timings)
-    jobs = {name: timing for name, timing in timings.jobs.items() if _exists(workspace.root, name)}
-    if not jobs:
-        raise UsageError(
-            f"the history has no timings under the key {key}. "
-            "Run the tests once, or give --store or --history-key, or use `stats import`."
-        )
-    path = Path(options.export_past_test_times or workspace.root / workspace.config.times_file)
-    write_atomically(path, times.export(Timings(jobs), workspace.checkout.commit, key))
-    print(f"Wrote the estimates of {len(jobs)} jobs to {path}")
-    return ExitCode.PASSED
-
-
-def _exists(root: Path, key: str) -> bool:
-    return (
-        key.startswith("batch:") or (root / key).exists() or (root / (key.rpartition("@")[0] or key)).exists()
-    )
 
 
 def layered(top: Timings, over: Timings) -> Timings:

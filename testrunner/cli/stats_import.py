@@ -1,6 +1,7 @@
 """The `stats import` command: feed the history with timings that other tools recorded."""
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -20,8 +21,9 @@ from testrunner.errors import ExitCode, UsageError
 from testrunner.files import read_bytes
 from testrunner.history import formats, times
 from testrunner.history.names import Names
-from testrunner.history.runs import StoredRun
+from testrunner.history.runs import IMPORTED, StoredRun
 from testrunner.history.store import BadRecord, Store, open_store
+from testrunner.masking import Masker
 from testrunner.reporting.text import inert, plural
 
 SUFFIXES = (".json", ".xml", ".bz2", ".test_durations", ".pytorch-test-times")
@@ -59,16 +61,16 @@ def main(arguments: list[str]) -> int:
     workspace = Workspace.open(store=options.store, history_key=options.history_key)
     items = sorted((item for source in options.sources for item in _items(source, options.limit)), key=_order)
     found = discovery.discover(workspace, parse(run_parser(), []))
-    names = Names(sharding.known_modules(found))
+    names, masker = Names(sharding.known_modules(found)), Masker(os.environ)
     # A store that only the configuration names is fed from the history branch alone, as by runs.
     store = memory.shared_store(workspace) if options.store or workspace.feeds_history else None
 
     total = 0
     for job, group in groupby(items, key=lambda item: item.job):
         key = history_key_of_job(job) if job and not workspace.config.history_key else workspace.history_key
-        waiting, count = list(group), 0
+        waiting, count, read = list(group), 0, partial(_run, names, masker, key)
         for start in range(0, len(waiting), BATCH):
-            if runs := list(filter(None, map(partial(_run, names, key), waiting[start : start + BATCH]))):
+            if runs := list(filter(None, map(read, waiting[start : start + BATCH]))):
                 memory.keep_locally(workspace, runs)
                 if store:
                     memory.share(store, runs)
@@ -113,7 +115,7 @@ def _item(name: str) -> Item:
     return Item("", time.time(), "", name)
 
 
-def _run(names: Names, history_key: str, item: Item) -> StoredRun | None:
+def _run(names: Names, masker: Masker, history_key: str, item: Item) -> StoredRun | None:
     """A bad file that the user named is an error. One of many in a folder is skipped."""
     try:
         data = (item.store.get(item.key) or b"") if item.store else read_bytes(Path(item.name), "the file")
@@ -126,7 +128,8 @@ def _run(names: Names, history_key: str, item: Item) -> StoredRun | None:
     if warning := times.mismatch(sheet, names, item.name):
         memory.warn(warning)
     sheet.commit = item.commit or sheet.commit
-    run_id = f"import-{hashlib.sha256(data).hexdigest()[:16]}"
+    run_id = f"{IMPORTED}{hashlib.sha256(data).hexdigest()[:16]}"
     run = times.run_of(sheet, names, run_id, item.started, history_key)
+    run = replace(run, ids=tuple(masker.ids(run.ids)))  # other tools leave secrets in ids
     # A report that CI filed under a commit is a run of that commit, so it counts for `flaky` and `trend`.
     return replace(run, clean=bool(item.commit)) if run.jobs else None

@@ -15,7 +15,12 @@ GZIP = 31  # zlib's name for the gzip container, whose checksum reveals damage
 
 
 def pack(value: Value, level: int = 1) -> bytes:
-    return zlib.compress(msgspec.json.encode(value), level, GZIP)
+    """Raises BadRecord for a value that `load` would refuse, so that it never replaces one that can be read."""
+    text = msgspec.json.encode(value)
+    check_size(len(text), "the object to store")
+    data = zlib.compress(text, level, GZIP)
+    check_size(len(data), "the object to store")
+    return data
 
 
 def load(store: Store, key: str, kind: type[T], version: int) -> T | None:

@@ -26,6 +26,7 @@ OUTCOMES = (
 _CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 _END_OF_TIME_MS = 10**13 - 1
 _PARALLEL_READS = 16
+IMPORTED = "import-"  # starts the id of a run that `stats import` made from a file
 
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -70,6 +71,10 @@ class StoredRun(Value, frozen=True):
             raise ValueError("its columns differ in length")
         if self.outcomes.translate(None, bytes(range(len(OUTCOMES)))) or max(self.flaky, default=-1) >= rows:
             raise ValueError("it holds an unknown outcome or row")
+
+    @property
+    def imported(self) -> bool:
+        return self.id.startswith(IMPORTED)
 
     def by_job(self) -> Iterator[tuple[StoredJob, list[Row]]]:
         seconds = struct.unpack(f"<{len(self.ids)}f", self.seconds)
@@ -146,6 +151,10 @@ def key_of(run: StoredRun) -> str:
     return f"{folder_of(run.history_key)}{countdown:013d}-{slug(run.id)}.json.gz"
 
 
+def is_imported(key: str) -> bool:
+    return key.rpartition("/")[2].partition("-")[2].startswith(IMPORTED)
+
+
 def write_run(store: Store, run: StoredRun) -> int:
     """Returns its size in bytes."""
     data = packing.pack(run)
@@ -156,8 +165,14 @@ def write_run(store: Store, run: StoredRun) -> int:
 def read_runs(
     store: Store, history_key: str, limit: int | None, skipped: Callable[[str], object] = lambda why: None
 ) -> Iterator[StoredRun]:
-    """The newest runs first. `skipped` gets a sentence on each record that cannot be used."""
-    return fetch(store, store.list(folder_of(history_key), limit), skipped)
+    """The newest runs first. `skipped` gets a sentence on each record that cannot be used.
+
+    Imported files only fill what real runs leave of `limit`: a folder that was just downloaded is all new.
+    """
+    keys = store.list(folder_of(history_key), limit)
+    if len(keys) == limit and any(map(is_imported, keys)):
+        keys = sorted(sorted(store.list(folder_of(history_key)), key=is_imported)[:limit])
+    return fetch(store, keys, skipped)
 
 
 def history_keys(store: Store) -> list[str]:

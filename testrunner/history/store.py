@@ -99,6 +99,14 @@ class FolderStore:
         with self._failing_to("list", prefix):
             return sorted(key for key in self._walk(parent + slash) if key.startswith(prefix))[:limit]
 
+    def size(self, key: str) -> int:
+        """In bytes. 0 for an object that another run has just deleted."""
+        with self._failing_to("read", key):
+            try:
+                return (self._folder / key).stat().st_size
+            except FileNotFoundError:
+                return 0
+
     def delete(self, key: str) -> None:
         with self._failing_to("delete", key):
             (self._folder / key).unlink(missing_ok=True)
