@@ -27,7 +27,7 @@ T = TypeVar("T")
 # part of one, as in tests/postgres/test_db.py. The results in `cases` were masked as they arrived.
 _NAMES = frozenset(
     {"id", "name", "case", "cases", "run", "ranked", "digest", "select", "deselect", "rerun", "piece"}
-    | {"module", "variant", "batch", "batched", "unlisted", "scope", "worker"}
+    | {"deselected", "module", "variant", "batch", "batched", "unlisted", "scope", "worker"}
     | {"plan", "commit", "branch", "history_key"}
 )
 _LOG_PATHS = ("Attempt", "logs")
