@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from testrunner.cli import guard, secrets
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.config import Rule
@@ -24,6 +25,7 @@ from testrunner.planning.selectors import Match, Selectors
 from testrunner.sources.cache import Sources
 from testrunner.worker import system
 from testrunner.worker.cases import lies_under
+from testrunner.worker.secret_values import may_be_same
 
 _SETTINGS = ("isolation", "timeout", "retries")
 
@@ -76,7 +78,8 @@ def open_host(workspace: Workspace, options: Options) -> Iterator[Host]:
         cores,
     )
     try:
-        yield host
+        with guard.explaining(workspace, options, host.scratch):
+            yield host
     finally:
         host.close()
         sources.save()
@@ -170,6 +173,8 @@ def _rules_by_module(rules: Sequence[Rule], selectors: Selectors) -> dict[str, l
 
 
 def _request(workspace: Workspace, options: Options, selectors: Selectors) -> selection.Request:
+    options = secrets.hide_in_selectors(options)
+
     def excluded(selector: str) -> Match:
         harmless = _locate(workspace, selector) and not selectors.find(selector)
         return Match(()) if harmless else selectors.resolve(selector, "--exclude")
@@ -209,7 +214,9 @@ def _check_cases(jobs: Sequence[Job], host: Host, *, narrowed: bool) -> None:
         host.run(listing, Slot("", (0,)), heard.append, Stop())
         cases = [name for news in heard if isinstance(news, Collected) for name in news.cases or ()]
         for selector in (*job.select, *job.deselect) if cases else ():
-            if "::" in selector and not any(lies_under(case, {selector}) for case in cases):
+            if "::" in selector and not any(
+                lies_under(c, {selector}) or may_be_same(c, selector) for c in cases
+            ):
                 names = sorted({case.partition("::")[2].partition("[")[0] for case in cases})
                 near = suggestion(selector.partition("::")[2], names) or " Check its spelling."
                 raise UsageError(f"{selector!r} names no case.{near}")

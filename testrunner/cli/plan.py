@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from testrunner.cli import discovery, memory, planfile, sharding
+from testrunner.cli import discovery, memory, planfile, secrets, sharding
 from testrunner.cli.options import Options, Parser, at_least, build_parser, parse
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
@@ -51,6 +51,7 @@ def main(arguments: list[str]) -> int:
         selection.jobs, inputs.timings, options.target_duration, inputs.cores, options.max_shards
     )
     plan = sharding.plan_of(workspace, options, selection, inputs, count)
+    plan = secrets.masker(workspace, options).value(plan)
     if options.json:
         listing.print_json(plan)
     else:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from testrunner import versioned
 from testrunner.errors import UsageError
-from testrunner.files import read_text, write_atomically
+from testrunner.files import read_text, write_input
 from testrunner.model import PLAN_VERSION, Job, Omission, Plan, Selection
 from testrunner.planning.sharding import fingerprint
 
@@ -19,7 +19,7 @@ UNNAMED = Omission("any other module", "select", "no selector of the plan names 
 def write(path: Path, plan: Plan, by_selectors: bool) -> None:
     if by_selectors:
         plan = replace(plan, omissions=(*plan.omissions, UNNAMED))
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(plan), indent=1) + b"\n")
+    write_input(path, msgspec.json.format(msgspec.json.encode(plan), indent=1) + b"\n")
 
 
 def adopt(path: Path, commit: str, selection: Selection, count: int | None) -> Plan:

@@ -14,9 +14,9 @@ def main(arguments: list[str]) -> int:
 
     workspace = discovery.open_workspace(options)
     if options.export_past_test_times is not None:
-        from testrunner.cli import memory
+        from testrunner.cli import export
 
-        return memory.export_times(workspace, options)
+        return export.export_times(workspace, options)
     with Signals() as signals, discovery.open_host(workspace, options) as host:
         from testrunner.cli import pipeline
 

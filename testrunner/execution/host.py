@@ -29,6 +29,7 @@ from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Rema
 from testrunner.execution.verdicts import describe_status
 from testrunner.execution.warm import Start, Warmth
 from testrunner.files import slug
+from testrunner.janitor import Janitor
 from testrunner.model import Hardware, Job, Settings, Source, Survey
 from testrunner.sources.borrowing import Borrowing
 from testrunner.worker import system
@@ -58,6 +59,7 @@ class Host:
         self._cores = cores
         self._environ = environ
         self.scratch = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
+        self._janitor = Janitor(self.scratch)
         self.artifacts = self.scratch / "artifacts"
         self.artifacts.mkdir()
         self._numbers = itertools.count()
@@ -300,6 +302,7 @@ class Host:
         self._spawner.close()
         self._warmth.close()
         _remove(self.scratch)
+        self._janitor.dismiss()
 
 
 class _EachResultOnce:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from testrunner.errors import RunnerError
-from testrunner.files import write_atomically
+from testrunner.files import read_cache, write_atomically
 from testrunner.model import Value
 
 _VERSION = 1
@@ -28,10 +28,8 @@ class LazyImports:
         self._unwanted: dict[str, dict[str, str]] = {}
         self._changed = False
         self._lock = threading.Lock()
-        with suppress(OSError, msgspec.DecodeError):  # only a cache
-            stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
-            if stored.version == _VERSION:
-                self._modules, self._unwanted = stored.modules, stored.unwanted
+        if (stored := read_cache(path, _Stored)) and stored.version == _VERSION:
+            self._modules, self._unwanted = stored.modules, stored.unwanted
 
     def of(self, module: str) -> Mapping[str, int]:
         return self._modules.get(module, {})

@@ -4,7 +4,7 @@ import bz2
 import codecs
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Annotated, Any
+from typing import Annotated
 from xml.etree import ElementTree
 
 import msgspec
@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from testrunner.errors import UsageError
 from testrunner.files import MAX_INPUT_BYTES
+from testrunner.history import json_outline, junit_tree
 from testrunner.history.names import Names
 from testrunner.history.runs import Seconds
 from testrunner.model import Outcome, Value
@@ -96,7 +97,7 @@ def read(data: bytes, what: str, names: Names, history_key: str) -> Sheet:
         data = data.removeprefix(codecs.BOM_UTF8).lstrip()
         if data.startswith(b"<"):
             return _junit(data, names)
-        return _json(msgspec.json.decode(data), what, names, history_key)
+        return _json(data, what, names, history_key)
     except (ValueError, SyntaxError, OSError, LookupError, RecursionError) as error:
         raise UsageError(
             f"{what} is not a timing file: {error}. Give UTF-8 JSON or JUnit XML as docs/history.md lists, "
@@ -104,23 +105,22 @@ def read(data: bytes, what: str, names: Names, history_key: str) -> Sheet:
         ) from error
 
 
-def _json(document: Any, what: str, names: Names, history_key: str) -> Sheet:
-    if not isinstance(document, dict):
-        raise ValueError("it is not a JSON object")
+def _json(data: bytes, what: str, names: Names, history_key: str) -> Sheet:
+    document = json_outline.outline(data)
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise UsageError(f"{what} has format {version}, and this testrunner reads {VERSION}. Upgrade it.")
     if "job_times" in document:
-        return _ours(msgspec.convert(document, TimesFile), names)
+        return _ours(msgspec.json.decode(data, type=TimesFile), names)
     if "format_version" in document:
         if document["format_version"] != 2:
             raise ValueError(f"its format_version is {document['format_version']!r}, not 2")
-        return _pytorch_report(msgspec.convert(document, _Report))
+        return _pytorch_report(msgspec.json.decode(data, type=_Report))
     if "suites" in document and "total_seconds" in document:
         raise NamesNoModules(f"{what} has no format_version, so it names no modules.")
     if isinstance(next(iter(document.values()), None), dict):
-        return _pytorch_tables(document, what, history_key)
+        return _pytorch_tables(data, what, history_key)
     sheet = Sheet()
-    for node, seconds in msgspec.convert(document, dict[str, Seconds]).items():
+    for node, seconds in msgspec.json.decode(data, type=dict[str, Seconds]).items():
         module, _, case = node.partition("::")
         if case:
             sheet.entry(module).cases[case] = seconds
@@ -138,9 +138,9 @@ def _ours(file: TimesFile, names: Names) -> Sheet:
     return sheet
 
 
-def _pytorch_tables(document: Any, what: str, history_key: str) -> Sheet:
+def _pytorch_tables(data: bytes, what: str, history_key: str) -> Sheet:
     """The history key is JOB/CONFIG, JOB or CONFIG. A job's own name may hold a slash."""
-    tables = msgspec.convert(document, dict[str, dict[str, dict[str, Seconds]]])
+    tables = msgspec.json.decode(data, type=dict[str, dict[str, dict[str, Seconds]]])
     job, _, config = history_key.rpartition("/")
     wishes = [(job, config), (history_key, "default"), ("default", config), ("default", "default")]
     for job, config in wishes:
@@ -166,7 +166,7 @@ def _pytorch_report(report: _Report) -> Sheet:
 
 
 def _junit(data: bytes, names: Names) -> Sheet:
-    root = ElementTree.fromstring(data)
+    root = junit_tree.parse(data)
     if root.tag not in ("testsuites", "testsuite"):
         raise ValueError(f"its root element is <{root.tag}>")
     sheet, locate = Sheet(), cache(partial(_locate, names))

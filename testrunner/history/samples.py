@@ -65,6 +65,8 @@ class Samples(Struct, omit_defaults=True):
         if ran:
             # A module's own failure, such as a failed import, is over once any of its cases has run.
             settled = {name for row in ran for name in (row[0], row[0].partition("::")[0])}
+            if run.imported:  # another tool's file does not show that a failure here is over
+                settled = {row[0] for row in ran if row[1].is_failure}
             self.failed = [case for case in self.failed if case not in settled]
             self.failed += [row[0] for row in ran if row[1].is_failure]
         if defining and job.digest and job.collected:

@@ -9,6 +9,7 @@ from testrunner.config import Overrides, Rule
 from testrunner.model import Settings
 
 _ADDED_UP = ("tags", "inputs")
+_LONGEST_TIMEOUT = 1e9  # TOML has `inf`, but JSON does not, so a record or plan with it could not be read
 
 
 def variants(
@@ -22,6 +23,8 @@ def variants(
         named = named if rule.variants is None else rule.variants
     for name, overrides in named.items() or [("", Overrides())]:
         merged = {**_apply(values, overrides, batch_name=name), **forced}
+        if merged.get("timeout", 0) > _LONGEST_TIMEOUT:
+            merged["timeout"] = _LONGEST_TIMEOUT
         backends = merged.pop("backends", ())
         methods = merged.pop("init_methods", ("env",))
         for backend in dict.fromkeys(backends or (None,)):

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from testrunner.errors import RunnerError
-from testrunner.files import write_atomically
+from testrunner.files import read_cache, write_atomically
 from testrunner.model import Source, Value
 
 _VERSION = 3
@@ -30,8 +30,7 @@ class Sources(Mapping[str, Source]):
         self._stored: dict[str, tuple[int, int, Source]] = {}
         self._known = dict(known or {})
         self._changed = False
-        with suppress(OSError, msgspec.DecodeError):  # only a cache
-            stored = msgspec.json.decode(self._path.read_bytes(), type=_Stored)
+        if stored := read_cache(self._path, _Stored):
             self._stored = stored.files if stored.version == _VERSION else {}
 
     def __getitem__(self, path: str) -> Source:

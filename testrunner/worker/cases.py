@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
 
+from testrunner.worker import secret_watch
 from testrunner.worker.protocol import Order
 
 
@@ -11,7 +12,7 @@ def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> l
     """Ids that are unique and valid UTF-8."""
     seen = {} if seen is None else seen
     names = []
-    for node_id in node_ids:
+    for node_id in secret_watch.hide_in_ids(node_ids):
         name = node_id.encode("utf-8", "backslashreplace").decode()
         seen[name] = seen.get(name, 0) + 1
         names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
@@ -40,6 +41,7 @@ class Choice:
 
 
 def choose(names: list[str], order: Order) -> Choice:
+    order = secret_watch.respell(order, names)
     places = {name: place for place, name in enumerate(names)}
     for ids in map(set, order.select):
         places = {name: place for name, place in places.items() if lies_under(name, ids)}

@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from testrunner.worker import keeper, system
+from testrunner.worker import keeper, secret_watch, system
 from testrunner.worker.instruments import Instruments
 from testrunner.worker.journal import Journal
 from testrunner.worker.protocol import MPI_RANK_VARIABLES, Boot, Loaded, Order
@@ -30,6 +30,7 @@ def main() -> NoReturn:
     if boot.command:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(boot.command[0], boot.command)
+    secret_watch.start(boot.scratch)
     for name in boot.hidden_env:
         os.environ.pop(name, None)
     if requests:
