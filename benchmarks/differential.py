@@ -153,6 +153,9 @@ def compare(folder: Path, seed: int, runner: list[str]) -> Comparison:
         recorded = (folder / "scratch/report/run.json").exists()
         found = read_record(folder, selected) if recorded else {}
         refused = not found and status != 0
+        whole = ["-m", "pytest", "--collect-only", *project.arguments, *run.modules]
+        if refused and status == 2 and execute(folder, project, run, whole)[0] in (3, 4):
+            continue  # pytest cannot start with this selection either, and the runner has said so
         lines = []
         for module in sorted(found if "--shard" in run.flags and not refused else {*found, *selected}):
             if module not in answers:

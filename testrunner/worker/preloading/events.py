@@ -71,6 +71,7 @@ class SetVariable(NamedTuple):
     value: str | None
 
     def replay(self, now: Replay) -> None:
+        now.undo.append(partial(set_variable, self.name, os.environ.get(self.name)))
         set_variable(self.name, self.value)
 
 
@@ -130,15 +131,15 @@ class UsedFile(NamedTuple):
 
 
 class SoughtModule(NamedTuple):
-    """The import of an optional dependency failed, or the code looked into `sys.modules`."""
+    """The import of an optional dependency failed, or the code asked whether a module is there."""
 
     name: str
-    was_there: bool
+    was_there: bool | None  # None if that made no difference
     searched: bool = False
 
     def replay(self, now: Replay) -> None:
-        if (self.name in sys.modules) != self.was_there or (self.searched and now.findable(self.name)):
-            raise Differs(f"it looks for {self.name}, which is {'not ' * self.was_there}there now")
+        if self.was_there == (self.name not in sys.modules) or (self.searched and now.findable(self.name)):
+            raise Differs(f"it looks for {self.name}, and would find something else now")
 
 
 class UsedModule(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -127,10 +127,12 @@ class Watch:
             if not probing and (origins.project_is_importing() or origins.project_is_calling()):
                 self.flag("draws a random number")
 
-    def _seeding(self, a: object = None, version: int = 2) -> None:
+    def _seeding(self, a: Any = None, version: int = 2) -> None:
         seeds.random_is_seeded = a is not None
-        if a is None:  # which changes nothing here, but may in a job
-            self._recorder.note(events.ChangedSetting(events.SEED, (), ()))
+        # The state may be the same as before here, but not in a job.
+        self._recorder.note(
+            events.ChangedSetting(events.SEED, (), () if a is None else random.Random(a).getstate())
+        )
 
     def _put_off(self, function: str, *args: Any, **keywords: Any) -> bool:
         """The standard library's own exit hooks stay: it registers each of them only once."""
@@ -146,6 +148,7 @@ class Watch:
         """`observe` hears of each call first. If it returns True, the call only gives back its first argument."""
         original = getattr(owner, name)
 
+        @wraps(original)
         def wrapper(*args: Any, **keywords: Any) -> Any:
             is_taken = _active is not None and observe(
                 *args, **keywords

@@ -4,11 +4,10 @@ A finder on `sys.meta_path` cannot do this: it is also asked by code that only w
 """
 
 import builtins
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import resolve_name
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
@@ -85,8 +84,20 @@ def install() -> bool:
 
 
 @contextmanager
-def watching_statements(imported: Callable[[str], None]) -> Iterator[None]:
-    """Python answers an `import` of a loaded module without the hook. This names those modules too."""
+def watching_statements(
+    imported: Callable[[str], None], sought: Callable[[str, bool], None]
+) -> Iterator[None]:
+    """Python answers an `import` of a loaded module without the hook. This names those modules too.
+
+    `sought` hears of each name given to `importlib.util.find_spec`, and whether it was found.
+    """
+    util: Any = importlib.util
+    plain_find = util._find_spec
+
+    def find(name: str, *args: Any) -> Any:
+        spec = plain_find(name, *args)
+        sought(name, spec is not None)
+        return spec
 
     @_as_part_of_importlib
     def watched(
@@ -96,7 +107,9 @@ def watching_statements(imported: Callable[[str], None]) -> Iterator[None]:
         if builtins.__import__ is watched:
             profile = _pause_profile()
             if level:
-                name = resolve_name("." * level + name, globals.get("__package__") or globals["__name__"])
+                name = util.resolve_name(
+                    "." * level + name, globals.get("__package__") or globals["__name__"]
+                )
             imported(name)
             for item in fromlist or ():
                 if f"{name}.{item}" in sys.modules:
@@ -105,10 +118,11 @@ def watching_statements(imported: Callable[[str], None]) -> Iterator[None]:
                 sys.setprofile(profile)
         return module
 
-    builtins.__import__ = watched
+    builtins.__import__, util._find_spec = watched, find
     try:
         yield
     finally:
+        util._find_spec = plain_find
         if builtins.__import__ is watched:
             builtins.__import__ = PLAIN_IMPORT
 

@@ -19,7 +19,6 @@ from testrunner.worker.preloading.hidden import HiddenModules, Record, Step, loa
 from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
 from testrunner.worker.trace_calls import nested
 
-
 _SHARED = re.compile(r"_?cython_")  # all Cython libraries look for these modules, and the first makes them
 
 
@@ -73,7 +72,7 @@ class Recorder:
         ]
         import_hook.observer = self
         try:
-            with import_hook.watching_statements(self._imported):
+            with import_hook.watching_statements(self._imported, self._sought):
                 yield
         finally:
             import_hook.observer = self._modules
@@ -115,6 +114,8 @@ class Recorder:
     def executing(self, code: CodeType) -> None:
         if self._listening and (load := self._loads[-1]).visit and load.code is None:
             load.code = code
+            for target in {"builtins", *load.imported} & load.visit.files.keys():
+                load.visit.files[target].append(code.co_filename)
             for name in _sought_modules(code):
                 if name:
                     self.note(events.SoughtModule(name, name in sys.modules))
@@ -247,7 +248,10 @@ class Recorder:
             visit.importers[name], visit.files[name] = [], []
             self.note(events.UsedModule(self._snapshots[name], visit.files[name]))
         visit.importers[name].append(load)
-        visit.files[name].append(load.code.co_filename if load.code else "")
+        visit.files[name] += [load.code.co_filename] if load.code else []
+
+    def _sought(self, name: str, found: bool) -> None:
+        self.note(events.SoughtModule(name, None if found else False, searched=True))
 
     def _look_for_patches(self, name: str) -> None:
         """Charge what has changed in this module to the innermost visit that imported it."""

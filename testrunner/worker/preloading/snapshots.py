@@ -96,7 +96,7 @@ class Snapshot:
         return next((key for key in settings if not _equal([live.get(key)], [copy[key]])), "")
 
     def _matters(self, change: Change) -> bool:
-        key, values = str(change.key), (change.old, change.new)
+        key = str(change.key)
         is_special_method = key.startswith("__") and isinstance(change.holder, type) and callable(change.new)
         if key.startswith("__" if self._whole else "_") and not is_special_method:
             return False
@@ -106,11 +106,12 @@ class Snapshot:
             return False
         if change.old is ABSENT and "__getattr__" in self._namespace and not self._whole:
             return change.holder is not self._namespace  # a lazy module keeps what it has looked up
-        return not any(type(v) is FunctionType and _is_ours(v.__code__.co_filename) for v in values)
+        is_unwrapped = _is_ours(change.old) and getattr(change.old, "__wrapped__", None) is change.new
+        return not is_unwrapped and not _is_ours(change.new)
 
 
-def _is_ours(path: str) -> bool:
-    return path.startswith(origins.RUNNER)
+def _is_ours(value: object) -> bool:
+    return type(value) is FunctionType and value.__code__.co_filename.startswith(origins.RUNNER)
 
 
 def _can_be_patched(cls: type) -> bool:
