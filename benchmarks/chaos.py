@@ -36,8 +36,7 @@ def storm(root: Path, seed: int, modules: int, cases: int) -> tuple[Counter, lis
     chance, tally = random.Random(seed), Counter()
     command = [
         suites.REPOSITORY / "run_tests.py",
-        "-j3",
-        "--continue-through-error",
+        "-n3",  # so that processes which share a module are killed too
         "--report-dir",
         "report",
     ]

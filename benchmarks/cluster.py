@@ -72,17 +72,17 @@ def gpytorch(rounds: int, first: bool) -> None:
     if not folder.exists():
         shutil.copytree(suites.checkout("gpytorch"), folder, ignore=shutil.ignore_patterns(".testrunner"))
     if first or not (folder / ".testrunner").exists():
-        run(folder, "local", "-j", 2, *paths)  # warms the bytecode
+        run(folder, "local", "-n", 2, *paths)  # warms the bytecode
     local, remote, differing = [], [], 0
     for _ in range(rounds):
         if first:
             shutil.rmtree(folder / ".testrunner")
-        seconds, expected = run(folder, "local", "-j", 2, *paths)
+        seconds, expected = run(folder, "local", "-n", 2, *paths)
         local.append(seconds)
         if first:
             shutil.rmtree(folder / ".testrunner")
         with cluster(folder, [{}, {}]):
-            seconds, junit = run(folder, "remote", "--cluster", ADDRESS, *paths)
+            seconds, junit = run(folder, "remote", "--cluster", ADDRESS, "-n", "auto", *paths)
         remote.append(seconds)
         differing += differences(read_outcomes(expected), read_outcomes(junit))
     times = [" ".join(f"{seconds:.1f}" for seconds in each) for each in (local, remote)]
@@ -117,7 +117,7 @@ def sleeping(data: Path, scale: float, contestants: list[str]) -> None:
         variables = [{"SLOWNESS": str(slowness)} for slowness in SLOWNESS]
 
         def shard(index: int) -> tuple[float, Path]:
-            flags = ["--times", "times.json", "-j", 1, "--shard", index + 1, len(variables)]
+            flags = ["--times", "times.json", "-n", 1, "--shard", index + 1, len(variables)]
             return run(folder, f"shard-{index}", *flags, **variables[index])
 
         rows = []
@@ -127,7 +127,7 @@ def sleeping(data: Path, scale: float, contestants: list[str]) -> None:
                 learn = [suites.python(), "-m", "testrunner", "stats", "import", "times.json"]
                 subprocess.run(learn, cwd=folder, check=True, stdout=subprocess.DEVNULL)
                 with cluster(folder, variables):
-                    runs = [run(folder, "sleeping", "--cluster", ADDRESS)]
+                    runs = [run(folder, "sleeping", "--cluster", ADDRESS, "-n", "auto")]
             else:
                 with ThreadPoolExecutor(len(variables)) as pool:
                     runs = list(pool.map(shard, range(len(variables))))

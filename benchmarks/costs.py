@@ -81,7 +81,7 @@ def each_module() -> Iterator[Row]:
 def memory() -> Iterator[Row]:
     for name in ("linear_operator", "gpytorch"):
         folder, paths = suites.checkout(name), suites.SUITES[name].paths.split()
-        commands = ours("-j", 4, *paths), pytest("-n", 4, "--dist", "worksteal", *paths)
+        commands = ours("-n", 4, *paths), pytest("-n", 4, "--dist", "worksteal", *paths)
         own, xdist = (peak(command, folder, family_memory)[1] for command in commands)
         yield f"peak PSS, 4 workers, {name}", f"{own:.0f} MB; xdist {xdist:.0f} MB ({own / xdist:.2f})"
 

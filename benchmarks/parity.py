@@ -1,4 +1,4 @@
-"""Real suites: does each case have plain pytest's outcome forked, spawned, and in three unlike shards?"""
+"""Real suites: does each case have plain pytest's outcome forked, spawned, split, and in three unlike shards?"""
 
 import argparse
 import shutil
@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks import suites
 from benchmarks.outcomes import differences, read_outcomes
 
-WAYS = ("fork", "spawn", "shards")
+WAYS = ("fork", "spawn", "split", "shards")
+FLAGS = {"fork": ["--isolation", "fork"], "spawn": ["--isolation", "spawn"], "split": ["-n", 2]}
 
 
 def outcomes_of(command: list, folder: Path, scratch: Path) -> Counter:
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> None:
             found = [
                 in_shards(command, folder, Path(scratch))
                 if way == "shards"
-                else outcomes_of([*command, "--isolation", way], folder, Path(scratch))
+                else outcomes_of([*command, *FLAGS[way]], folder, Path(scratch))
                 for way in options.ways
             ]
         rows.append([name, expected.total(), *(differences(expected, each) for each in found)])

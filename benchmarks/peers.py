@@ -14,23 +14,15 @@ from benchmarks.outcomes import differences, read_outcomes
 
 REPORTS = suites.WORK / "reports"
 JUNIT = REPORTS / "junit.xml"
-CONTESTANTS = ("plain", "xdist", "rstest", "first", "later", "fresh", "fresh-serial")
+CONTESTANTS = ("plain", "xdist", "rstest", "first", "later", "default", "fresh", "fresh-serial")
 
 
 def command(contestant: str, paths: list[str], cores: int) -> list:
+    """`first` and `later` let us split modules, as -n lets xdist. `default` is a later run without that."""
     python = suites.python()
+    flags = ["-j", cores, "--continue-through-error"] if contestant == "default" else ["-n", cores]
     pytest = [python, "-m", "pytest", "-q", f"--junitxml={JUNIT}", *paths]
-    ours = [
-        python,
-        "-m",
-        "testrunner",
-        "-j",
-        cores,
-        "--continue-through-error",
-        "--report-dir",
-        REPORTS,
-        *paths,
-    ]
+    ours = [python, "-m", "testrunner", *flags, "--report-dir", REPORTS, *paths]
     return {
         "plain": pytest,
         "xdist": [*pytest, "-n", cores, "--dist", "worksteal"],
@@ -104,6 +96,7 @@ def main(argv: list[str]) -> None:
     ratios = {
         "later vs best peer": (["xdist", "rstest"], "later"),
         "first vs xdist": (["xdist"], "first"),
+        "default vs best peer": (["xdist", "rstest"], "default"),
         "later vs fresh": (["fresh"], "later"),
         "later vs fresh, serial": (["fresh-serial"], "later"),
     }

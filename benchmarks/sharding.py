@@ -12,7 +12,7 @@ from testrunner.history import formats, times
 from testrunner.history.names import Names
 from testrunner.model import Job, Source
 from testrunner.planning.estimates import estimate
-from testrunner.planning.sharding import mark_splittable, negligible_seconds, partition
+from testrunner.planning.sharding import partition
 
 COUNTS = range(4, 33)
 SHOWN = (4, 8, 16, 32)
@@ -45,21 +45,24 @@ def module_of(item: str) -> str:
 
 
 def ours(path: Path, table: str, items: list[str]):
-    """Gives a function from a number of shards to each shard's items, as the other contestants do."""
+    """Gives a function from a number of shards to each shard's items, as the other contestants do.
+
+    Only pytest-split's files time single cases, and such a file allows splitting.
+    """
     modules: dict[str, list[str]] = {}
     for item in items:
         modules.setdefault(module_of(item), []).append(item)
     names = Names(modules)
     timings = times.timings_of(formats.read(path.read_bytes(), path.name, names, f"default/{table}"), names)
     sources = {module: Source(cases=len(cases)) for module, cases in modules.items()}
-    jobs = estimate([Job(module) for module in modules], timings, sources)
+    jobs = estimate([Job(module, splittable=True) for module in modules], timings, sources)
 
     def cases(job: Job) -> list[str]:
         named = set(job.piece.cases if job.piece else ())
         return [case for case in modules[job.module] if not job.piece or (case in named) != job.piece.rest]
 
     def plan(count: int) -> list[list[str]]:
-        shards = partition(mark_splittable(jobs, sources, negligible_seconds(jobs, count, 1)), timings, count)
+        shards = partition(jobs, timings, count)
         return [[case for job in shard for case in cases(job)] for shard in shards]
 
     return plan

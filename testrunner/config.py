@@ -69,6 +69,7 @@ class Config(Table, frozen=True, kw_only=True):
     isolation: Isolation | None = None
     timeout: Seconds | None = None
     retries: Count | None = None
+    split: bool | None = None
     quarantine: str | None = None
     shard_cores: Positive | None = None
     cluster_env: tuple[str, ...] = ()

@@ -36,7 +36,7 @@ class Settings(Value, frozen=True):
     serial: bool = False
     group: str = ""
     isolation: Isolation = "fork"
-    split: bool | None = None  # None: split where the source shows no reason not to
+    split: bool | None = None  # None: as xdist's -n or pytest-split's timing file allows
     batch: str = ""
     timeout: float = 1800.0
     retries: int = 0
@@ -73,7 +73,7 @@ class Piece(Value, frozen=True):
 
     index: int  # from 1
     count: int
-    cases: tuple[str, ...]  # the cases that it runs; for the rest, those that it leaves to the others
+    cases: tuple[str, ...]  # the cases or whole classes that it runs; for the rest, those that it leaves out
     rest: bool = False
 
 
@@ -90,8 +90,15 @@ class Job(Value, frozen=True):
     rerun: tuple[str, ...] = ()  # under --lf, the ids that failed; it keeps only those
     piece: Piece | None = None
     splittable: bool = False  # its cases may run in separate processes
+    whole_classes: bool = False  # but not those of one class, nor those outside all classes
     estimate: float = 0.0  # seconds, start-up included
     skip: str = ""  # why the machine that got it cannot run it
+    broken: bool = False  # that reason is a fault of the machine, so the job fails
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether its cases could run apart, if the project allowed it. The cells of a notebook cannot."""
+        return self.settings.framework == "pytest" and not self.settings.batch and self.module.endswith(".py")
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -146,6 +153,13 @@ class Survey(Value, frozen=True):
 
     modules: tuple[str, ...]  # in discovery order
     broken: tuple[str, ...] = ()  # those among them that are folders whose conftest fails
+    errors: dict[str, str] = {}  # pytest's account of each of those
+    rootdir: str = ""  # pytest's own, which a configuration file in a subfolder can move
+    packages: dict[str, str] = {}  # the targets that --pyargs took for module names, with their paths
+    linking_marks: tuple[str, ...] = ()  # the marks that name other cases, and that some plugin acts on
+    xdist_workers: bool = False  # pytest's options hold xdist's -n
+    xdist_dist: str = "no"
+    misnamed: str = ""  # a path whose name does not read as UTF-8 here, in escapes
     targets: tuple[str, ...] = ()  # where pytest's walk starts
     late_conftests: tuple[str, ...] = ()  # those that pytest imports only during collection
     collecting_conftests: tuple[str, ...] = ()  # conftests whose hooks can change any module's cases
@@ -156,7 +170,7 @@ class Survey(Value, frozen=True):
 
 class Hardware(Value, frozen=True):
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
-    unavailable: dict[str, str] = {}  # backend -> why
+    unavailable: dict[str, str] = {}  # a backend, "mpiexec" or "torch" -> why
     may_grow: bool = False  # machines with more GPUs may still join
 
 
@@ -277,6 +291,15 @@ class JobResult(Value, frozen=True):
     attempts: tuple[Attempt, ...] = ()
     collected: int = 0  # cases in the whole module after -k, -m and selectors, those of other pieces included
     digest: str = ""  # of those cases' ids, whatever their order
+    ordered: bool = False  # ordering marks, or a loop of the project's own, keep its cases in one process
+    deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
+
+    @property
+    def was_split(self) -> bool:
+        helped = any(attempt.purpose == "help" for attempt in self.attempts) and any(
+            self.attempts[case.attempt].purpose == "help" for case in self.cases
+        )
+        return helped or (self.job.piece is not None and not self.ordered)
 
     @property
     def passed(self) -> bool:
@@ -320,6 +343,14 @@ class RunRecord(Value, frozen=True):
             return ExitCode(128 + self.signal)
         if self.problems or any(case.blocks for _, case in self.cases()):
             return ExitCode.FAILED
-        if self.may_be_empty or any(result.cases for result in self.results):
-            return ExitCode.PASSED
-        return ExitCode.NO_TESTS
+        return ExitCode.PASSED if self.may_be_empty or self._matched() else ExitCode.NO_TESTS
+
+    def _matched(self) -> bool:
+        """Whether the selection held a case. As in pytest, a module that skips itself at import has none."""
+        if any(
+            case.outcome is not Outcome.SKIPPED or case.id not in job.modules for job, case in self.cases()
+        ):
+            return True
+        # The cases of a job that this machine cannot run are unknown, so a filter may have matched none.
+        filtered = any(result.deselected for result in self.results)
+        return not filtered and any(result.job.skip for result in self.results)

@@ -1,16 +1,19 @@
 """Finding the project's modules, and turning the flags and rules into a selection of jobs."""
 
 import os
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from testrunner.cli import splitting
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.config import Rule
@@ -21,11 +24,14 @@ from testrunner.execution.tasks import Collected, Progress, Slot, Stop, Task
 from testrunner.model import Job, Selection, Settings, Source, Survey
 from testrunner.planning import selection
 from testrunner.planning.selectors import Match, Selectors
+from testrunner.planning.splitting import Permission
 from testrunner.sources.cache import Sources
 from testrunner.worker import system
-from testrunner.worker.cases import lies_under
+from testrunner.worker.cases import lies_under, misnamed
 
-_SETTINGS = ("isolation", "timeout", "retries")
+_FLAGS = ("isolation", "timeout", "retries")
+_SETTINGS = (*_FLAGS, "split")
+_MOST_PATTERNS = 5
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,14 @@ class Found:
     sources: Mapping[str, Source]
     survey: Survey
     selectors: Selectors
+    permission: Permission
 
     def resolve(self, selector: str, flag: str = "") -> tuple[str, ...]:
         return self.selectors.resolve(selector, flag).modules
 
 
 def open_workspace(options: Options) -> Workspace:
-    names = ("store", "history_key", "jobs", *_SETTINGS)
+    names = ("store", "history_key", "jobs", *_FLAGS)
     return Workspace.open(**{name: getattr(options, name) for name in names})
 
 
@@ -91,12 +98,21 @@ def discover(workspace: Workspace, options: Options, host: Host | None = None) -
     survey = _survey(workspace, options, host)
     unlisted = _scripts(workspace.root, rules) - set(survey.modules)
     modules = [*survey.modules, *sorted(unlisted)]
+    _check_names(survey.misnamed or misnamed(unlisted))
     root = workspace.root
-    folders = [Path(os.path.relpath(target, root)).as_posix() for target in survey.targets]
+    starts = (survey.packages.get(target, target) for target in survey.targets)
+    folders = [Path(os.path.relpath(start, root)).as_posix() for start in starts]
     selectors = Selectors(modules, root.as_posix(), Path.cwd().relative_to(root).as_posix(), folders)
-    request = _request(workspace, options, selectors)
-    rules_of = _rules_by_module(rules, Selectors(modules, test_folders=folders))
-    chosen = selection.select(modules, unlisted, rules_of, host.sources, request)
+    permission = splitting.permission(workspace, options, survey)
+    request = _request(workspace, options, selectors, permission)
+    rules_of, idle = _rules_by_module(rules, Selectors(modules, test_folders=folders))
+    grouping = permission.workers and permission.dist == "loadgroup"
+    marks = [*survey.linking_marks, *["xdist_group"] * grouping]
+    chosen = selection.select(
+        modules, unlisted, rules_of, host.sources, request, partial(_links, root, marks)
+    )
+    if idle and not host.invocation.targets:  # given paths, pytest has not looked at the other modules
+        chosen = replace(chosen, notes=(*chosen.notes, _describe_idle(idle)))
     for job in chosen.jobs:
         if job.settings.cwd and not job.settings.setup and not (root / job.settings.cwd).is_dir():
             raise UsageError(
@@ -104,7 +120,7 @@ def discover(workspace: Workspace, options: Options, host: Host | None = None) -
             )
     host.focus([module for job in chosen.jobs for module in job.modules])
     _check_cases(chosen.jobs, host, narrowed=bool(options.keyword or options.marker or options.passthrough))
-    return Found(chosen, host.sources, survey, selectors)
+    return Found(chosen, host.sources, survey, selectors, permission)
 
 
 def _defaults(workspace: Workspace) -> dict[str, Any]:
@@ -148,6 +164,7 @@ def _scripts(root: Path, rules: Sequence[Rule]) -> set[str]:
         glob = f"{pattern}/*" if pattern.endswith("**") else pattern
         if os.path.isabs(glob) or not glob.strip("./"):
             raise UsageError(f"a rule matches {pattern!r}. Give a path or glob from the project's root.")
+        _check_names(misnamed([glob]))
         found.update(root.glob(glob))
         found.update(
             path
@@ -161,20 +178,51 @@ def _scripts(root: Path, rules: Sequence[Rule]) -> set[str]:
     return {path.relative_to(root).as_posix() for path in scripts}
 
 
-def _rules_by_module(rules: Sequence[Rule], selectors: Selectors) -> dict[str, list[Rule]]:
+def _check_names(misnamed: str) -> None:
+    """Ids, timings and plans name files in UTF-8, so another reading of a name would match none of them."""
+    if not misnamed:
+        return
+    encoding = sys.getfilesystemencoding()
+    if encoding == "utf-8":
+        raise UsageError(f"the name of {misnamed} is not UTF-8. Rename it.")
+    raise UsageError(
+        f"the name of {misnamed} is not ASCII, and this locale reads file names as {encoding}. "
+        "Set LC_ALL=C.UTF-8 or PYTHONUTF8=1."
+    )
+
+
+def _rules_by_module(rules: Sequence[Rule], selectors: Selectors) -> tuple[dict[str, list[Rule]], list[str]]:
+    """Each module's rules, and the patterns that fit no module."""
+    fitting = {pattern: selectors.matching(pattern) for rule in rules for pattern in rule.match}
     rules_of = defaultdict(list)
     for rule in rules:
-        for module in {module for pattern in rule.match for module in selectors.matching(pattern)}:
+        for module in {module for pattern in rule.match for module in fitting[pattern]}:
             rules_of[module].append(rule)
-    return rules_of
+    return rules_of, [pattern for pattern, modules in fitting.items() if not modules]
 
 
-def _request(workspace: Workspace, options: Options, selectors: Selectors) -> selection.Request:
+def _describe_idle(patterns: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, patterns[:_MOST_PATTERNS]))
+    more = f" and {len(patterns) - _MOST_PATTERNS} more" if len(patterns) > _MOST_PATTERNS else ""
+    return f"No module fits {shown}{more} in the `match` of a rule. Correct or remove it in pyproject.toml."
+
+
+def _links(root: Path, marks: Sequence[str], modules: Sequence[str]) -> list[tuple[str, str]]:
+    if not marks or len(modules) < 2:
+        return []
+    from testrunner.planning import links
+
+    return links.linked_modules(((module, splitting.module_text(root, module)) for module in modules), marks)
+
+
+def _request(
+    workspace: Workspace, options: Options, selectors: Selectors, permission: Permission
+) -> selection.Request:
     def excluded(selector: str) -> Match:
         harmless = _locate(workspace, selector) and not selectors.find(selector)
         return Match(()) if harmless else selectors.resolve(selector, "--exclude")
 
-    flags = {name: getattr(options, name) for name in _SETTINGS if getattr(options, name) is not None}
+    flags = {name: getattr(options, name) for name in _FLAGS if getattr(options, name) is not None}
     variables = [name for name in _SETTINGS if os.environ.get(f"TESTRUNNER_{name.upper()}")]
     return selection.Request(
         include=[selectors.resolve(selector) for selector in (*options.selectors, *options.include)],
@@ -188,6 +236,7 @@ def _request(workspace: Workspace, options: Options, selectors: Selectors) -> se
         platforms=workspace.platforms,
         ignore_win_blocklist=options.ignore_win_blocklist,
         defaults=_defaults(workspace),
+        permission=permission,
         forced={
             **{name: getattr(workspace.config, name) for name in variables},
             **flags,

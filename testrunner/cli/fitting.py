@@ -26,6 +26,8 @@ class Fitter:
         return [self._fit(job) if availability.needs_hardware(job.settings) else job for job in jobs]
 
     def _fit(self, job: Job) -> Job:
+        if fault := availability.fault(job.settings, self._hardware()):
+            return replace(job, skip=fault, broken=True)
         settings, refusal = self.admit(job.settings)
         if refusal and refusal.outcome.is_failure:
             raise UsageError(f"{job.id}: {refusal.reason}. Lower its world-size, or do not name the backend.")
@@ -37,6 +39,8 @@ class Fitter:
             return settings, CaseResult(
                 "", Outcome.SKIPPED, reason=f"--backend does not name {settings.backend}"
             )
+        if fault := availability.fault(settings, self._hardware()):
+            return settings, CaseResult("", Outcome.ERRORED, reason=fault)
         settings, reason = availability.fit(settings, self._hardware())
         if reason and settings.backend in self._required:
             return settings, CaseResult(

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, NoReturn
 from testrunner.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
-    from testrunner.model import Isolation
+    from testrunner.model import Isolation, JobResult
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
+DIST_MODES = ["load", "worksteal", "loadscope", "loadgroup", "loadfile", "each", "no"]  # xdist's
 
 
 class Options(argparse.Namespace):
@@ -41,6 +43,8 @@ class Options(argparse.Namespace):
     history_key: str | None
     export_past_test_times: str | None  # empty: the times-file setting
     jobs: int | None
+    numprocesses: int | str | None  # a string asks for all cores
+    dist: str | None
     bring_to_front: list[str]
     continue_through_error: bool
     pytest: bool
@@ -66,6 +70,11 @@ class Options(argparse.Namespace):
     def interactive(self) -> bool:
         return self.no_capture or self.pdb
 
+    def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
+        """Whether this command may have dropped cases that the project's usual run has."""
+        typed = self.keyword or self.marker or self.last_failed or self.passthrough
+        return bool(typed or (os.environ.get("PYTEST_ADDOPTS") and any(r.deselected for r in results)))
+
 
 class Parser(argparse.ArgumentParser):
     """Reports mistakes as one message, without the page of usage."""
@@ -89,6 +98,12 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def workers(text: str) -> int | str:
+    if text not in ("auto", "logical") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, auto or logical, got {text!r}")
+    return int(text) if text.isdecimal() else text
 
 
 def seconds(text: str) -> float:
@@ -149,6 +164,14 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
 
     add = group("how to run")
     add("-j", "--jobs", type=at_least(1), metavar="N", help="cores to use (default: all that are allowed)")
+    add(
+        "-n",
+        "--numprocesses",
+        type=workers,
+        metavar="N",
+        help="as in xdist: use N cores, or all with auto; split long modules; go on after a failure",
+    )
+    add("--dist", choices=DIST_MODES, help="as in xdist: loadfile keeps modules whole, and loadscope classes")
     add("--bring-to-front", **many("S"), help="start these first")
     add("--continue-through-error", **switch, help="keep starting jobs after a failure")
     add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
@@ -190,6 +213,10 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     options = Options(passthrough=list(arguments[cut + 1 :]))
     parser.parse_intermixed_args(arguments[:cut], options)
+    if options.numprocesses is not None:
+        options.continue_through_error = True
+        if isinstance(options.numprocesses, int):
+            options.jobs = options.jobs or max(1, options.numprocesses)
     if options.shard and options.shard[0] > options.shard[1]:
         index, count = options.shard
         raise UsageError(

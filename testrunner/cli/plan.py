@@ -3,21 +3,24 @@
 import argparse
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from testrunner.cli import discovery, memory, planfile, sharding
+from testrunner.cli import discovery, memory, planfile, sharding, splitting
 from testrunner.cli.options import Options, Parser, at_least, build_parser, parse
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
 from testrunner.history.pins import Pin
 from testrunner.history.store import StoreError
-from testrunner.model import Plan
-from testrunner.planning.sharding import MAX_SHARDS, duration, fewest_shards
-from testrunner.reporting import github, listing, text
+from testrunner.model import Job, Plan
+from testrunner.planning import splitting as split_rule
+from testrunner.planning.sharding import MAX_SHARDS, duration, fewest_shards, negligible_seconds, partition
+from testrunner.reporting import github, hints, listing, text
 
 MATRIX_LIMIT = 256  # GitHub's
+LEAST_SAVING = 0.05  # of the longest shard, for splitting to be worth a mention
 UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -55,6 +58,7 @@ def main(arguments: list[str]) -> int:
         listing.print_json(plan)
     else:
         _describe(plan, inputs, options.target_duration)
+        _suggest_splitting(workspace.root, selection.jobs, found.permission.dist, plan, inputs)
     if options.output and not options.dry_run:
         planfile.write(options.output, plan, by_selectors=bool(options.selectors or options.include))
         github.set_matrix(plan.id, count, os.environ)
@@ -95,6 +99,25 @@ def _describe(plan: Plan, inputs: Pin, target: float | None) -> None:
         print(f"Split between shards: {text.inline(', '.join(sorted(split)))}")
     if target and max(durations) > target:
         print(f"The target of {text.duration(target)} is out of reach, even with --max-shards shards.")
+
+
+def _suggest_splitting(root: Path, jobs: Sequence[Job], dist: str, plan: Plan, inputs: Pin) -> None:
+    """Say what splitting would save, where the project has neither allowed nor forbidden it."""
+
+    def longest(shards: Sequence[Sequence[Job]]) -> float:
+        return max(duration(shard, inputs.timings, inputs.cores) for shard in shards)
+
+    count, permission = len(plan.shards), split_rule.Permission(workers=True, dist=dist)
+    allowed = [split_rule.apply(job, permission) for job in jobs]
+    split = splitting.without_ordered(root, allowed, negligible_seconds(jobs, count, inputs.cores))
+    if split == tuple(jobs):
+        return
+    now, then = longest(plan.shards), longest(partition(split, inputs.timings, count, inputs.cores))
+    if now - then > LEAST_SAVING * now:
+        saving = f"{text.duration(now - then)} of the longest shard's {text.duration(now)}"
+        print(
+            f"Splitting modules would save {saving}. If their cases are independent, {hints.ALLOW_SPLITTING}."
+        )
 
 
 def _seconds(value: str) -> float:

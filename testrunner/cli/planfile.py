@@ -50,7 +50,12 @@ def adopt(path: Path, commit: str, selection: Selection, count: int | None) -> P
 
     def local(job: Job) -> Job:
         ours = here[job.key]
-        return replace(job, settings=ours.settings, skip=ours.skip)
+        # Whether a piece names cases or classes is the plan's decision.
+        classes = job.whole_classes if job.piece else ours.whole_classes
+        splittable = ours.splittable and classes >= ours.whole_classes
+        return replace(
+            job, settings=ours.settings, skip=ours.skip, splittable=splittable, whole_classes=classes
+        )
 
     return replace(plan, shards=tuple(tuple(map(local, shard)) for shard in plan.shards))
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from testrunner import git
-from testrunner.cli import changes, memory, planfile
+from testrunner.cli import changes, memory, planfile, splitting
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import RunnerError, UsageError
@@ -84,9 +84,8 @@ def select(
     selection = changes.apply(workspace, options, found, inputs.evidence)
     jobs = estimates.estimate(selection.jobs, inputs.timings, found.sources)
     if most:
-        jobs = sharding.mark_splittable(
-            jobs, found.sources, sharding.negligible_seconds(jobs, most, inputs.cores)
-        )
+        least = sharding.negligible_seconds(jobs, most, inputs.cores)
+        jobs = splitting.without_ordered(workspace.root, jobs, least)
     return replace(selection, jobs=jobs)
 
 

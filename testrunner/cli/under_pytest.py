@@ -71,6 +71,8 @@ class RankedCases:
             self._host.prepare(jobs)
             self._prepared = True
         job, hardware = self._job(item), self._host.hardware
+        if fault := availability.fault(job.settings, hardware):
+            return CaseResult(item.nodeid, Outcome.ERRORED, reason=fault)
         settings, reason = availability.fit(job.settings, hardware)
         if reason:
             return CaseResult(item.nodeid, Outcome.SKIPPED, reason=reason)

@@ -1,9 +1,10 @@
 """How much work a running attempt has left, and where a helper should cut into it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import accumulate
 
 from testrunner.execution.tasks import Collected, FixtureCost, Task
+from testrunner.worker.cases import class_boundaries
 
 _LEAST_GAIN = 0.4  # seconds that a second process must save, beyond paying for itself twice over
 
@@ -22,6 +23,7 @@ class Pace:
         self._collected: Collected | None = None
         self._before: list[float] = [0.0]  # the known seconds before each case
         self._unknown: list[int] = [0]  # and how many of the cases before it have none
+        self._boundaries: Container[int] = ()  # the places at which a helper may start
         self._end = 0
         self._done = 0
         self._spent = 0.0
@@ -32,11 +34,15 @@ class Pace:
         self._end, self._done = len(collected.run), 0
         self._before = [0.0, *accumulate(self._known.get(name, 0.0) for name in collected.run)]
         self._unknown = [0, *accumulate(int(name not in self._known) for name in collected.run)]
+        self._boundaries = (
+            set(class_boundaries(collected.run)) if self.task.job.whole_classes else range(self._end)
+        )
         self.startup += collected.seconds
 
     def fixture(self, cost: FixtureCost) -> None:
         self._setting_up += 1 if cost.seconds is None else -1
         seconds = cost.seconds or 0.0
+        self._spent -= seconds  # it is part of a case's time, but says nothing about the cases to come
         if cost.scope == "class":
             self._class_setup = seconds
         else:
@@ -57,7 +63,7 @@ class Pace:
             self.startup = float("inf")
 
     def _work(self, start: int, end: int, now: float) -> float:
-        typical = (self._spent + now - self._since) / (self._done + 1)
+        typical = max(0.0, self._spent + now - self._since) / (self._done + 1)
         known = (self._before[end] - self._before[start]) * self._slowness()
         return known + typical * (self._unknown[end] - self._unknown[start])
 
@@ -92,6 +98,9 @@ class Pace:
             own = self._work_until(end, now)
             return max(own, keep, remaining - own)
 
-        best = min(range(self._end - 1, self._done, -1), key=finish)
+        places = [place for place in range(self._end - 1, self._done, -1) if place in self._boundaries]
+        if not places:
+            return None
+        best = min(places, key=finish)
         worth_it = remaining - finish(best) > _LEAST_GAIN + 2 * (self.startup + self._class_setup)
         return collected.first + best if worth_it else None

@@ -29,6 +29,12 @@ def fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
     return settings, reason
 
 
+def fault(settings: Settings, hardware: Hardware) -> str:
+    """Why the job must fail here. Only a torch that works can tell that a backend or a GPU is missing."""
+    asks_torch = settings.gpus > 0 or settings.backend not in (None, "test")
+    return hardware.unavailable.get("torch", "") if asks_torch else ""
+
+
 def backend_problem(backend: str, hardware: Hardware) -> str:
     """Why no job at all could use the backend."""
     extra = {

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from testrunner.model import Job, Source, Timing, Timings
-from testrunner.worker.cases import lies_under
+from testrunner.worker.cases import class_of, lies_under
 
 
 class _Costs(NamedTuple):
@@ -84,7 +84,7 @@ def _part(job: Job, timing: Timing) -> float:
     return timing.overhead + math.fsum(
         seconds
         for case, seconds in timing.cases.items()
-        if (job.piece is None or (case in named) != job.piece.rest)
+        if (job.piece is None or ((class_of(case) if job.whole_classes else case) in named) != job.piece.rest)
         and (not select or lies_under(case, select))
         and not (deselect and lies_under(case, deselect))
     )

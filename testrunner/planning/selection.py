@@ -1,7 +1,7 @@
 """From modules to jobs, in a fixed order: select, slice, exclude, expand variants, filter, batch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from testrunner.config import Rule
 from testrunner.errors import UsageError, suggestion
-from testrunner.model import Job, Omission, Platform, Selection, Settings, Source
-from testrunner.planning import rules
+from testrunner.model import Job, Omission, Platform, Selection, Source
+from testrunner.planning import rules, splitting
 from testrunner.planning.selectors import Match
 
 
@@ -30,6 +30,7 @@ class Request:
     ignore_win_blocklist: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that rules override
     forced: Mapping[str, Any] = field(default_factory=dict)  # settings that override rules
+    permission: splitting.Permission = field(default_factory=splitting.Permission)
 
 
 def select(
@@ -38,7 +39,9 @@ def select(
     rules_of: Mapping[str, Sequence[Rule]],
     sources: Mapping[str, Source],
     request: Request,
+    links: Callable[[Sequence[str]], Iterable[tuple[str, str]]],
 ) -> Selection:
+    """`links` gives the pairs among some modules that must share a process."""
     kept, omissions = _keep_modules(modules, request)
     selected, deselected = _cases_by_module(request.include), _cases_by_module(request.exclude)
     whole = {module for match in request.include if not match.case for module in match.modules}
@@ -54,13 +57,15 @@ def select(
                 unlisted=(module,) if module in unlisted else (),
                 select=() if module in whole else tuple(selected[module]),
                 deselect=tuple(deselected[module]),
-                splittable=_splittable(settings, sources[module]),
             )
             if omission := _filtered_out(job, request):
                 omissions.append(omission)
             else:
                 jobs.append(job)
-    return Selection(tuple(_batched(jobs)), tuple(omissions))
+    jobs = _linked(jobs, links(list({job.module: None for job in jobs})))
+    return Selection(
+        tuple(splitting.apply(job, request.permission) for job in _batched(jobs)), tuple(omissions)
+    )
 
 
 def check_tags(asked: Iterable[str], all_rules: Sequence[Rule]) -> None:
@@ -122,12 +127,6 @@ def _cases_by_module(matches: Iterable[Match]) -> dict[str, list[str]]:
     return cases
 
 
-def _splittable(settings: Settings, source: Source) -> bool:
-    if settings.framework == "script" or settings.batch:
-        return False
-    return not source.order_dependent if settings.split is None else settings.split
-
-
 def _filtered_out(job: Job, request: Request) -> Omission | None:
     settings = job.settings
     if request.tags and not set(request.tags) & set(settings.tags):
@@ -152,6 +151,46 @@ def _filtered_out(job: Job, request: Request) -> Omission | None:
     return None
 
 
+def _linked(jobs: list[Job], pairs: Iterable[tuple[str, str]]) -> list[Job]:
+    """Put each set of linked modules into one batch, along with the batches that they are already in."""
+    pairs = [(one, other) for one, other in pairs if one != other]
+    if not (linked := {module for pair in pairs for module in pair}):
+        return jobs
+    jobs_of: dict[str, list[Job]] = defaultdict(list)
+    first_of: dict[str, str] = {}
+    for job in jobs:
+        jobs_of[job.module].append(job)
+        if job.settings.batch:
+            pairs.append((job.module, first_of.setdefault(job.key, job.module)))
+    sets = {module: {module} for module in jobs_of}
+    for one, other in pairs:
+        if sets[one] is not sets[other]:
+            sets[one] |= sets[other]
+            sets.update(dict.fromkeys(sets[other], sets[one]))
+
+    def joined(job: Job) -> Job:
+        if linked.isdisjoint(sets[job.module]):
+            return job
+        members = sorted(sets[job.module])
+        if [each.variant for each in jobs_of[job.module]] != [each.variant for each in jobs_of[members[0]]]:
+            raise _rules_differ(members[0], job.module)
+        settings = [
+            each.settings for module in members for each in jobs_of[module] if each.variant == job.variant
+        ]
+        batch = next((each.batch for each in settings if each.batch), members[0])
+        group = next((each.group for each in settings if each.group), "")
+        return replace(job, settings=replace(job.settings, batch=batch, group=group, split=None))
+
+    return list(map(joined, jobs))
+
+
+def _rules_differ(one: str, other: str) -> UsageError:
+    return UsageError(
+        f"{one} and {other} must share a process, but their rules differ. They are in one batch, "
+        "or their marks name each other's cases. Give them the same settings, or separate them."
+    )
+
+
 def _batched(jobs: Sequence[Job]) -> Iterator[Job]:
     members: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -163,10 +202,7 @@ def _batched(jobs: Sequence[Job]) -> Iterator[Job]:
         batch = [first, *others]
         for other in others:
             if replace(other.settings, tags=(), inputs=()) != replace(first.settings, tags=(), inputs=()):
-                raise UsageError(
-                    f"{first.module} and {other.module} share {first.key}, but their rules differ. "
-                    "Give them the same settings, or separate batches."
-                )
+                raise _rules_differ(first.module, other.module)
         narrowed = any(job.select for job in batch)
         yield replace(
             first,

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from testrunner.model import Job, Piece, Source, Timings
+from testrunner.model import Job, Piece, Timings
+from testrunner.worker.cases import class_of
 
 Shards = tuple[tuple[Job, ...], ...]
 
@@ -81,20 +82,6 @@ class _Shard:
         return self.alone, max(self.chain, self.groups[group] + item.ticks if group else item.span)
 
 
-def mark_splittable(
-    jobs: Iterable[Job], sources: Mapping[str, Source], least: float = 0.0
-) -> tuple[Job, ...]:
-    """Mark the jobs of at least `least` seconds whose cases may run apart. Only their sources are read."""
-
-    def splittable(job: Job) -> bool:
-        settings = job.settings
-        if settings.framework == "script" or settings.batch or job.estimate < least:
-            return False
-        return not sources[job.module].order_dependent if settings.split is None else settings.split
-
-    return tuple(replace(job, splittable=splittable(job)) for job in jobs)
-
-
 def negligible_seconds(jobs: Iterable[Job], count: int, cores: int) -> float:
     """A job shorter than this fits into the tolerance of any of `count` shards, so it is never split."""
     return (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
@@ -102,7 +89,8 @@ def negligible_seconds(jobs: Iterable[Job], count: int, cores: int) -> float:
 
 def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1) -> Shards:
     """`count` shards of `cores` cores each. The jobs carry their estimates; `timings` gives their cases."""
-    items = [_item(job, timings, cores) for job in jobs]
+    least = negligible_seconds(jobs, count, cores)
+    items = [_item(job, timings, cores, least) for job in jobs]
     work = sum(item.ticks * item.width for item in items)
     floor = max([work // (cores * count), *(item.span for item in items)])
     low = int(floor * TOLERANCE)
@@ -156,16 +144,25 @@ def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
     return hashlib.sha256(msgspec.json.encode(contents)).hexdigest()[:16]
 
 
-def _item(job: Job, timings: Timings, cores: int) -> _Item:
+def _item(job: Job, timings: Timings, cores: int, least: float = 0.0) -> _Item:
     ticks, width = max(1, _ticks(job.estimate)), job.settings.width(cores)
     timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
-    if not timing or timing.whole or not job.splittable or job.select or job.deselect or job.batched:
+    whole = not job.splittable or job.select or job.deselect or job.estimate < least
+    if not timing or timing.whole or whole:
         return _Item(job, ticks, width, span=ticks)
-    cases = timing.cases
+    cases = _by_class(timing.cases) if job.whole_classes else timing.cases
     if job.piece:
         named = set(job.piece.cases)
         cases = {case: seconds for case, seconds in cases.items() if (case in named) != job.piece.rest}
     return _portion(_Item(job, ticks, width, _ticks(timing.overhead)), ticks, cases)
+
+
+def _by_class(cases: Mapping[str, float]) -> dict[str, float]:
+    """The seconds of each class, under the class's id. A piece then names classes and not cases."""
+    classes: dict[str, list[float]] = {}
+    for case, seconds in cases.items():
+        classes.setdefault(class_of(case), []).append(seconds)
+    return {name: math.fsum(seconds) for name, seconds in classes.items()}
 
 
 def _portion(item: _Item, ticks: int, cases: Mapping[str, float]) -> _Item:

@@ -9,6 +9,7 @@ from testrunner.reporting.text import inline, plural, rough_duration
 
 LEAST_SECONDS = 5.0
 LEAST_SHARE = 0.2  # of the whole run
+ALLOW_SPLITTING = "allow splitting with -n auto or split = true"
 
 Gains = Iterator[tuple[float, str]]  # seconds to gain, and how
 
@@ -34,8 +35,8 @@ def _long_job(record: RunRecord) -> Gains:
         name = digest.case_name(job, case)
         yield case.seconds - balanced, f"One case, {name}, bounds the run. Break it into smaller cases."
     elif not job.splittable:
-        whole = job.settings.framework == "script" or job.batched
-        fix = "Divide it." if whole else "If its cases are independent, give it a rule with split = true."
+        whole = result.ordered or not job.can_be_cut
+        fix = "Divide it." if whole else f"If its cases are independent, {ALLOW_SPLITTING}."
         yield digest.span(result) - max(balanced, case.seconds), f"{job.id} bounds the run. {fix}"
 
 

@@ -1,10 +1,25 @@
 """Naming the collected cases, and choosing those that an order asks for."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import accumulate
 
 from testrunner.worker.protocol import Order
+
+ORDERING_MARKS = ("order", "run", "dependency", "depends", "incremental", "xdist_group", "first", "last")
+
+
+def misnamed(paths: Iterable[str]) -> str:
+    """The first path, in escapes, whose name on disk is not the UTF-8 of the name that Python gives it."""
+    for path in paths:
+        with suppress(UnicodeError):
+            if path.isascii() or os.fsencode(path) == path.encode():
+                continue
+        return repr(path.encode("utf-8", "surrogateescape"))[1:]
+    return ""
 
 
 def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> list[str]:
@@ -20,6 +35,25 @@ def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> l
 
 def digest(names: Iterable[str]) -> str:
     return blake2b("\n".join(names).encode(), digest_size=8).hexdigest()
+
+
+def function_of(case: str) -> str:
+    """The id without its parameters."""
+    path, separator, name = case.partition("::")
+    return path + separator + name.partition("[")[0].partition(" #")[0]
+
+
+def class_of(case: str) -> str:
+    """The id of its class, or else of its module: what xdist's `--dist loadscope` keeps together."""
+    return function_of(case).rpartition("::")[0] or case
+
+
+def class_boundaries(names: Sequence[str]) -> list[int]:
+    """The places at which `names` can be cut without parting a class. The last is their number."""
+    classes = list(map(class_of, names))
+    ends = {name: place + 1 for place, name in enumerate(classes)}
+    reach = accumulate((ends[name] for name in classes), max)
+    return [place for place, end in enumerate(reach, 1) if place == end]
 
 
 def lies_under(case: str, ids: set[str]) -> bool:
@@ -39,7 +73,12 @@ class Choice:
     run: dict[str, int]  # this process's share of those
 
 
-def choose(names: list[str], order: Order) -> Choice:
+def narrows(order: Order) -> bool:
+    return bool(order.select or order.deselect) or order.piece is not None or order.only is not None
+
+
+def choose(names: list[str], order: Order, *, ordered: bool = False) -> Choice:
+    """If the cases are `ordered`, all go to the one piece that takes the rest. Every shard sees that alike."""
     places = {name: place for place, name in enumerate(names)}
     for ids in map(set, order.select):
         places = {name: place for name, place in places.items() if lies_under(name, ids)}
@@ -47,8 +86,8 @@ def choose(names: list[str], order: Order) -> Choice:
         places = {name: place for name, place in places.items() if not lies_under(name, dropped)}
     module = list(places)
     if order.piece is not None:
-        named = set(order.piece)
-        places = {name: place for name, place in places.items() if (name in named) != order.rest}
+        named, unit = set(() if ordered else order.piece), class_of if order.whole_classes else str
+        places = {name: place for name, place in places.items() if (unit(name) in named) != order.rest}
     if order.only is None:
         return Choice(module, places, places)
     if order.only.keys() <= places.keys() or len(places) != order.expected:

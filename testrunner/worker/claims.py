@@ -31,10 +31,10 @@ class Claim:
         finally:
             real.close(descriptor)
 
-    def offer(self, cases: range) -> None:
-        """The owner always runs the first case itself."""
+    def offer(self, cases: range, kept: int = 1) -> None:
+        """The owner always runs the first `kept` cases itself."""
         with self._range() as bounds:
-            bounds[:] = cases.start + 1, cases.stop
+            bounds[:] = cases.start + kept, cases.stop
 
     @classmethod
     def existing(cls, path: str) -> "Claim":
@@ -42,10 +42,10 @@ class Claim:
         with open(path, "rb") as stream:
             return cls(path, _LAYOUT.unpack(stream.read())[0].decode())
 
-    def take_next(self) -> bool:
+    def take_next(self, count: int) -> bool:
         with self._range() as bounds:
             available = bounds[0] < bounds[1]
-            bounds[0] += available
+            bounds[0] += count * available
         return available
 
     def cut(self, start: int) -> range:

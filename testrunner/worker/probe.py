@@ -3,6 +3,7 @@
 import os
 import sys
 
+from testrunner.worker.journal import first_line
 from testrunner.worker.process import JobProcess
 
 
@@ -14,7 +15,8 @@ def run(job: JobProcess) -> int:
         import torch
         import torch.distributed as distributed
     except Exception as error:
-        unavailable = dict.fromkeys(("gloo", "nccl", "mpi"), f"torch cannot be imported: {error}")
+        reason = f"torch cannot be imported: {type(error).__name__}: {first_line(str(error))}"
+        unavailable = dict.fromkeys(("torch", "gloo", "nccl", "mpi"), reason)
     else:
         gpus = torch.cuda.device_count()
         for backend in ("gloo", "nccl", "mpi"):

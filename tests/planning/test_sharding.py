@@ -12,8 +12,6 @@ from testrunner.planning.sharding import (
     duration,
     fewest_shards,
     fingerprint,
-    mark_splittable,
-    negligible_seconds,
     partition,
 )
 
@@ -85,17 +83,13 @@ def test_only_the_module_that_must_be_split_is_split():
     assert not split(partition(jobs[1:], timings, 4))
 
 
-def test_planning_reads_only_the_sources_that_can_matter():
-    sources = {
-        "long.py": Source(),
-        "ordered.py": Source(order_dependent=True),
-    }  # short.py would be a KeyError
-    seconds = {"long.py": 100.0, "ordered.py": 100.0, "short.py": 0.1}
-    jobs = estimate(
-        [Job(name) for name in seconds], Timings({k: Timing(s) for k, s in seconds.items()}), None
-    )
-    marked = mark_splittable(jobs, sources, negligible_seconds(jobs, 4, 1))
-    assert [job.module for job in marked if job.splittable] == ["long.py"]
+def test_pieces_of_a_module_with_whole_classes_name_classes():
+    cases = {f"a.py::{owner}test_{n}[x::y]": 10.0 for owner in ("", "TestA::", "TestB::") for n in range(2)}
+    job = Job("a.py", splittable=True, whole_classes=True, estimate=60.0)
+    timings = Timings({"a.py": Timing(60.0, cases=cases)})
+    pieces = [piece for shard in partition([job], timings, 6) for piece in shard]
+    assert [piece.estimate for piece in estimate(pieces, timings, {})] == [20.0] * 3
+    assert {name for each in pieces for name in each.piece.cases} < {"a.py", "a.py::TestA", "a.py::TestB"}
 
 
 def test_a_piece_must_be_worth_its_start_up():

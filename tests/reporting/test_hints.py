@@ -1,3 +1,4 @@
+from msgspec.structs import replace
 from records import case, record, result
 
 from testrunner.model import Attempt, Settings
@@ -19,6 +20,12 @@ def test_a_module_that_bounds_the_run():
     assert text.startswith("long.py bounds the run.")
     assert "split = true" in text
     assert text.endswith("about 44s.")
+
+
+def test_a_module_that_must_stay_whole_is_to_be_divided():
+    ordered = replace(module("long.py", 60), ordered=True)
+    for whole in (ordered, module("long.ipynb", 60)):
+        assert "Divide it." in hint(record(whole, module("short.py", 4), cores=4))
 
 
 def test_a_case_that_bounds_the_run():

@@ -1,0 +1,28 @@
+"""Naming the modules of a run that did not get one process of their own, and so may differ from plain pytest."""
+
+from collections.abc import Iterable
+
+from testrunner.model import RunRecord
+from testrunner.reporting.text import plural
+
+MOST_NAMES = 3
+
+
+def notes(record: RunRecord) -> list[str]:
+    results = [result for result in record.results if result.attempts]
+    split = [result.job.key for result in results if result.was_split]
+    batched = [module for result in results if result.job.batched for module in result.job.modules]
+    found = []
+    if split:
+        found.append(
+            f"Split {_listed(split)}. The project allows a module's cases to run in separate processes."
+        )
+    if batched:
+        found.append(f"Batched {_listed(batched)}. The modules of a batch share one process.")
+    return found
+
+
+def _listed(names: Iterable[str]) -> str:
+    unique = sorted(set(names))
+    more = f" and {len(unique) - MOST_NAMES} more" if len(unique) > MOST_NAMES else ""
+    return f"{plural(len(unique), 'module')}: {', '.join(unique[:MOST_NAMES])}{more}"
