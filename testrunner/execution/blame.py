@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from testrunner.execution.journals import Verdict
 from testrunner.model import CaseResult, Outcome, RankReport
 
@@ -22,6 +24,14 @@ _STRICT_XPASS = "[XPASS(strict)]"
 
 def combine(views: Sequence[Verdict]) -> CaseResult:
     """The verdict on a case, from that of each rank."""
+    result = _last_try(views)
+    for view in views:
+        if view.earlier:
+            return replace(result, earlier=tuple(_last_try([each]) for each in view.earlier))
+    return result
+
+
+def _last_try(views: Sequence[Verdict]) -> CaseResult:
     first = views[0]
     seconds, line = max(view.seconds for view in views), max(view.line for view in views)
     if len(views) == 1:

@@ -50,24 +50,31 @@ class Ledger:
     def record(self, task: Task, result: CaseResult) -> tuple[CaseResult, bool] | None:
         """Returns the result as it is kept and whether it will be tried again; None if it is no news."""
         name = result.id
-        result = replace(result, attempt=task.number, quarantined=self._quarantined(name))
+        facts = {"attempt": task.number, "quarantined": self._quarantined(name)}
+        reruns = tuple(replace(each, **facts) for each in result.earlier)  # a plugin's, within this attempt
+        result = replace(result, earlier=(), **facts)
+        known, tries = self._results.get(name), self._tries.get(name, ())
+        # A project's own loop may run a case twice. As in pytest, one failure then decides.
+        if known and (known.outcome.is_failure or not result.outcome.is_failure):
+            return None
+        if tries and tries[-1].attempt == task.number:
+            return None
         if name not in self._cases:
-            idle_helper = task.purpose == "help" and task.number not in self._worked
-            known = self._results.get(name)
-            if idle_helper or (known and (known.outcome.is_failure or not result.outcome.is_failure)):
+            if task.purpose == "help" and task.number not in self._worked:
                 return None
-            self._results[name] = result
-            return result, False
+            self._results[name] = replace(result, earlier=reruns)
+            return self._results[name], False
         self._progress = True
         self._restarts += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
-        tries = self._tries.pop(name, ())
-        if result.outcome.is_failure and len(tries) < self.job.settings.retries:
-            self._tries[name] = (*tries, result)
+        tries = self._results.pop(name).earlier if known else self._tries.pop(name, ())
+        retried = len({each.attempt for each in tries} - {task.number})
+        if result.outcome.is_failure and retried < self.job.settings.retries:
+            self._tries[name] = (*tries, *reruns, result)
             return result, True
-        if tries and not result.outcome.is_failure and result.outcome is not Outcome.PASSED:
+        if retried and not result.outcome.is_failure and result.outcome is not Outcome.PASSED:
             reason = f"{tries[-1].reason} (its retry was {result.outcome.value})"
-            result, tries = replace(tries[-1], reason=reason), (*tries[:-1], result)
-        self._results[name] = replace(result, earlier=tries)
+            result, tries, reruns = replace(tries[-1], reason=reason), tries[:-1], (*reruns, result)
+        self._results[name] = replace(result, earlier=(*tries, *reruns))
         return self._results[name], False
 
     def ended(self, task: Task, ending: Ending, attempt: Attempt) -> None:
@@ -78,8 +85,8 @@ class Ledger:
             for name, result in list(self._results.items()):
                 if result.attempt == task.number and result.outcome.is_green and name in self._cases:
                     del self._results[name]
-                    if result.earlier:
-                        self._tries[name] = result.earlier
+                    if tries := tuple(each for each in result.earlier if each.attempt != task.number):
+                        self._tries[name] = tries
         if ending.lost:
             self._losses += 1
             self._progress = True
@@ -132,7 +139,9 @@ class Ledger:
         for name, tries in self._tries.items():
             results[name] = replace(tries[-1], earlier=tries[:-1])
         if self._collected is None and not results:
-            outcome = Outcome.SKIPPED if self.job.skip else Outcome.NOT_RUN
+            outcome = (
+                Outcome.ERRORED if self.job.broken else Outcome.SKIPPED if self.job.skip else Outcome.NOT_RUN
+            )
             results = {
                 name: CaseResult(name, outcome, reason=self.job.skip or reason) for name in self.job.modules
             }
@@ -144,6 +153,13 @@ class Ledger:
         attempts = tuple(
             self._attempts.get(number, never_started) for number in range(max(self._attempts, default=-1) + 1)
         )
-        collected = self._collected
-        whole = (collected.total, collected.digest) if collected else (0, "")
-        return JobResult(self.job, (*cases, *results.values()), attempts, *whole)
+        result = JobResult(self.job, (*cases, *results.values()), attempts)
+        if seen := self._collected:
+            return replace(
+                result,
+                collected=seen.total,
+                digest=seen.digest,
+                ordered=seen.ordered,
+                deselected=seen.deselected,
+            )
+        return result

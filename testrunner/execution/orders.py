@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,7 @@ from testrunner.execution.environment import Invocation
 from testrunner.execution.tasks import Task
 from testrunner.files import slug
 from testrunner.model import Job, Settings, Survey
-from testrunner.worker import system
+from testrunner.worker import system, temp_folders
 from testrunner.worker.protocol import Order
 
 Question = Literal["survey", "probe"]
@@ -23,15 +24,15 @@ def for_task(
     job, settings = task.job, task.settings
     script = settings.framework == "script"
     select = [list(ids) for ids in (job.select, job.rerun) if ids]
-    if not script and (names := environment.unittest_names(invocation.passthrough)):
-        select.append([f"{module}::{name.replace('.', '::')}" for module in job.modules for name in names])
     shares = system.POSIX and job.splittable and task.purpose in ("first", "help")
     return Order(
         kind=settings.framework,
         folder=folder,
         modules=list(job.modules),
-        # pytest drops a file from its arguments when they also hold a folder above it.
-        targets=[str(root / module) for module in job.modules] if job.unlisted else list(survey.targets),
+        targets=_targets(job, survey, root),
+        survey_errors={module: survey.errors[module] for module in job.modules if module in survey.errors},
+        temp_name=blake2b(ascii((job.id, job.select, task.number)).encode(), digest_size=5).hexdigest(),
+        temp_note=str(scratch / temp_folders.NOTE),
         args=environment.script_arguments(settings, invocation) if script else [],
         keyword=invocation.keyword,
         marker=invocation.marker,
@@ -39,6 +40,7 @@ def for_task(
         deselect=list(job.deselect),
         piece=list(job.piece.cases) if job.piece else None,
         rest=bool(job.piece and job.piece.rest),
+        whole_classes=job.whole_classes,
         only=task.only,
         expected=task.expected,
         limit=0 if task.list_only else 1 if settings.isolation == "case" else None,
@@ -50,6 +52,19 @@ def for_task(
         and settings.isolation == "fork"
         and not (invocation.trace or invocation.coverage or invocation.pytest_cov),
     )
+
+
+def _targets(job: Job, survey: Survey, root: Path) -> list[str]:
+    paths = [Path(os.path.normpath(root / module)) for module in job.modules]
+    if job.unlisted:  # pytest drops a file from its arguments when they also hold a folder above it
+        return list(map(str, paths))
+    # pytest would import the package of another module, and then fail to find its hidden folder.
+    return [
+        target
+        for target in survey.targets
+        if target not in survey.packages
+        or any(path.is_relative_to(survey.packages[target]) for path in paths)
+    ]
 
 
 def claim_path(scratch: Path, job: Job, attempt: int) -> str:

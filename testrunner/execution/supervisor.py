@@ -188,6 +188,8 @@ class Supervisor:
 
     def _dump_stacks(self) -> None:
         """The handler is in C and needs no GIL, so even a process stuck in native code answers."""
+        for state in self.states if STACKS_SIGNAL else ():
+            _seal(state.files.journal)
         asked = self._signal_ranks(STACKS_SIGNAL) if STACKS_SIGNAL else []
         sizes = None
         for _ in range(25):
@@ -195,6 +197,17 @@ class Supervisor:
             earlier, sizes = sizes, [len(clipped_file(state.files.stacks)) for state in asked]
             if all(sizes) and sizes == earlier:
                 break
+
+
+def _seal(journal: str) -> None:
+    """Put a pipe that nobody reads in the journal's place, so that the process stops at its next entry.
+
+    The signal for the stacks can interrupt the very call that hung. The process would then go on to cases
+    whose results nobody hears, and which its successor runs again.
+    """
+    with suppress(OSError):
+        os.mkfifo(f"{journal}.sealed")
+        os.replace(f"{journal}.sealed", journal)
 
 
 def _with_source(frame: re.Match[str]) -> str:

@@ -44,6 +44,8 @@ class Collected(Value, frozen=True, tag="collected", tag_field="kind"):
     divisible: bool
     seconds: float  # what starting and importing took
     ranked: dict[str, tuple[Backend, int]]  # marked cases, with their backend and world size
+    ordered: bool = False  # its cases must stay in one process
+    deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
 
 
 class Running(Value, frozen=True, tag=True, tag_field="kind"):

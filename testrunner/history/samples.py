@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from testrunner.history.runs import Row, StoredJob, StoredRun
 from testrunner.model import Outcome, Timing
+from testrunner.worker.cases import function_of
 
 KEPT = 5  # samples of each duration; their median is the estimate
 FRESH_SECONDS = 7 * 86400  # for how long clean samples keep instrumented ones out
@@ -102,7 +103,13 @@ class Samples(Struct, omit_defaults=True):
             current = set(self.confirmed)
             order = [case for case in self.cases if case in current] if job.piece else self.confirmed
             self.cases = {case: self.cases[case] for case in order}
-            self.failed = [case for case in self.failed if case in current or "::" not in case]
+            if not job.filtered:  # a failure is forgotten only with proof that its case is gone
+                hidden = set(job.deselected)
+                self.failed = [
+                    case
+                    for case in self.failed
+                    if case in current or "::" not in case or function_of(case) in hidden
+                ]
             self.confirmed, self.complete = [], not job.filtered
 
 

@@ -2,26 +2,37 @@
 
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from testrunner.worker import cases, marker
+from testrunner.worker import cases, marker, partial, unittest_names
 from testrunner.worker.journal import clip
 from testrunner.worker.process import JobProcess
 from testrunner.worker.progress import Progress
 from testrunner.worker.unmocked import real
 
-_ORDERING_MARKS = {"order", "run", "dependency", "depends", "incremental", "xdist_group", "first", "last"}
+_RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
 
 
 class Outcomes:
     def __init__(self, job: JobProcess) -> None:
         self._job = job
         self._progress = Progress(job)
-        self._queue: Iterator[tuple[int, str]] = iter(())
+        self._modules: dict[Path, str] = {}
+        self._found: list[pytest.Item] = []  # before pytest's options and hooks dropped any
+        self._collected: list[pytest.Item] = []  # after that
+        self._shown: list[pytest.Item] = []  # after our own deselection
+        self._names: dict[int, str] = {}  # by the identity of each chosen item
+        self._waiting: dict[
+            int, list[str]
+        ] = {}  # the names of those that have not started, the next one last
+        self._has_all = False  # no case of its modules was left to another process or failed to collect
+        self._given_up: int | None = None  # the number of the running case's last try that a plugin discarded
         self._too_late_to_rewrite: list[str] = []
 
     def pytest_sessionstart(self) -> None:
@@ -38,11 +49,11 @@ class Outcomes:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        path = Path(os.path.relpath(collector.path, self._job.root)).as_posix()
+        path = self._module(collector.path)
         ours = any(f"{module}/".startswith(f"{path}/") or path == "." for module in self._job.order.modules)
         if ours and not report.passed:
             whole = isinstance(collector, pytest.Directory) and self._job.order.modules[0]
-            name = whole or (report.nodeid if "::" in report.nodeid else path)
+            name = whole or path + "".join(report.nodeid.partition("::")[1:])
             if report.skipped:
                 self._progress.outside_cases(name, "skipped", _skip_reason(report))
             else:
@@ -50,30 +61,70 @@ class Outcomes:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        self._found = list(items)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Deselect what this process will not run now, since this is when plugins look at the selection."""
+        progress, items = self._progress, session.items
+        if named := unittest_names.selected(session.config, progress.order.modules):
+            progress.order = replace(progress.order, select=[*progress.order.select, named])
+        self._collected = list(items)
+        if cases.narrows(progress.order):
+            names = cases.name_cases(map(self._case_id, items))
+            # With no case left, a hook that guards against an empty collection would fail the job.
+            if kept := cases.choose(names, progress.order, ordered=_is_ordered(session, items)).run:
+                _keep(session, [items[place] for place in kept.values()])
+        self._shown = list(items)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # the other wrappers have then had their say on the items
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         items = session.items
         if self._job.is_stale(self._too_late_to_rewrite, failed=session.testsfailed > 0):
             items.clear()
         else:
-            names = cases.name_cases(self._case_id(item) for item in items)
-            ranked = {
-                name: needs for name, item in zip(names, items, strict=True) if (needs := self._needs(item))
-            }
-            ordered = any(mark.name in _ORDERING_MARKS for item in items for mark in item.iter_markers())
-            chosen = self._progress.choose(names, ranked, divisible=not ordered)
-            items[:] = [items[place] for place in chosen.values()]
-            self._queue = iter(enumerate(chosen))
+            self._choose(session)
         try:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:
             self._job.journal.write("stopped", reason=f"pytest stopped the module: {stop}")
             raise
 
+    def _choose(self, session: pytest.Session) -> None:
+        items = self._collected
+        if session.items != self._shown:  # a hook has changed them since the collection ended
+            items = [*session.items, *_without(self._collected, self._shown)]
+        names = cases.name_cases(map(self._case_id, items))
+        ranked = {
+            name: needs for name, item in zip(names, items, strict=True) if (needs := self._needs(item))
+        }
+        deselected = {cases.function_of(self._case_id(item)) for item in _without(self._found, items)}
+        chosen = self._progress.choose(
+            names,
+            ranked,
+            ordered=_is_ordered(session, items),
+            deselected=sorted(cases.name_cases(deselected)),
+        )
+        _keep(session, [items[place] for place in chosen.values()])
+        for name, place in reversed(chosen.items()):
+            self._waiting.setdefault(id(items[place]), []).append(name)
+            self._names[id(items[place])] = name
+        self._has_all = len(chosen) == len(items) and not session.testsfailed
+
+    def _module(self, path: Path) -> str:
+        if path not in self._modules:
+            self._modules[path] = Path(os.path.relpath(path, self._job.root)).as_posix()
+        return self._modules[path]
+
     def _case_id(self, item: pytest.Item) -> str:
-        """pytest leaves the path out of the ids of files outside its root."""
-        inside = str(item.path).startswith(self._job.root + os.sep)
-        path = "" if inside else Path(os.path.relpath(item.path, self._job.root)).as_posix()
-        return item.nodeid if inside else f"{path}::{item.nodeid.partition('::')[2]}"
+        """Our ids start at our root. pytest's start at its rootdir, and lack the path of a file outside that."""
+        root = self._job.root
+        if str(item.config.rootpath) == root and str(item.path).startswith(root + os.sep):
+            return item.nodeid
+        return self._module(item.path) + "".join(item.nodeid.partition("::")[1:])
 
     def _needs(self, item: pytest.Item) -> tuple[str, int] | None:
         """The backend and world size of a marked case, unless this process is one of its ranks."""
@@ -81,19 +132,30 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        place, name = next(self._queue)
-        self._progress.start(name)
+        """The project's own loop may run the items in any order, twice, or from within each other."""
+        if self._progress.current:
+            return (yield)
+        waiting = self._waiting.pop(id(item), [])
+        chosen = bool(waiting)
+        name = waiting.pop() if chosen else self._names.get(id(item))
+        if waiting:  # it was collected more than once
+            self._waiting[id(item)] = waiting
+        self._given_up = None
+        self._progress.start(name or cases.name_cases([self._case_id(item)])[0])
         result = yield
         line = item.location[1]
-        if not self._progress.finish(line + 1 if isinstance(line, int) and line >= 0 else 0):
-            del item.session.items[place + 1 :]
+        go_on = self._progress.finish(line + 1 if isinstance(line, int) and line >= 0 else 0, chosen=chosen)
+        if self._waiting and not go_on:
+            _keep(item.session, [each for each in item.session.items if id(each) not in self._waiting])
         return result
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         note = self._progress.note
         subtest = hasattr(report, "context")
-        if report.failed:
+        if str(report.outcome) == _RERUN:
+            self._discard_try(report)
+        elif report.failed:
             reason, text = _failure(report)
             title = f"{report.head_line}\n" if subtest else ""
             outcome = "failed" if report.when == "call" else "errored"
@@ -108,6 +170,26 @@ class Outcomes:
             note(
                 "passed", "passed, though marked xfail" if hasattr(report, "wasxfail") else "", output=output
             )
+
+    def _discard_try(self, report: pytest.TestReport) -> None:
+        number = getattr(report, "rerun", None)
+        if number is None or number != self._given_up:  # each failed phase of one try is reported
+            self._given_up = number
+            reason, text = _failure(report) if report.longrepr else ("a subtest failed", "")
+            self._progress.try_again(
+                "failed" if report.when == "call" else "errored", reason, text, _output(report)
+            )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        if self._has_all and not self._waiting:
+            return (yield)
+        order = self._job.order
+        partial.excuse_the_rest(session.config)
+        # Ranks must end together, as their teardown may hold a collective.
+        split = (order.claim or order.piece is not None) and order.ranks == 1
+        with partial.taking_turns(os.path.join(self._job.root, order.modules[0])) if split else nullcontext():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
@@ -129,6 +211,26 @@ class Outcomes:
         self._progress.outside_cases(
             self._job.order.modules[0], "errored", "internal error in pytest", str(excrepr)
         )
+
+
+def _is_ordered(session: pytest.Session, items: Sequence[pytest.Item]) -> bool:
+    """Whether marks or a loop of the project's own decide the order, so that one process must run them all."""
+    loops = [impl for impl in session.config.hook.pytest_runtestloop.get_hookimpls() if not impl.wrapper]
+    if any(not impl.hookwrapper and impl.plugin_name != "main" for impl in loops):
+        return True
+    return any(mark.name in cases.ORDERING_MARKS for item in items for mark in item.iter_markers())
+
+
+def _without(items: Sequence[pytest.Item], others: Sequence[pytest.Item]) -> list[pytest.Item]:
+    dropped = set(map(id, others))
+    return [item for item in items if id(item) not in dropped]
+
+
+def _keep(session: pytest.Session, kept: list[pytest.Item]) -> None:
+    """Narrow the session as pytest's own options do, so that plugins hear of it."""
+    if dropped := _without(session.items, kept):
+        session.config.hook.pytest_deselected(items=dropped)
+    session.items[:] = kept
 
 
 def _failure(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:

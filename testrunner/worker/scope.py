@@ -15,6 +15,7 @@ import _pytest.main
 import _pytest.python
 import pytest
 
+from testrunner.worker.journal import first_line
 from testrunner.worker.process import JobProcess
 from testrunner.worker.protocol import as_argument
 
@@ -30,6 +31,8 @@ class Scope:
         self._unseen = set(self._modules)
         wanted = [t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)]
         config.args = [as_argument(target, str(config.invocation_params.dir)) for target in wanted]
+        # Plugins read what was asked for from here. syrupy would find the other modules' snapshots unused.
+        config.option.file_or_dir = sorted(self._modules)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -68,4 +71,7 @@ class Scope:
         for path in sorted(self._unseen):
             module = Path(os.path.relpath(path, self._job.root)).as_posix()
             reason = "pytest listed it, but did not collect it in the job's own process"
-            self._job.journal.write("problem", id=module, outcome="errored", reason=reason)
+            if detail := self._job.order.survey_errors.get(module, ""):
+                cause = first_line(detail.rpartition("\nE ")[2])
+                reason = f"pytest cannot collect it along with the other folders: {cause}"
+            self._job.journal.write("problem", id=module, outcome="errored", reason=reason, detail=detail)

@@ -120,7 +120,7 @@ class Watcher:
         if self._job.is_stale():
             self._job.end(0)
         chosen = self._progress.choose(
-            cases.name_cases(map(self._node_id, tests), self._seen), {}, divisible=False
+            cases.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
         )
         self._waiting = {id(tests[place]): (name, tests[place]) for name, place in chosen.items()}
         _prune(suite, set(self._waiting))

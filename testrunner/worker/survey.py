@@ -3,13 +3,18 @@
 import os
 import sys
 from collections.abc import Generator
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
-from testrunner.worker import origins
+from testrunner.worker import cases, origins
+from testrunner.worker.journal import clip
 from testrunner.worker.process import JobProcess
 
+_LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
 _EARLY_HOOKS = ("pytest_configure", "pytest_sessionstart", "pytest_collection")
 # A hook that uses only these names cannot change what a later import does, but through the environment.
 _INERT_NAMES = {"addinivalue_line", "getoption", "getini", "option", "os", "environ", "setdefault", "get"}
@@ -21,6 +26,10 @@ class Survey:
         self._config = config
         self._modules: dict[str, None] = {}
         self._broken: list[str] = []
+        self._errors: dict[str, str] = {}
+        self._answered = False
+        config.option.maxfail = 0  # a folder that fails must not hide those after it
+        self._xdist = _xdist_options(config)  # now, before they are switched off
         self._environment = dict(os.environ)
         self._finders = len(sys.meta_path)
         self._assume: dict[str, str] = {}
@@ -52,9 +61,38 @@ class Survey:
         if not report.passed:
             self._broken.append(self._name(collector.path))
             self._modules[self._broken[-1]] = None
+            if report.failed:
+                self._errors[self._broken[-1]] = clip(report.longreprtext)
         return report
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
+        """End here. The hooks that follow would see no case, which some of them take for an error."""
+        if mark := self._config.pluginmanager.get_plugin("mark"):
+            mark.pytest_collection_modifyitems(items=[], config=self._config)  # it refuses a bad -k or -m
+        self._answer(session)
+        self._answered = True
+        _leave()
+        yield
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self) -> Generator[None, None, None]:
+        """pytest calls this hook even while an exception ends the collection."""
+        if self._answered:
+            _leave()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """These hooks stop what the session started. Their verdict on a session without cases does not count."""
+        if not self._answered:
+            return (yield)
+        with suppress(Exception, pytest.fail.Exception):
+            yield
+        session.exitstatus = 0
+        return None
+
+    def _answer(self, session: pytest.Session) -> None:
         self._modules.update(dict.fromkeys(self._name(item.path) for item in session.items))
         hooks = self._config.hook
         early = [
@@ -62,13 +100,19 @@ class Survey:
         ]
         own = [code for code in early if not origins.is_library(code.co_filename)]
         collecting = [impl.plugin_name for impl in hooks.pytest_collection_modifyitems.get_hookimpls()]
-        packages = self._config.getoption("pyargs")
-        survey = dict(  # noqa: C408
+        packages = _locate_packages(self._config.args) if self._config.getoption("pyargs") else {}
+        targets = [t if t in packages else os.path.abspath(t) for t in self._config.args]
+        plugins = {getattr(plugin, "__name__", "") for plugin in self._config.pluginmanager.get_plugins()}
+        survey = dict(
             modules=list(self._modules),
             broken=self._broken,
-            targets=[
-                t if packages and not os.path.exists(t) else os.path.abspath(t) for t in self._config.args
-            ],
+            errors=self._errors,
+            rootdir=str(self._config.rootpath),
+            packages=packages,
+            linking_marks=[mark for plugin, mark in _LINKING_MARKS.items() if plugin in plugins],
+            misnamed=cases.misnamed([self._job.root, *targets, *self._modules]),
+            **self._xdist,
+            targets=targets,
             late_conftests=[name for name in self._conftests() if name not in self._initial],
             collecting_conftests=[self._name(name) for name in collecting if name.endswith("conftest.py")],
             assume=self._assume,
@@ -76,3 +120,29 @@ class Survey:
             libraries_only=self._hooks_import or any(set(code.co_names) - _INERT_NAMES for code in own),
         )
         self._job.journal.write("answer", value=survey)
+
+
+def _leave() -> NoReturn:
+    pytest.exit("testrunner has listed the modules", returncode=0)
+
+
+def _xdist_options(config: pytest.Config) -> dict[str, object]:
+    option = config.option
+    if not hasattr(option, "numprocesses"):
+        return {}
+    dist = "load" if getattr(option, "distload", False) else str(getattr(option, "dist", "no"))
+    remote = option.numprocesses is None and dist != "no" and getattr(option, "tx", None)
+    return {"xdist_workers": bool(option.numprocesses or remote), "xdist_dist": dist}
+
+
+def _locate_packages(targets: list[str]) -> dict[str, str]:
+    """The targets that are names of modules or packages and no paths, with the file or folder of each."""
+    paths = {}
+    for target in targets:
+        name = target.partition("::")[0]
+        with suppress(AttributeError, ImportError, ValueError):
+            if not os.path.exists(name) and (spec := find_spec(name)):
+                paths[target] = os.path.abspath(
+                    next(iter(spec.submodule_search_locations or ()), spec.origin or "")
+                )
+    return paths

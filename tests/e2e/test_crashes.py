@@ -230,3 +230,16 @@ def test_a_full_disk_is_never_green(project, isolation):
     )
     run = project.run(*isolation)
     assert run.code == 1 and run.by_name["test_fills"] != "passed" and run.by_name["test_after"] == "passed"
+
+
+def test_a_timeout_in_a_call_that_a_signal_interrupts_runs_no_case_twice(project, isolation):
+    module = """
+        import ctypes
+
+        def test_hangs(): ctypes.PyDLL(None).sleep(60)
+        def test_next(): open("ran", "a").write("once")
+    """
+    run = project.write({"test_a.py": module}).run("--timeout", 2, *isolation)
+    assert run.by_name == {"test_hangs": "timed out", "test_next": "passed"}
+    assert (project.root / "ran").read_text() == "once"
+    assert "in test_hangs" in run.cases["test_a.py::test_hangs"].detail
