@@ -121,7 +121,8 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
         return
     # A further import of the project's is often a small helper, so its few jobs do not wait for it.
     in_project = branch.step is not None and branch.step.kind == "project"
-    groups = {s: keys for s, keys in groups.items() if s in branch.children or weight(keys) > 1 + in_project}
+    least = min(total, 3) if in_project else 2
+    groups = {s: keys for s, keys in groups.items() if s in branch.children or weight(keys) >= least}
     main = next((step for step, keys in groups.items() if weight(keys) >= _MAIN_SHARE * total), None)
     child_of = {key: step for step, keys in groups.items() for key in keys}
     in_main = set(groups[main] if main else ())

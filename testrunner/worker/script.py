@@ -118,7 +118,7 @@ class Watcher:
         self.found_cases |= bool(tests) or "-k" in self._job.order.args
         tests = [test for test in tests if self._wanted(test)]
         chosen = self._progress.choose(
-            cases.name_cases(map(self._node_id, tests), self._seen), {}, divisible=False
+            cases.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
         )
         self._waiting = {id(tests[place]): (name, tests[place]) for name, place in chosen.items()}
         _prune(suite, set(self._waiting))
