@@ -137,7 +137,6 @@ class Source(Value, frozen=True):
 
     cases: int = 0  # a guess
     lines: int = 0
-    order_dependent: bool = False
     is_empty: bool = False  # importing it does nothing
     first_imports: tuple[
         str, ...

@@ -96,7 +96,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         branch=checkout.branch,
         clean=checkout.clean and not _any_untracked(workspace, jobs),
         history_key=workspace.history_key,
-        filtered=bool(options.keyword or options.marker or options.last_failed or options.passthrough),
+        filtered=options.may_have_filtered(results),
         instrumented=options.coverage or options.record or options.pdb,
         signal=signals.received,
         problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),

@@ -1,7 +1,6 @@
 """The arguments and variables with which a job starts."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ from testrunner.model import Framework, Settings, Value
 
 # OpenMP, torch, MKL, OpenBLAS and numexpr all obey the first, unless one of the others overrides it.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_UNITTEST_NAME = re.compile(r"[A-Z]\w*\.test\w*|Test\w+")
 
 
 class Invocation(Value, frozen=True):
@@ -64,20 +62,9 @@ def script_arguments(settings: Settings, invocation: Invocation) -> list[str]:
     return [*settings.args, *kept]
 
 
-def unittest_names(args: Sequence[str]) -> list[str]:
-    """The arguments such as `Class.method`, which pytest would take for paths."""
-    takes_value = ("-k", "-m", "-p", "-o", "-W")
-    return [
-        a
-        for before, a in zip(["", *args], args, strict=False)
-        if _UNITTEST_NAME.fullmatch(a) and before not in takes_value
-    ]
-
-
 def pytest_arguments(settings: Settings, invocation: Invocation) -> list[str]:
-    names = unittest_names(invocation.passthrough)
     given = script_arguments(settings, invocation)
-    args = ["-x" if arg in ("-f", "--failfast") else arg for arg in given if arg not in names]
+    args = ["-x" if arg in ("-f", "--failfast") else arg for arg in given]
     args += ["-k", invocation.keyword] if invocation.keyword else []
     args += ["-m", invocation.marker] if invocation.marker else []
     return [*args, *["-s"] * invocation.no_capture, *["--pdb"] * invocation.pdb]

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import tempfile
 import time
 from collections import deque
@@ -32,7 +31,7 @@ from testrunner.files import slug
 from testrunner.janitor import Janitor
 from testrunner.model import Hardware, Job, Settings, Source, Survey
 from testrunner.sources.borrowing import Borrowing
-from testrunner.worker import system
+from testrunner.worker import system, temp_folders
 from testrunner.worker.journal import clipped_file
 from testrunner.worker.protocol import Boot, Order, as_argument
 
@@ -268,7 +267,8 @@ class Host:
         if recipe.cwd:  # pytest's defaults depend on where it starts
             targets = list(self._survey.targets)
         cwd = str(self._root / recipe.cwd)
-        return [f"--rootdir={self._root}", *recipe.args, *(as_argument(t, cwd) for t in targets)]
+        moved = [f"--rootdir={self._survey.rootdir or self._root}"] if recipe.cwd else []
+        return [*moved, *recipe.args, *(as_argument(t, cwd) for t in targets)]
 
     def needs(self, job: Job) -> Needs:
         return self._needs.of(job.modules, job.settings.framework)
@@ -287,7 +287,7 @@ class Host:
                 f"cannot run a job: {error}. Check the free space in {self.scratch.parent}."
             ) from error
         finally:
-            _remove(folder)
+            temp_folders.remove(folder)
 
     def abandon(self) -> None:
         """Stop every wait for a warm server."""
@@ -301,7 +301,8 @@ class Host:
     def close(self) -> None:
         self._spawner.close()
         self._warmth.close()
-        _remove(self.scratch)
+        temp_folders.release(self.scratch)
+        temp_folders.remove(self.scratch)
         self._janitor.dismiss()
 
 
@@ -325,13 +326,3 @@ class _EachResultOnce:
 
 def _may_fork(settings: Settings) -> bool:
     return system.CAN_FORK_WARM and settings.isolation == "fork" and not environment.under_mpi(settings)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # a test left a folder without write permission
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-        shutil.rmtree(folder, ignore_errors=True)

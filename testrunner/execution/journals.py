@@ -32,6 +32,7 @@ class Verdict(Line, frozen=True):
     seconds: float = 0.0
     line: int = 0
     at: float = 0.0  # when it went wrong, on the machine's monotonic clock
+    earlier: "tuple[Verdict, ...]" = ()  # the tries that a plugin discarded
 
 
 class Troubled(Verdict, frozen=True):

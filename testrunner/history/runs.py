@@ -46,6 +46,7 @@ class StoredJob(Value, frozen=True):
     filtered: bool = False  # a selector or an argument may have dropped cases
     collected: Count = 0
     digest: str = ""
+    deselected: tuple[str, ...] = ()  # JobResult.deselected
 
 
 class StoredRun(Value, frozen=True):
@@ -112,6 +113,7 @@ def condense(record: RunRecord) -> StoredRun:
                 overhead=round(outside / len(result.attempts), 4) if smooth else None,
                 piece=job.piece is not None,
                 filtered=record.filtered or bool(job.select or job.deselect),
+                deselected=() if record.filtered else result.deselected,
                 collected=result.collected,
                 digest=result.digest,
             )

@@ -1,8 +1,6 @@
-"""The files that use a submodule which neither they nor its package import, and so count on another file to."""
+"""The test modules that use a submodule which neither they nor its package import, and count on another to."""
 
-import ast
 import re
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
@@ -18,12 +16,11 @@ def borrowers(question: Question) -> dict[str, list[str]]:
     loose = {path for path in question.modules.paths if above(path) and path not in loaded_by(above(path)[0])}
     homes = {package for path in loose for package in above(path)}
     found: dict[str, list[str]] = {}
-    for path in sorted(question.tree.sources):
+    for path in sorted(question.tree.sources.keys() & question.test_modules):
         if packages := homes & graph.imports.get(path, set()):
             text = question.tree.read(path)
             spelled = {file for package in packages for file in _spelled(package, text)} & loose
-            files = spelled - graph.imports[path] - {path}
-            for file in _in_code(text, files) if files and path not in question.test_modules else files:
+            for file in spelled - graph.imports[path] - {path}:
                 found.setdefault(file, []).append(path)
     return found
 
@@ -35,14 +32,3 @@ def _spelled(package: str, text: bytes) -> Iterator[str]:
         for chain in set(re.findall(rb"%b\.([\w.]+)" % alias, text)):
             for steps in accumulate(chain.decode().split("."), "{}/{}".format):
                 yield from (f"{package.removesuffix(INIT)}{steps}{end}" for end in (".py", f"/{INIT}"))
-
-
-def _in_code(text: bytes, files: set[str]) -> set[str]:
-    """Those whose name is an attribute in its code, since docstrings and comments name many modules."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = ast.walk(ast.parse(text))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return files
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return {file for file in files if stem(file) in attributes}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from testrunner.errors import ExitCode
 from testrunner.model import RunRecord
-from testrunner.reporting import digest, folder, hints, lines
+from testrunner.reporting import departures, digest, folder, hints, lines
 from testrunner.reporting.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
 from testrunner.reporting.text import duration, inline, plural
 
@@ -48,7 +48,7 @@ def _findings(style: Style, record: RunRecord, notes: Sequence[str]) -> list[str
     leaky = sum(any(attempt.leftovers for attempt in result.attempts) for result in record.results)
     if leaky:
         text.append(style.line("LEAK", YELLOW, f"{plural(leaky, 'job')} left processes, which were ended"))
-    text += [style.line("Note", CYAN, inline(note)) for note in notes]
+    text += [style.line("Note", CYAN, inline(note)) for note in (*departures.notes(record), *notes)]
     return text + [style.line("Problem", RED, problem) for problem in digest.problems(record)]
 
 

@@ -112,7 +112,7 @@ class Terminal:
         text = [line for case in result.cases if case.id not in shown for line in self._case(job, case)]
         self._shown.pop(job.id, None)
         self._purposes.pop(job.id, None)
-        if job.skip and not self._verbose:
+        if job.skip and not job.broken and not self._verbose:
             text.append(style.line("SKIP", CYAN, inline(job.id) + style.aside(inline(job.skip))))
         elif result.attempts and (result.cases or self._verbose):
             text.append(style.job(result))

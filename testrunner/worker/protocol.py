@@ -75,6 +75,10 @@ class Order:
     deselect: list[str] = field(default_factory=list)
     piece: list[str] | None = None
     rest: bool = False
+    whole_classes: bool = False  # `piece` names classes, and a helper takes only whole ones
+    survey_errors: dict[str, str] = field(default_factory=dict)  # for those of `modules` that are folders
+    temp_name: str = ""  # of its folder for `tmp_path`; short, since the path of a socket must be
+    temp_note: str = ""  # the file that says where the run keeps those folders
     only: dict[str, int] | None = None  # the cases to run, with their places in the earlier collection
     expected: int = 0  # the size of that collection
     limit: int | None = None  # run at most this many

@@ -14,7 +14,7 @@ from typing import NoReturn
 import pytest
 from _pytest import cacheprovider
 
-from testrunner.worker import marker, probe, server, system
+from testrunner.worker import marker, probe, server, system, temp_folders, unittest_names
 from testrunner.worker.conftests import Conftests
 from testrunner.worker.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.instruments import Instruments
@@ -76,10 +76,9 @@ def serve(
 def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
+    plugins = [marker, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
     try:
-        return int(
-            pytest.main(list(args), plugins=[marker, gate, gate.conftests, instruments.pytest_plugin()])
-        )
+        return int(pytest.main(list(args), plugins=plugins))
     except Stale:
         return pytest.ExitCode.INTERRUPTED
 
@@ -156,8 +155,4 @@ def _adjust(config: pytest.Config, job: JobProcess) -> None:
         config.pluginmanager.set_blocked(plugin)
     if not job.interactive:
         config.option.showcapture = "no"  # the journal carries it
-    if base := getattr(config.option, "basetemp", None):  # pytest empties it, so each job needs its own
-        os.makedirs(base, exist_ok=True)
-        config.option.basetemp = os.path.join(base, f"{os.path.basename(job.order.folder)}-{job.order.rank}")
-    else:
-        config.option.basetemp = job.order.files.temp
+    temp_folders.assign(config, job.order)

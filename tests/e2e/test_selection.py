@@ -309,10 +309,8 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         "app/extra.py": "def one():\n    return 1\n",
         "test_lends.py": check("import app.extra", 1),
         "test_borrows.py": check("import app", "app.extra.one() == 1"),
-        "app/api.py": "import app\n\ndef one():\n    return app.extra.one()\n",
         "app/prose.py": "'See app.extra.'\n",
         "test_alias.py": check("import app as a", "a.extra.one() == 1"),
-        "test_api.py": check("import app.api", "app.api.one() == 1"),
         "test_other.py": check("import app.prose", 1),
     }
     original = recorded(tmp_path / "project", files)
@@ -323,7 +321,7 @@ def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces)
         edit(project, changes)
         run = project.run("--changed-since", "main", "--continue-through-error")
         assert run.outcomes["test_borrows.py::test_it"] == run.outcomes["test_alias.py::test_it"] == "failed"
-        assert "test_api.py" in run.modules and "test_other.py" not in run.modules
+        assert "test_other.py" not in run.modules
 
 
 @pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
