@@ -72,7 +72,6 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # the other wrappers have then had their say on the items
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        items = session.items
         self._choose(session)
         try:
             return (yield)

@@ -5,6 +5,7 @@ stop applying. So pytest walks from the same starting points as ever, and everyt
 """
 
 import os
+import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ class Scope:
             self._unseen.clear()  # the report explains it
 
     def pytest_collection_finish(self) -> None:
-        for path in sorted(self._unseen):
+        is_interrupted = isinstance(sys.exception(), KeyboardInterrupt)  # pytest calls this hook even then
+        for path in () if is_interrupted else sorted(self._unseen):
             module = Path(os.path.relpath(path, self._job.root)).as_posix()
             reason = "pytest listed it, but did not collect it in the job's own process"
             if detail := self._job.order.survey_errors.get(module, ""):

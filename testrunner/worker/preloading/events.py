@@ -142,9 +142,19 @@ class SoughtModule(NamedTuple):
             raise Differs(f"it looks for {self.name}, and would find something else now")
 
 
+class User(NamedTuple):
+    """A module that imported another."""
+
+    path: str
+    names: tuple[tuple[str, ...], ...]  # that its top level and the bodies of its classes use
+
+    def uses_at_import(self, change: Change) -> bool:
+        return all(any(name in names for names in self.names) for name in change.names)
+
+
 class UsedModule(NamedTuple):
     snapshot: Snapshot
-    users: list[str]  # the files that imported it
+    users: list[User]
 
     def replay(self, now: Replay) -> None:
         name = self.snapshot.name
@@ -152,13 +162,17 @@ class UsedModule(NamedTuple):
             return
         if sys.modules.get(name) is not self.snapshot.module:
             raise Differs(f"it uses {name}, which has been replaced")
-        # Most of the standard library is used by nobody, so a patch there counts only where it is named.
-        standard = name.partition(".")[0] in sys.stdlib_module_names
-        for change in self.snapshot.changes():
-            if not standard or any(_holds(path, str(change.key)) for path in self.users):
-                raise Differs(f"it uses {name}, in which {change.key or 'a list'} has changed")
+        if change := next(filter(self._may_matter, self.snapshot.changes()), None):
+            raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
         if not in_a_case() and (key := self.snapshot.private_change()):
             raise Differs(f"it uses {name}, in which {key} has changed")
+
+    def _may_matter(self, change: Change) -> bool:
+        if change.is_usual:
+            return any(user.uses_at_import(change) for user in self.users)
+        # Everybody imports the standard library, so a patch there counts only for those who name it.
+        is_standard = self.snapshot.name.partition(".")[0] in sys.stdlib_module_names
+        return not is_standard or any(_holds(user.path, str(change.key)) for user in self.users)
 
 
 class Patched(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import CO_OPTIMIZED
 from types import CodeType
 from typing import Any
 
@@ -29,7 +30,7 @@ class _Visit:
     package: str
     modules: set[str] = field(default_factory=set)
     importers: dict[str, list["_Load"]] = field(default_factory=dict)  # of each module outside the visit
-    files: dict[str, list[str]] = field(default_factory=dict)  # of those importers
+    users: dict[str, list[events.User]] = field(default_factory=dict)  # the same, for the record
 
 
 @dataclass
@@ -42,6 +43,7 @@ class _Load:
     filters: Any  # gives the importer its warning filters back
     imported: set[str] = field(default_factory=set)
     code: CodeType | None = None
+    user: events.User | None = None
 
 
 class Recorder:
@@ -113,9 +115,13 @@ class Recorder:
 
     def executing(self, code: CodeType) -> None:
         if self._listening and (load := self._loads[-1]).visit and load.code is None:
+            bodies = [
+                each for each in code.co_consts if type(each) is CodeType and not each.co_flags & CO_OPTIMIZED
+            ]
             load.code = code
-            for target in {"builtins", *load.imported} & load.visit.files.keys():
-                load.visit.files[target].append(code.co_filename)
+            load.user = events.User(code.co_filename, tuple(each.co_names for each in (code, *bodies)))
+            for target in {"builtins", *load.imported} & load.visit.users.keys():
+                load.visit.users[target].append(load.user)
             for name in _sought_modules(code):
                 if name:
                     self.note(events.SoughtModule(name, name in sys.modules))
@@ -245,10 +251,10 @@ class Recorder:
             return
         if name not in visit.importers:
             self._look_for_patches(name)
-            visit.importers[name], visit.files[name] = [], []
-            self.note(events.UsedModule(self._snapshots[name], visit.files[name]))
+            visit.importers[name], visit.users[name] = [], []
+            self.note(events.UsedModule(self._snapshots[name], visit.users[name]))
         visit.importers[name].append(load)
-        visit.files[name] += [load.code.co_filename] if load.code else []
+        visit.users[name] += [load.user] if load.user else []
 
     def _sought(self, name: str, found: bool) -> None:
         self.note(events.SoughtModule(name, None if found else False, searched=True))

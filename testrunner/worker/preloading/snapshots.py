@@ -25,6 +25,13 @@ class Change(NamedTuple):
     key: Any
     old: Any
     new: Any
+    names: tuple[str, ...]  # those that code needs in order to reach it from the module
+
+    @property
+    def is_usual(self) -> bool:
+        """Libraries add to each other's registries and wrap each other's functions, and expect that of others."""
+        is_addition = self.old is ABSENT and len(self.names) == 1 and self.names[0] != self.key
+        return is_addition or _is_from_a_library(self.old) or _is_from_a_library(self.new)
 
     def apply(self) -> None:
         self._put(self.new)
@@ -62,34 +69,37 @@ class Snapshot:
         self._whole = whole
         self._standard = name.partition(".")[0] in sys.stdlib_module_names
         self._namespace = namespace = origins.namespace_of(self.module)
-        self._copies: list[tuple[Any, Any, Any]] = [(namespace, namespace, namespace.copy())]
+        self._copies: list[tuple[Any, Any, Any, str]] = [(namespace, namespace, namespace.copy(), "")]
         for key, value in () if whole else self._copies[0][2].items():
             kind = type(value)
             if type(key) is not str or key.startswith("_"):
                 continue
             if issubclass(kind, type) and _can_be_patched(value):
                 entries = type.__getattribute__(value, "__dict__")
-                self._copies.append((value, entries, entries.copy()))
+                self._copies.append((value, entries, entries.copy(), key))
             elif kind in (dict, list, set) and not self._standard:
-                self._copies.append((value, value, value.copy()))
+                self._copies.append((value, value, value.copy(), key))
 
     def changes(self) -> Iterator[Change]:
-        for holder, live, copy in self._copies:
+        for holder, live, copy, name in self._copies:
             if _equal(live, copy):
                 continue
             if type(live) in (list, set):
                 known = set(map(id, copy))
-                yield from (Change(holder, "", ABSENT, item) for item in live if id(item) not in known)
+                yield from (
+                    Change(holder, "", ABSENT, item, (name,)) for item in live if id(item) not in known
+                )
                 continue
             named = holder is self._namespace or isinstance(holder, type)
             for key in [*live, *(key for key in copy if key not in live)]:
-                change = Change(holder, key, copy.get(key, ABSENT), live.get(key, ABSENT))
+                names = (name, key) if isinstance(holder, type) else (name or key,)
+                change = Change(holder, key, copy.get(key, ABSENT), live.get(key, ABSENT), names)
                 if change.old is not change.new and (not named or self._matters(change)):
                     yield change
 
     def private_change(self) -> str:
         """The name of a private setting that has another value, as after a call to a `set_mode` function."""
-        _, live, copy = self._copies[0]
+        _, live, copy, _ = self._copies[0]
         if self._standard or _equal(live, copy):
             return ""
         settings = (key for key, old in copy.items() if type(old) in _SCALARS and key[:2] != "__")
@@ -112,6 +122,16 @@ class Snapshot:
 
 def _is_ours(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_filename.startswith(origins.RUNNER)
+
+
+def _is_from_a_library(value: object) -> bool:
+    if type(value) is FunctionType:
+        path = value.__code__.co_filename
+    else:
+        path = (
+            origins.file_of(str(vars(value).get("__module__"))) if issubclass(type(value), type) else "<data>"
+        )
+    return origins.is_library(path) and not origins.is_standard(path)
 
 
 def _can_be_patched(cls: type) -> bool:
