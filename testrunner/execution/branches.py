@@ -1,4 +1,4 @@
-"""The tree of warm servers as a value: where a job belongs in it, and what it should grow next. Pure.
+"""The tree of warm servers as a value: where a job belongs in it, and what it should grow next.
 
 Each branch takes one step that all of its jobs would take next: starting pytest, loading a conftest, or one
 import of the project's code. Libraries are added to a branch for whichever of its jobs want them.
@@ -21,10 +21,16 @@ _MAIN_SHARE = 0.8  # of a branch's jobs
 @dataclass(eq=False)
 class Branch:
     step: Preload | None
+    parent: "Branch | None" = None
     before_pytest: bool = False
+    imports_early: bool = True  # libraries may be imported ahead of the project's code that imports them
     servers: list[Server] = field(default_factory=list)  # each has more libraries than the one before
     children: dict[Preload, "Branch"] = field(default_factory=dict)
     problem: str = ""  # why it has no server
+    avoid: dict[Preload, set[str]] = field(default_factory=dict)  # the labels that a child must not inherit
+    slow: set[Preload] = field(default_factory=set)  # steps after which a job took long to collect
+    size: int = 0  # the most processes that it was to start
+    main: Preload | None = None  # the next step of most of them
     asked: set[str] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)
     libraries: set[str] = field(default_factory=set)
@@ -42,7 +48,8 @@ class Branch:
         self.early_hook = self.early_hook or loaded.early_hook
 
     def add_child(self, step: Preload, server: Server) -> "Branch":
-        child = self.children[step] = Branch(step, servers=[server])
+        child = self.children[step] = Branch(step, self, servers=[server])
+        child.imports_early = self.imports_early and step not in self.avoid
         child.hear(self.imported, Loaded(imported=[*self.imported], conftests=[*self.conftests]))
         if step.kind == "conftest":
             child.conftests.add(step.name)  # also where pytest's options say not to load it
@@ -70,11 +77,18 @@ class Branch:
         child = self.children.get(step) if step else None
         return [self, *(child.way_of(needs) if child else ())]
 
-    def drop_servers_with(self, label: str) -> None:
-        self.servers = [server for server in self.servers if label not in server.labels]
-        for step, child in list(self.children.items()):
-            if child.servers and label in child.servers[0].labels:
-                del self.children[step]
+    def server_for(self, step: Preload | None) -> Server:
+        """The one from which the child of this step is made."""
+        avoid = self.avoid.get(step, ()) if step else ()
+        return next(server for server in reversed(self.servers) if server.labels.isdisjoint(avoid))
+
+    def remake_without(self, step: Preload, label: str) -> bool:
+        """The step needs a library imported in its own time. Returns whether a server without it can be had."""
+        if label not in self.servers[0].labels:
+            self.avoid.setdefault(step, set()).add(label)
+            self.children.pop(step, None)
+            return True
+        return bool(self.parent and self.step and self.parent.remake_without(self.step, label))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +124,7 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
     total = weight(members)
     if total < 2 or not branch.servers:
         return
+    branch.size = max(branch.size, total)
     groups = _by_next_step(branch, members)
     left = (
         members.keys() - {key for keys in groups.values() for key in keys}
@@ -119,16 +134,22 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
     if questions := _questions(members, left, branch.asked):
         yield Work(branch, questions=questions, waiting=members, for_most=True)
         return
-    # A further import of the project's is often a small helper, so its few jobs do not wait for it.
-    in_project = branch.step is not None and branch.step.kind == "project"
-    least = min(total, 3) if in_project else 2
-    groups = {s: keys for s, keys in groups.items() if s in branch.children or weight(keys) >= least}
-    main = next((step for step, keys in groups.items() if weight(keys) >= _MAIN_SHARE * total), None)
+    branch.main = main = branch.main or next(
+        (s for s, keys in groups.items() if weight(keys) >= _MAIN_SHARE * branch.size), None
+    )
+    main = main if main in groups else None
+    # The libraries that turn up later are imported in each branch anew, so a side branch has to earn its keep.
+    groups = {
+        step: keys
+        for step, keys in groups.items()
+        if step in (main, *branch.children)
+        or (weight(keys) > 1 and (step.kind == "pytest" or step in branch.slow))
+    }
     child_of = {key: step for step, keys in groups.items() for key in keys}
     in_main = set(groups[main] if main else ())
     # torch comes before the project's first import, so that it is not lost if that proves unsafe. It comes
     # after a conftest, which may well set a variable that torch reads.
-    comes_first = main is not None and main.kind == "project" and main not in branch.children
+    comes_first = main and main.kind == "project" and main not in branch.children and branch.imports_early
 
     first = {step: None for step in branch.rescued if _is_lacking(branch, step)}
     later: list[Work] = []
@@ -149,8 +170,7 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
             yield from plan(branch.children[step], theirs)
         else:
             questions = _questions(theirs, theirs, branch.imported)
-            waiting = () if in_project and step != main else theirs
-            yield Work(branch, step, questions=questions, waiting=waiting, for_most=step == main)
+            yield Work(branch, step, questions=questions, waiting=theirs, for_most=step == main)
 
     if main:
         yield from below(main)

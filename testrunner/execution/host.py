@@ -159,7 +159,8 @@ class Host:
             if not supervisor.stale and (results := supervisor.conclude(job.module)):
                 report(Finished(tuple(results)))
             if start.fork and states[0].finished and task.purpose == "first":
-                self._warmth.learn(start.fork, job.module, states[0].finished.imports)
+                seconds = sum(each.seconds for each in states[0].collections)
+                self._warmth.learn(start.fork, job.module, needs, states[0].finished.imports, seconds)
             for each in states[0].borrowed:
                 self.borrowing.used.add(each.submodule)
                 text = f"{job.module} uses {each.submodule} without importing it"

@@ -12,6 +12,7 @@ from testrunner.worker.protocol import Extension, Loaded, Preload, package_of
 
 _MOST_SERVERS = 100
 _MOST_HAZARDS = 30
+_SLOW_START = 0.15  # seconds until a job has collected; an empty module takes a fifth of that
 _STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
 
 
@@ -66,7 +67,9 @@ class Preloader:
         try:
             while work := self._next_work():
                 request = self._request(work)
-                answer = self.interpreter.extend(work.branch.servers[-1], request, self._demand.timeout)
+                answer = self.interpreter.extend(
+                    work.branch.server_for(work.child), request, self._demand.timeout
+                )
                 with self._changed:
                     if answer is None:  # the jobs will find the server dead, and have it replaced
                         self.interpreter.abandoned = True
@@ -111,8 +114,8 @@ class Preloader:
 
     def _hear_refusal(self, work: Work, loaded: Loaded) -> None:
         branch = work.branch
-        kind, _, name = loaded.stale.partition(" ")
-        if work.child and kind == "libraries" and self._withdraw(self._root, name, branch.servers[-1]):
+        is_library = loaded.stale.startswith("libraries ")
+        if work.child and is_library and branch.remake_without(work.child, loaded.stale):
             return
         step = work.child or Preload("libraries", (*work.libraries, "")[loaded.done])
         self._hazards[package_of(step.name)] += not loaded.expected
@@ -129,23 +132,6 @@ class Preloader:
         branch.rescued.update(dict.fromkeys(loaded.instead))
         if not loaded.expected and not self.interpreter.abandoned:
             self._remark(f"not preloaded: {loaded.hazard}")
-
-    def _withdraw(self, branch: Branch, library: str, server: Server) -> bool:
-        """Take a library back from the branch that added it, so that those below import it in their own time."""
-        label = Preload("libraries", library).label
-        if (
-            branch.servers
-            and label not in branch.servers[0].labels
-            and branch.servers[0].labels <= server.labels
-        ):
-            if label in branch.servers[-1].labels:
-                branch.refused.update(
-                    s for s in branch.asked | {library} if package_of(s) == package_of(library)
-                )
-                branch.drop_servers_with(label)
-                return True
-            return any(self._withdraw(child, library, server) for child in list(branch.children.values()))
-        return False
 
     def would_wait(self, key: str) -> bool:
         """Whether the job needs more than what most jobs wait for."""
@@ -177,13 +163,18 @@ class Preloader:
         with self._changed:
             self._demand.members.pop(key, None)
 
-    def learn(self, branch: Branch, imports: Collection[str]) -> None:
-        """Importing once in a server pays when some of the jobs to come would each have done it."""
+    def learn(self, branch: Branch, needs: Needs, imports: Collection[str], seconds: float) -> None:
+        """Hear what a job imported for itself, and how long it took to collect.
+
+        Importing once in a server pays when some of the jobs to come would each have done it.
+        """
         with self._changed:
             self._imported.update((branch, name) for name in imports)
             common = [n for n in imports if self._imported[branch, n] > 1 and n not in branch.extra]
-            if common and len(self._demand.members) > 2:
+            step = branch.next_step(needs) if seconds > _SLOW_START else None
+            if len(self._demand.members) > 2 and (common or (step and step not in branch.slow)):
                 branch.extra.update(dict.fromkeys(common))
+                branch.slow.update([step] if step else ())
                 self._replan()
 
     def foresee(self, key: str, imports: Mapping[str, int]) -> None:

@@ -101,10 +101,12 @@ class Warmth:
         preloader = self._open.get(recipe)
         return preloader is not None and preloader.would_wait(job)
 
-    def learn(self, fork: Fork, module: str, imports: Mapping[str, int]) -> None:
-        """Take note of what a forked job had to import for itself."""
+    def learn(
+        self, fork: Fork, module: str, needs: Needs, imports: Mapping[str, int], seconds: float
+    ) -> None:
+        """Take note of what a forked job had to import for itself, and of how long it took to collect."""
         self._lazy.learn(module, imports)
-        fork.preloader.learn(fork.branch, imports)
+        fork.preloader.learn(fork.branch, needs, imports, seconds)
 
     def foresee(self, recipe: Recipe, job: str, imports: Sequence[str]) -> None:
         if preloader := self._open.get(recipe):
