@@ -99,6 +99,11 @@ class Member:
     processes: int
     learned: Mapping[str, int]  # what it imported in earlier runs, with how many modules each brought in
 
+    @property
+    def heavy(self) -> list[str]:
+        """The large libraries that its cases are likely to import."""
+        return [*self.needs.lazy, *(name for name, size in self.learned.items() if size >= HEAVY)]
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -157,7 +162,9 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
         others = users - in_main
         children = {child_of.get(key) for key in users}
         is_left_to_a_child = len(children) == 1 and None not in children
-        if kind == "named" and 2 * weight(users) >= total and (comes_first or not is_left_to_a_child):
+        # A library that is imported before the children are made is imported only once.
+        is_early = (comes_first or not is_left_to_a_child) if kind == "named" else len(children) > 1
+        if is_early and 2 * weight(users) >= total:
             first |= dict.fromkeys(steps)
         elif weight(others) > 1 and not is_left_to_a_child:
             later.append(Work(branch, libraries=steps, waiting=() if kind == "light" else others))

@@ -69,7 +69,7 @@ class Host:
         self._needs = NeedsReader(root, sources)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
         self.lazy_imports = LazyImports(cache / "lazy-imports.json")
-        self._warmth = Warmth(self._start_preloader, self.lazy_imports)
+        self._warmth = Warmth(self._start_preloader, self.lazy_imports, cores)
         if _may_fork(defaults):
             self._warmth.open(self._recipe(defaults))
         self._spawner = Spawner(root, self.scratch, sources)

@@ -44,7 +44,7 @@ class Preloader:
         self._queue: list[Work] = []
         self._working = False
         self._hazards: Counter[str] = Counter()  # by package
-        self._imported: Counter[tuple[Branch, str]] = Counter()  # by finished jobs, for themselves
+        self._imported: Counter[str] = Counter()  # by finished jobs
         self._changed = threading.Condition()
         with self._changed:
             self._replan()
@@ -136,7 +136,10 @@ class Preloader:
     def would_wait(self, key: str) -> bool:
         """Whether the job needs more than what most jobs wait for."""
         with self._changed:
-            return any(key in work.waiting and not work.for_most for work in self._queue)
+            awaited = [work for work in self._queue if key in work.waiting]
+            if awaited and all(work.for_most for work in awaited):  # what comes after is not planned yet
+                return key in self._demand.members and bool(self._demand.members[key].heavy)
+            return bool(awaited)
 
     def server_for(
         self, key: str, needs: Needs | None, env: Mapping[str, str], avoid: Collection[str]
@@ -164,13 +167,13 @@ class Preloader:
             self._demand.members.pop(key, None)
 
     def learn(self, branch: Branch, needs: Needs, imports: Collection[str], seconds: float) -> None:
-        """Hear what a job imported for itself, and how long it took to collect.
+        """Hear which libraries a job imported late, and how long it took to collect.
 
         Importing once in a server pays when some of the jobs to come would each have done it.
         """
         with self._changed:
-            self._imported.update((branch, name) for name in imports)
-            common = [n for n in imports if self._imported[branch, n] > 1 and n not in branch.extra]
+            self._imported.update(list(imports))
+            common = [name for name in imports if self._imported[name] > 1 and name not in branch.extra]
             step = branch.next_step(needs) if seconds > _SLOW_START else None
             if len(self._demand.members) > 2 and (common or (step and step not in branch.slow)):
                 branch.extra.update(dict.fromkeys(common))

@@ -34,7 +34,8 @@ class Start:
 
 
 class Warmth:
-    def __init__(self, start_preloader: Callable[[Recipe], Preloader], lazy: LazyImports) -> None:
+    def __init__(self, start_preloader: Callable[[Recipe], Preloader], lazy: LazyImports, cores: int) -> None:
+        self._cores = cores
         self._start_preloader = start_preloader
         self._lazy = lazy
         self._assume: dict[str, str] = {}
@@ -69,8 +70,8 @@ class Warmth:
         for job, recipe, needs in jobs:
             demand, is_pytest = demands[recipe], recipe.framework == "pytest"
             ranked = job.settings.distributed or needs.ranked
-            # A module with a selector is first listed, and one that dominates the run may be split.
-            again = job.select or job.deselect or (job.splittable and 4 * job.estimate >= seconds)
+            # A module with a selector is first listed, and one that is longer than a core's share is split.
+            again = job.select or job.deselect or (job.splittable and self._cores * job.estimate > seconds)
             learned = {**(self._everywhere if is_pytest else {}), **self._lazy.of(job.module)}
             demand.members[job.id] = Member(needs, 2 if ranked or again else 1, learned)
             demand.varying.update(JOB_VARIABLES if ranked or job.settings.gpus else ())

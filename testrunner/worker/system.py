@@ -1,7 +1,6 @@
 """All that differs between operating systems. Elsewhere than on Linux, each answer is the modest one."""
 
 import os
-import re
 import signal
 import sys
 from contextlib import suppress
@@ -88,8 +87,19 @@ def shared_memory() -> set[str]:
 
 
 def binaries() -> set[str]:
-    """The files of the native code in this process."""
-    return set(re.findall(r" r-xp [^/\n]*(/.*)", _proc("self/maps")))
+    """The shared libraries in this process. Asking the loader is ten times quicker than reading `/proc`."""
+    import ctypes
+
+    paths: list[bytes] = []
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
+    def note(info: Any, *_: object) -> int:
+        paths.append(info[1] or b"")  # the second field of `struct dl_phdr_info`
+        return 0
+
+    if LINUX:
+        ctypes.PyDLL(None).dl_iterate_phdr(note, None)
+    return {os.fsdecode(path) for path in paths if b"/" in path}
 
 
 def cgroup_cores() -> float | None:

@@ -40,6 +40,8 @@ class Replay:
     undo: list[Callable[[], None]]
     is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
+    changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
+    last: dict[object, Callable[[], None]] = field(default_factory=dict)  # to be called at the end, one for each key
 
 
 class Event(Protocol):
@@ -82,9 +84,9 @@ class ReadEnvironment(NamedTuple):
     binaries: list[str] | None = None
 
     def replay(self, now: Replay) -> None:
-        if id(self) in now.checked:
+        if id(self.variables) in now.checked:
             return
-        now.checked.add(id(self))
+        now.checked.add(id(self.variables))
         for name in sorted({name for name, _ in self.variables.items() ^ dict(os.environ).items()}):
             if name not in now.excused and not name.startswith("PYTEST_") and self._may_read(name):
                 raise Differs(f"it may read {name}, which has changed")
@@ -153,25 +155,27 @@ class User(NamedTuple):
 
 
 class UsedModule(NamedTuple):
+    name: str
     snapshot: Snapshot
     users: list[User]
 
     def replay(self, now: Replay) -> None:
-        name = self.snapshot.name
-        if not now.suspect(name):
+        if not now.suspect(name := self.name):
             return
         if sys.modules.get(name) is not self.snapshot.module:
             raise Differs(f"it uses {name}, which has been replaced")
-        if change := next(filter(self._may_matter, self.snapshot.changes()), None):
+        if is_first := self.snapshot not in now.changes:
+            now.changes[self.snapshot] = list(self.snapshot.changes())
+        if change := next(filter(self._may_matter, now.changes[self.snapshot]), None):
             raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
-        if not in_a_case() and (key := self.snapshot.private_change()):
+        if is_first and not in_a_case() and (key := self.snapshot.private_change()):
             raise Differs(f"it uses {name}, in which {key} has changed")
 
     def _may_matter(self, change: Change) -> bool:
         if change.is_usual:
             return any(user.uses_at_import(change) for user in self.users)
         # Everybody imports the standard library, so a patch there counts only for those who name it.
-        is_standard = self.snapshot.name.partition(".")[0] in sys.stdlib_module_names
+        is_standard = self.name.partition(".")[0] in sys.stdlib_module_names
         return not is_standard or any(_holds(user.path, str(change.key)) for user in self.users)
 
 
@@ -180,6 +184,7 @@ class Patched(NamedTuple):
 
     def replay(self, now: Replay) -> None:
         self.change.apply()
+        now.changes.clear()
         now.undo.append(self.change.undo)
 
 
@@ -197,11 +202,12 @@ class CalledAtexit(NamedTuple):
 
 class SetLogLevel(NamedTuple):
     logger: Any
-    level: Any
+    level: int
 
     def replay(self, now: Replay) -> None:
         now.undo.append(partial(self.logger.setLevel, self.logger.level))
-        self.logger.setLevel(self.level)
+        self.logger.level = self.level  # `setLevel` goes through all loggers, and torch calls it 80 times
+        now.last[SetLogLevel] = partial(self.logger.setLevel, self.level)
 
 
 class Warned(NamedTuple):

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -63,6 +63,24 @@ class HiddenModules:
     def find(self, name: str) -> Any:
         """The module, whether it is hidden or not."""
         return self._hidden[name].module if name in self._hidden else sys.modules.get(name)
+
+    def pack(self, names: Collection[str]) -> None:
+        """Copy these records so that they lie side by side in memory.
+
+        Reading an object changes its reference count, so a job has to copy each page that holds one of them.
+        Scattered among the objects of the import, the records of torch would cost it a thousand pages.
+        """
+        copy_of = cache(lambda text: "".join([text[:1], text[1:]]))
+
+        def packed(event: Any) -> Any:
+            if type(event) is str:
+                return copy_of(event)
+            return event._make(copy_of(part) if type(part) is str else part for part in event)
+
+        # All stay alive until the end, or each copy would fill the gap that the last original has left.
+        originals = {name: self.records.pop(name) for name in dict.fromkeys(names)}
+        for name, record in originals.items():
+            self.records[copy_of(name)] = replace(record, events=list(map(packed, record.events)))
 
     def hide(self, *, keep: Collection[str] = ()) -> None:
         """Undo all recorded imports. Those in `keep` have become part of the server for good."""
@@ -155,6 +173,8 @@ class _Import:
         except Differs as difference:
             self._note(self._name, self._record, difference)
         self._reveal(self._name, self._now.importer)
+        for action in self._now.last.values():
+            action()
         if self._difference:
             self._modules.on_stale(*self._difference)
 

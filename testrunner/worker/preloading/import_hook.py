@@ -127,6 +127,24 @@ def watching_statements(
             builtins.__import__ = PLAIN_IMPORT
 
 
+@contextmanager
+def packing_modules() -> Iterator[None]:
+    """Make module objects ahead, so that they lie side by side in memory. `HiddenModules.pack` says why."""
+    spare: list[ModuleType] = []
+
+    def new_module(name: str) -> ModuleType:
+        if not spare:
+            spare.extend(ModuleType("") for _ in range(256))
+        ModuleType.__init__(module := spare.pop(), name)
+        return module
+
+    plain, _bootstrap._new_module = getattr(_bootstrap, "_new_module", None), new_module
+    try:
+        yield
+    finally:
+        _bootstrap._new_module = plain
+
+
 def add_missing_attribute_handler(package: ModuleType, handler: Callable[[str], bool]) -> None:
     """Give `handler` a chance to set an attribute that the package lacks. It returns whether it has."""
     namespace = vars(package)

@@ -54,10 +54,12 @@ class Recorder:
         self._warning: set[str] = set()  # the modules whose import gives a warning
         self._step: Step | None = None
         self._loads: list[_Load] = []
+        self._under_way: list[str] = []  # their names
         self._listening = False
         self._known: set[str] = set()
         self._settings: list[Any] = []
         self._snapshots: dict[str, Snapshot] = {}
+        self._used: set[Snapshot] = set()  # all of the latest step, outdated ones included
         self._binaries: list[str] = []
         self._environment: events.ReadEnvironment | None = None
         self._files: list[tuple[Record, str, bool]] = []
@@ -67,6 +69,7 @@ class Recorder:
         """Leaves the modules in `sys.modules`. `HiddenModules.hide` undoes what they have changed."""
         self._step, self.new, self._known = step, [], set(sys.modules)
         self._snapshots, self._binaries, self._environment, self._files = {}, [], None, []
+        self._used = set()
         binaries, before = system.binaries(), dict(sys.modules)
         records = self._modules.records
         project = [
@@ -74,7 +77,7 @@ class Recorder:
         ]
         import_hook.observer = self
         try:
-            with import_hook.watching_statements(self._imported, self._sought):
+            with import_hook.watching_statements(self._imported, self._sought), import_hook.packing_modules():
                 yield
         finally:
             import_hook.observer = self._modules
@@ -86,6 +89,10 @@ class Recorder:
         # A job binds the names of `from a import b` before its later imports can assign to them.
         for change in [change for snapshot in project for change in snapshot.changes()] if step.first else ():
             self._patch([self._modules.records[step.first[-1]]], change)
+        # Private flags, such as `_is_registered`, are not undone: what they stand for may be native state.
+        for snapshot in self._used:
+            snapshot.accept_private_changes()
+        self._modules.pack(self.new)
 
     def note(self, event: Event) -> bool:
         """Returns whether the event is the work of a module that is being recorded."""
@@ -101,7 +108,8 @@ class Recorder:
                 self._modules.excused.add(name)
 
     def set_log_level(self, logger: Any, level: Any) -> None:
-        if self.note(events.SetLogLevel(logger, level)):
+        number = sys.modules["logging"].getLevelNamesMapping().get(level, level)
+        if isinstance(number, int) and self.note(events.SetLogLevel(logger, number)):
             self._modules.undo.append(partial(logger.setLevel, logger.level))
 
     def used_file(self, path: str, listed: bool) -> None:
@@ -161,6 +169,7 @@ class Recorder:
         warnings.filterwarnings("always", ".*")  # unlike any that the module will add
         warnings.showwarning = self._warned
         self._loads.append(load)
+        self._under_way.append(name)
         self._known.add(name)
         self._listening, self._settings = True, [setting.value() for setting in SETTINGS]
         if visit and not visit.modules:
@@ -184,6 +193,7 @@ class Recorder:
         if load.visit and not any(outer.visit is load.visit for outer in self._loads[:-1]):
             for target in load.visit.importers:
                 self._look_for_patches(target)
+        self._under_way.pop()
         self._loads.pop().filters.__exit__(None, None, None)
         self._listening, self._settings = bool(self._loads), [setting.value() for setting in SETTINGS]
         if name in sys.modules:
@@ -209,7 +219,7 @@ class Recorder:
         self._modules.records[name] = record
         self.new.append(name)
         parent, _, child = name.rpartition(".")
-        under_way = any(load.name == parent for load in self._loads)  # then the two are revealed together
+        under_way = parent in self._under_way  # then the two are revealed together
         if not under_way and origins.namespace_of(sys.modules.get(parent)).get(child) is record.module:
             record.parent = sys.modules[parent]
 
@@ -238,10 +248,12 @@ class Recorder:
         if not self._listening or name in (load := self._loads[-1]).imported or name not in sys.modules:
             return
         load.imported.add(name)
-        self._imported(name.rpartition(".")[0])
-        under_way = name not in self._modules.records and any(name == outer.name for outer in self._loads)
-        if under_way or name in self._modules.records:
-            load.record.events.append(sys.intern(name))
+        if "." in name:
+            self._imported(name.rpartition(".")[0])
+        is_recorded = name in self._modules.records
+        under_way = not is_recorded and name in self._under_way
+        if under_way or is_recorded:
+            load.record.events.append(name)
         if name in self._warning:
             self._warning.add(load.name)
             if warnings.showwarning != self._warned:
@@ -252,7 +264,8 @@ class Recorder:
         if name not in visit.importers:
             self._look_for_patches(name)
             visit.importers[name], visit.users[name] = [], []
-            self.note(events.UsedModule(self._snapshots[name], visit.users[name]))
+            self._used.add(self._snapshots[name])
+            self.note(events.UsedModule(name, self._snapshots[name], visit.users[name]))
         visit.importers[name].append(load)
         visit.users[name] += [load.user] if load.user else []
 
@@ -306,7 +319,7 @@ def _sought_modules(code: CodeType) -> Iterator[str]:
 
     An empty name says that it goes through all of them, or through `warnings.filters`.
     """
-    if "modules" in code.co_names or "filters" in code.co_names:
+    if {"sys", "modules"} <= (names := set(code.co_names)) or {"warnings", "filters"} <= names:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for place in range(1, len(steps) - 1):
             owner, attribute, following = steps[place - 1 : place + 2]

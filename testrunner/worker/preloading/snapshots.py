@@ -29,9 +29,10 @@ class Change(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Libraries add to each other's registries and wrap each other's functions, and expect that of others."""
+        """Libraries expect others to add to their registries, wrap their functions and advance their counters."""
         is_addition = self.old is ABSENT and len(self.names) == 1 and self.names[0] != self.key
-        return is_addition or _is_from_a_library(self.old) or _is_from_a_library(self.new)
+        is_count = len(self.names) > 1 and type(self.old) is type(self.new) is int and self.new > self.old
+        return is_addition or is_count or _is_from_a_library(self.old) or _is_from_a_library(self.new)
 
     def apply(self) -> None:
         self._put(self.new)
@@ -91,10 +92,11 @@ class Snapshot:
                 )
                 continue
             named = holder is self._namespace or isinstance(holder, type)
-            for key in [*live, *(key for key in copy if key not in live)]:
+            assigned = [key for key, value in live.items() if copy.get(key, ABSENT) is not value]
+            for key in [*assigned, *(key for key in copy if key not in live)]:
                 names = (name, key) if isinstance(holder, type) else (name or key,)
                 change = Change(holder, key, copy.get(key, ABSENT), live.get(key, ABSENT), names)
-                if change.old is not change.new and (not named or self._matters(change)):
+                if not named or self._matters(change):
                     yield change
 
     def private_change(self) -> str:
@@ -102,22 +104,40 @@ class Snapshot:
         _, live, copy, _ = self._copies[0]
         if self._standard or _equal(live, copy):
             return ""
-        settings = (key for key, old in copy.items() if type(old) in _SCALARS and key[:2] != "__")
-        return next((key for key in settings if not _equal([live.get(key)], [copy[key]])), "")
+        return next((key for key in self._settings() if not _equal([live.get(key)], [copy[key]])), "")
+
+    def accept_private_changes(self) -> None:
+        _, live, copy, _ = self._copies[0]
+        copy.update({key: live[key] for key in self._settings() if key[0] == "_" and key in live})
+
+    def _settings(self) -> list[str]:
+        return [key for key, old in self._copies[0][2].items() if type(old) in _SCALARS and key[:2] != "__"]
 
     def _matters(self, change: Change) -> bool:
         key = str(change.key)
         is_special_method = key.startswith("__") and isinstance(change.holder, type) and callable(change.new)
         if key.startswith("__" if self._whole else "_") and not is_special_method:
             return False
-        if change.old is ABSENT and issubclass(type(change.new), ModuleType):
-            return False  # a submodule, which is hidden and revealed in its own right
+        if _is_submodule(change):
+            return False  # it is hidden and revealed in its own right
+        if _is_from_a_library(change.new) and _code_of(change.old) is _code_of(change.new) is not None:
+            return False  # mpmath, for one, defines its methods again for each new context
         if self._standard and (change.old is None or key in _RESTLESS_NAMES):
             return False
         if change.old is ABSENT and "__getattr__" in self._namespace and not self._whole:
             return change.holder is not self._namespace  # a lazy module keeps what it has looked up
         is_unwrapped = _is_ours(change.old) and getattr(change.old, "__wrapped__", None) is change.new
         return not is_unwrapped and not _is_ours(change.new)
+
+
+def _is_submodule(change: Change) -> bool:
+    """Whether the change adds a module to the package's namespace, or takes one out."""
+    values = [value for value in (change.old, change.new) if value is not ABSENT]
+    return len(values) == 1 and issubclass(type(values[0]), ModuleType)
+
+
+def _code_of(value: object) -> object:
+    return value.__code__ if type(value) is FunctionType else None
 
 
 def _is_ours(value: object) -> bool:
