@@ -10,7 +10,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from testrunner import git
-from testrunner.cli import changes, discovery, memory, quarantine, report_folder, secrets, sharding
+from testrunner.cli import (
+    changes,
+    discovery,
+    head_start,
+    memory,
+    quarantine,
+    report_folder,
+    secrets,
+    sharding,
+)
 from testrunner.cli.fitting import Fitter
 from testrunner.cli.options import Options
 from testrunner.cli.rerun import rerun_command
@@ -47,6 +56,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
 
         cluster.check(options)
     store_traces = changes.start_recording(workspace, options, host)
+    host.anticipate(head_start.likely_modules(workspace, options, host.invocation.targets))
     found = discovery.discover(workspace, options, host)
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, planned = sharding.make_plan(workspace, options, found, shard[1] if shard else None)

@@ -74,6 +74,12 @@ class Host:
             self._warmth.open(self._recipe(defaults))
         self._spawner = Spawner(root, self.scratch, sources)
 
+    def anticipate(self, modules: Sequence[str]) -> None:
+        """Have the libraries of these modules imported while the survey runs."""
+        if modules and _may_fork(self.defaults):
+            needs = [self._needs.of((module,), "pytest") for module in modules]
+            self._warmth.anticipate(self._recipe(self.defaults), needs, self.defaults.timeout)
+
     def survey(self, drop_args: Sequence[str] = ()) -> Survey:
         """Ask pytest for the project's test modules."""
         supervisor = self._ask("survey", msgspec.structs.replace(self.defaults, drop_args=tuple(drop_args)))

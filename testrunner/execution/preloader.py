@@ -12,7 +12,7 @@ from testrunner.worker.protocol import Extension, Loaded, Preload, package_of
 
 _MOST_SERVERS = 100
 _MOST_HAZARDS = 30
-_SLOW_START = 0.15  # seconds until a job has collected; an empty module takes a fifth of that
+_SLOW_START = 0.3  # seconds until a job has collected; an empty module takes a tenth of that
 _STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
 
 
@@ -52,6 +52,15 @@ class Preloader:
     def expect(self, demand: Demand) -> None:
         with self._changed:
             self._demand = demand
+            self._replan()
+
+    def forget_libraries(self) -> None:
+        """Go back to the server in which pytest has just started."""
+        with self._changed:
+            self._demand = Demand(timeout=self._demand.timeout)
+            if (old := self._root.children.get(USUAL_PYTEST)) and old.servers:
+                new = self._root.add_child(USUAL_PYTEST, old.servers[0])
+                new.hear((), Loaded(conftests=[*old.conftests], early_hook=old.early_hook))
             self._replan()
 
     def _replan(self) -> None:

@@ -1,7 +1,7 @@
 """Choosing, for each job, the warmest process from which it still behaves as in a fresh interpreter."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from testrunner.execution.needs import Needs
 from testrunner.execution.preloader import Demand, Preloader
 from testrunner.execution.servers import Server
 from testrunner.model import Job, Survey
-from testrunner.worker.protocol import JOB_VARIABLES
+from testrunner.worker.protocol import JOB_VARIABLES, package_of
 
 _MOST_INTERPRETERS = 8
 _MOST_DEATHS = 50
@@ -43,6 +43,7 @@ class Warmth:
         self._demands: dict[Recipe, Demand] = {}
         self._open: dict[Recipe, Preloader] = {}  # the least recently used first
         self._started: list[Preloader] = []
+        self._anticipating: Preloader | None = None
         self._deaths = 0
         self._lock = threading.RLock()
 
@@ -59,7 +60,19 @@ class Warmth:
                 self._open.pop(next(iter(self._open))).interpreter.retire()
             return preloader
 
+    def anticipate(self, recipe: Recipe, likely: Sequence[Needs], timeout: float) -> None:
+        """Start on the libraries that most of these modules name. The project's own imports wait for the plan."""
+        counts = Counter(package for needs in likely for package in set(map(package_of, needs.libraries)))
+        members = {}
+        for number, needs in enumerate(likely):
+            common = tuple(step for step in needs.libraries if 2 * counts[package_of(step)] > len(likely))
+            members[f"guess {number}"] = Member(Needs(needs.folder, needs.conftests, libraries=common), 1, {})
+        self._anticipating = self.open(recipe)
+        self._anticipating.expect(Demand(members, timeout=timeout))
+
     def surveyed(self, survey: Survey, imports: Mapping[str, int]) -> None:
+        if survey.assume and self._anticipating:  # its libraries have not seen these variables
+            self._anticipating.forget_libraries()
         self._assume = survey.assume
         self._everywhere = {name: size for name, size in imports.items() if size < HEAVY}
 

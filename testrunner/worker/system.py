@@ -92,13 +92,15 @@ def binaries() -> set[str]:
 
     paths: list[bytes] = []
 
-    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
     def note(info: Any, *_: object) -> int:
         paths.append(info[1] or b"")  # the second field of `struct dl_phdr_info`
         return 0
 
     if LINUX:
-        ctypes.PyDLL(None).dl_iterate_phdr(note, None)
+        callback = ctypes.PYFUNCTYPE(
+            ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p
+        )
+        ctypes.PyDLL(None).dl_iterate_phdr(callback(note), None)
     return {os.fsdecode(path) for path in paths if b"/" in path}
 
 

@@ -41,7 +41,9 @@ class Replay:
     is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
     changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
-    last: dict[object, Callable[[], None]] = field(default_factory=dict)  # to be called at the end, one for each key
+    last: dict[object, Callable[[], None]] = field(
+        default_factory=dict
+    )  # to be called at the end, one for each key
 
 
 class Event(Protocol):
