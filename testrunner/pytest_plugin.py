@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
     # The runner brings the marker along, and starts ranks itself.
-    if not plugins.is_registered(marker) and not any(map(_offers_dist, plugins.get_plugins())):
+    if not plugins.is_registered(marker) and not any(_offers_dist(p) for _, p in plugins.list_name_plugin()):
         plugins.register(marker)
         plugins.register(_Launcher())
 

@@ -38,7 +38,8 @@ class Branch:
     early_hook: str = ""
     refused: set[str] = field(default_factory=set)  # library steps that must not be taken here
     rescued: dict[str, None] = field(default_factory=dict)  # libraries that a refused step had imported
-    extra: dict[str, None] = field(default_factory=dict)  # libraries that its jobs were seen to import
+    # The libraries that its jobs were seen to import, and whether the others should wait for each.
+    extra: dict[str, bool] = field(default_factory=dict)
 
     def hear(self, questions: Iterable[str], loaded: Loaded) -> None:
         self.asked.update(questions)
@@ -187,7 +188,8 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
         yield from below(step)
     yield from later
     if extra := tuple(step for step in branch.extra if _is_lacking(branch, step)):
-        yield Work(branch, libraries=extra)
+        waiting = members.keys() - child_of.keys() if any(branch.extra[step] for step in extra) else ()
+        yield Work(branch, libraries=extra, waiting=waiting)
 
 
 def _by_next_step(branch: Branch, members: Members) -> dict[Preload, list[str]]:

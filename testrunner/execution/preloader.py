@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from testrunner.execution.branches import USUAL_PYTEST, Branch, Member, Work, plan
+from testrunner.execution.branches import HEAVY, USUAL_PYTEST, Branch, Member, Work, plan
 from testrunner.execution.needs import Needs
 from testrunner.execution.servers import Interpreter, Server
 from testrunner.worker.protocol import Extension, Loaded, Preload, package_of
@@ -45,6 +45,7 @@ class Preloader:
         self._working = False
         self._hazards: Counter[str] = Counter()  # by package
         self._imported: Counter[str] = Counter()  # by finished jobs
+        self._finished = 0
         self._changed = threading.Condition()
         with self._changed:
             self._replan()
@@ -175,17 +176,19 @@ class Preloader:
         with self._changed:
             self._demand.members.pop(key, None)
 
-    def learn(self, branch: Branch, needs: Needs, imports: Collection[str], seconds: float) -> None:
+    def learn(self, branch: Branch, needs: Needs, imports: Mapping[str, int], seconds: float) -> None:
         """Hear which libraries a job imported late, and how long it took to collect.
 
         Importing once in a server pays when some of the jobs to come would each have done it.
         """
         with self._changed:
+            self._finished += 1
             self._imported.update(list(imports))
             common = [name for name in imports if self._imported[name] > 1 and name not in branch.extra]
             step = branch.next_step(needs) if seconds > _SLOW_START else None
             if len(self._demand.members) > 2 and (common or (step and step not in branch.slow)):
-                branch.extra.update(dict.fromkeys(common))
+                for name in common:
+                    branch.extra[name] = imports[name] >= HEAVY and 2 * self._imported[name] >= self._finished
                 branch.slow.update([step] if step else ())
                 self._replan()
 

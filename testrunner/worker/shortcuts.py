@@ -15,7 +15,7 @@ class Shortcuts:
     """
 
     def __init__(self, config: pytest.Config) -> None:
-        plugins = [p for p in config.pluginmanager.get_plugins() if isinstance(p, ModuleType)]
+        plugins = [p for _, p in config.pluginmanager.list_name_plugin() if isinstance(p, ModuleType)]
         self._fixtures = {
             module: [
                 name for name, value in vars(module).items() if callable(value) and getfixturemarker(value)

@@ -84,7 +84,9 @@ class Survey:
         self._modules.update(dict.fromkeys(self._name(item.path) for item in session.items))
         packages = _locate_packages(self._config.args) if self._config.getoption("pyargs") else {}
         targets = [t if t in packages else os.path.abspath(t) for t in self._config.args]
-        plugins = {getattr(plugin, "__name__", "") for plugin in self._config.pluginmanager.get_plugins()}
+        plugins = {
+            getattr(plugin, "__name__", "") for _, plugin in self._config.pluginmanager.list_name_plugin()
+        }
         survey = dict(
             modules=list(self._modules),
             broken=self._broken,

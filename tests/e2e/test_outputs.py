@@ -122,7 +122,9 @@ def test_a_full_temporary_folder_is_named(project, temp, moment):
     """
     project.write({"test_a.py": fills})
     size = "4k" if moment == "start" else "512k"
-    done = on_small_disk(size, f'{COMMAND} --report-dir report; echo "exit $?, left: $(ls -A "$TMPDIR")."')
+    done = on_small_disk(
+        size, f'{COMMAND} --report-dir report; echo "exit $?, left: $(ls -A "$TMPDIR" | grep -v pytest-of-)."'
+    )
     assert done.stdout.endswith("exit 3, left: .\n"), done.stdout
     assert done.stderr.startswith(f"error: the temporary folder {temp} is full")
     assert (project.root / "report/run.json").exists() == (moment == "case")

@@ -37,6 +37,7 @@ class Replay:
     excused: set[str]  # variables that the runner or the libraries set, and no native code reads as it loads
     suspect: Callable[[str], bool]  # whether anything may have changed the module of this name
     findable: Callable[[str], bool]  # whether a new folder or finder has a top-level module of this name
+    was_imported: Callable[[str], bool]  # whether the module of this name was there before this import
     undo: list[Callable[[], None]]
     is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
@@ -149,6 +150,7 @@ class SoughtModule(NamedTuple):
 class User(NamedTuple):
     """A module that imported another."""
 
+    name: str
     path: str
     names: tuple[tuple[str, ...], ...]  # that its top level and the bodies of its classes use
 
@@ -159,7 +161,8 @@ class User(NamedTuple):
 class UsedModule(NamedTuple):
     name: str
     snapshot: Snapshot
-    users: list[User]
+    users: list[User]  # those of the same package that were imported along with this one
+    is_repeat: bool = False  # one of them that came earlier has the same event
 
     def replay(self, now: Replay) -> None:
         if not now.suspect(name := self.name):
@@ -168,17 +171,18 @@ class UsedModule(NamedTuple):
             raise Differs(f"it uses {name}, which has been replaced")
         if is_first := self.snapshot not in now.changes:
             now.changes[self.snapshot] = list(self.snapshot.changes())
-        if change := next(filter(self._may_matter, now.changes[self.snapshot]), None):
-            raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
+        for change in now.changes[self.snapshot]:
+            if self._may_matter(change, [user for user in self.users if not now.was_imported(user.name)]):
+                raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
         if is_first and not in_a_case() and (key := self.snapshot.private_change()):
             raise Differs(f"it uses {name}, in which {key} has changed")
 
-    def _may_matter(self, change: Change) -> bool:
+    def _may_matter(self, change: Change, users: list[User]) -> bool:
         if change.is_usual:
-            return any(user.uses_at_import(change) for user in self.users)
+            return any(user.uses_at_import(change) for user in users)
         # Everybody imports the standard library, so a patch there counts only for those who name it.
         is_standard = self.name.partition(".")[0] in sys.stdlib_module_names
-        return not is_standard or any(_holds(user.path, str(change.key)) for user in self.users)
+        return not is_standard or any(_holds(user.path, str(change.key)) for user in users)
 
 
 class Patched(NamedTuple):

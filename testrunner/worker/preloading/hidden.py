@@ -34,6 +34,8 @@ class Record:
     module: Any = None
     is_project: bool = False
     events: list[str | Event] = field(default_factory=list)
+    part_of: str = ""  # the module of the same package whose import loaded this one
+    brief: list[str | Event] = field(default_factory=list)  # the events to replay as a part of that import
     parent: Any = None  # set if the parent package lacks this attribute until the module is imported
     loader: tuple[str | None, type] | None = None  # None for a module that another put in `sys.modules`
 
@@ -80,7 +82,8 @@ class HiddenModules:
         # All stay alive until the end, or each copy would fill the gap that the last original has left.
         originals = {name: self.records.pop(name) for name in dict.fromkeys(names)}
         for name, record in originals.items():
-            self.records[copy_of(name)] = replace(record, events=list(map(packed, record.events)))
+            brief = [packed(event) for event in record.events if not getattr(event, "is_repeat", False)]
+            self.records[copy_of(name)] = replace(record, brief=brief, part_of=copy_of(record.part_of))
 
     def hide(self, *, keep: Collection[str] = ()) -> None:
         """Undo all recorded imports. Those in `keep` have become part of the server for good."""
@@ -163,6 +166,7 @@ class _Import:
             modules.excused,
             self._is_suspect,
             self._is_findable,
+            lambda name: name not in hidden and name not in self._revealed,
             modules.undo,
             modules.is_rehearsal,
         )
@@ -209,7 +213,7 @@ class _Import:
             path = _find(name, None, sys.meta_path)
             if record.loader != loader_of(path):
                 self._note(name, record, "it would now be loaded from elsewhere")
-        for event in record.events:
+        for event in record.brief if record.part_of in self._revealed else record.events:
             if type(event) is str:
                 if event in hidden:
                     self._reveal(event, name)

@@ -28,6 +28,7 @@ class _Visit:
     """The import of a module, with all that it loads of its own package. Patches are looked for once in each."""
 
     package: str
+    first: str
     modules: set[str] = field(default_factory=set)
     importers: dict[str, list["_Load"]] = field(default_factory=dict)  # of each module outside the visit
     users: dict[str, list[events.User]] = field(default_factory=dict)  # the same, for the record
@@ -127,7 +128,9 @@ class Recorder:
                 each for each in code.co_consts if type(each) is CodeType and not each.co_flags & CO_OPTIMIZED
             ]
             load.code = code
-            load.user = events.User(code.co_filename, tuple(each.co_names for each in (code, *bodies)))
+            load.user = events.User(
+                load.name, code.co_filename, tuple(each.co_names for each in (code, *bodies))
+            )
             for target in {"builtins", *load.imported} & load.visit.users.keys():
                 load.visit.users[target].append(load.user)
             for name in _sought_modules(code):
@@ -161,8 +164,10 @@ class Recorder:
         if package in sys.stdlib_module_names:
             visit = None
         elif visit is None or visit.package != package:
-            visit = _Visit(package)
-        load = _Load(name, Record(self._step), visit, warnings.catch_warnings())
+            visit = _Visit(package, name)
+        load = _Load(
+            name, Record(self._step, part_of=visit.first if visit else name), visit, warnings.catch_warnings()
+        )
         # Which warnings are errors depends on the job, so all are recorded, whatever the importer ignores.
         load.filters.__enter__()
         warnings.resetwarnings()
@@ -261,11 +266,11 @@ class Recorder:
         visit = load.visit
         if not visit or under_way or name in visit.modules or not is_watched(name):
             return
-        if name not in visit.importers:
+        if not (is_repeat := name in visit.importers):
             self._look_for_patches(name)
             visit.importers[name], visit.users[name] = [], []
-            self._used.add(self._snapshots[name])
-            self.note(events.UsedModule(name, self._snapshots[name], visit.users[name]))
+        self._used.add(self._snapshots[name])
+        self.note(events.UsedModule(name, self._snapshots[name], visit.users[name], is_repeat))
         visit.importers[name].append(load)
         visit.users[name] += [load.user] if load.user else []
 

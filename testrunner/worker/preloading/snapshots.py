@@ -1,9 +1,10 @@
 """Finding out what has been assigned in a module, in its classes and in its registries since a given moment."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 from testrunner.worker import origins
@@ -42,11 +43,11 @@ class Change(NamedTuple):
 
     def _put(self, value: Any) -> None:
         holder = self.holder
-        with suppress(AttributeError, TypeError):  # what is to be deleted is gone already
+        with suppress(AttributeError):  # what is to be deleted is gone already
             if isinstance(holder, type) and value is ABSENT:
-                type.__delattr__(holder, self.key)
+                _native_metaclass(holder).__delattr__(holder, self.key)
             elif isinstance(holder, type):
-                type.__setattr__(holder, self.key, value)
+                _native_metaclass(holder).__setattr__(holder, self.key, value)
             elif type(holder) is dict:
                 holder.pop(self.key, None) if value is ABSENT else holder.__setitem__(self.key, value)
             elif type(holder) is set:
@@ -55,6 +56,13 @@ class Change(NamedTuple):
                 holder[:] = [item for item in holder if item is not self.new]
             elif not any(item is value for item in holder):
                 holder.append(value)
+
+
+def _native_metaclass(cls: type) -> Any:
+    """One written in Python may forbid an assignment. Python does not let us pass over pybind11's."""
+    return next(
+        m for m in inspect.getmro(type(cls)) if type(vars(m).get("__setattr__")) is WrapperDescriptorType
+    )
 
 
 def is_watched(name: str) -> bool:
