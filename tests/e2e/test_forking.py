@@ -32,10 +32,9 @@ HAZARDS = {
     "folder": (
         "import tempfile; d = tempfile.mkdtemp()",
         "not os.mkdir(folder.d + '/mine')",
-        "temporary folder",
+        "draws a random number",
     ),
     "pid": ("import os; n = os.getpid()", "pid.n == os.getpid()", "process id"),
-    "hook": ("import atexit; ran = []; atexit.register(ran.append, 1)", "not hook.ran", "exit hook"),
 }
 
 
@@ -73,14 +72,15 @@ def test_the_probe_prints_the_same_forked_spawned_and_under_plain_pytest(project
         assert seen["spawn"][name] == lines
 
 
-def test_an_unsafe_import_is_left_out_and_the_rest_is_imported_once(counted, tmp_path):
-    for name, (text, condition, _) in HAZARDS.items():
-        counted.write({f"{name}.py": text, **users(name, condition, count=2)})
-    run = counted.run(*ALL, env={"TMPDIR": str(tmp_path)})
+@pytest.mark.parametrize("name", HAZARDS)
+def test_an_unsafe_import_is_left_out_and_the_rest_is_imported_once(counted, tmp_path, name):
+    text, condition, reason = HAZARDS[name]
+    run = counted.write({f"{name}.py": text, **users(name, condition)}).run(
+        *ALL, env={"TMPDIR": str(tmp_path)}
+    )
     assert run.code == 0, run.output
-    for name, (_, _, reason) in HAZARDS.items():
-        assert any(f"not preloaded: {name} " in line and reason in line for line in run.stdout.splitlines())
-    assert imports(counted) <= 1 + len(HAZARDS) and all(attempt.forked for attempt in run.attempts)
+    assert any(f"not preloaded: {name} " in line and reason in line for line in run.stdout.splitlines())
+    assert imports(counted) == 1 and all(attempt.forked for attempt in run.attempts)
 
 
 def test_the_installed_plugin_does_not_keep_the_project_from_being_preloaded(counted):
@@ -111,7 +111,7 @@ def test_each_job_sees_its_own_variables_at_import(counted):
     assert (run.code, len(run.outcomes)) == (0, 6), run.output
 
 
-def test_a_module_may_prepare_the_ground_for_something_preloaded(counted):
+def test_a_module_may_change_what_a_preloaded_import_would_find(counted):
     expect = "\nimport lib\ndef test_it(): assert lib.MODE == 'special'"
     counted.write(
         {
@@ -130,7 +130,6 @@ def test_a_module_may_prepare_the_ground_for_something_preloaded(counted):
     )
     run = counted.run(*ALL)
     assert (run.code, len(run.outcomes)) == (0, 8), run.output
-    assert "MODE" in run.attempts_of("tests/test_helper.py")[0].note
 
 
 def test_a_case_may_set_a_variable_before_its_own_import(counted):

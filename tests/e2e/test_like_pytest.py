@@ -59,7 +59,7 @@ PROJECTS = {
         "test_b.py": "from app import used\n" + PASS,
     },
     "marks and hooks": {
-        "a/conftest.py": """
+        "conftest.py": """
             import pytest
 
             def pytest_collection_modifyitems(items):

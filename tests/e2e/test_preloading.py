@@ -1,0 +1,233 @@
+"""A module's verdict is its own, whatever a server has imported for the other modules."""
+
+import shutil
+import sys
+
+import pytest
+
+ALL = ("--continue-through-error", "-v")
+COUNTS = "with open('imports', 'a') as _log: _log.write('.')\n"
+
+
+def users(statement, condition="True", name="user"):
+    """Enough modules with the same first statement that a server imports it for them."""
+    return {f"test_{name}_{n}.py": f"{statement}\ndef test_it(): assert {condition}" for n in range(5)}
+
+
+def run_with_libraries(project, *args):
+    return project.run(*ALL, *args, env={"PYTHONPATH": str(project.root.parent / "site-packages")})
+
+
+def red(run):
+    """The modules that did not pass, with how."""
+    assert all(attempt.forked for attempt in run.attempts), run.output
+    return {name.partition("::")[0]: outcome for name, outcome in run.outcomes.items() if outcome != "passed"}
+
+
+def imports(project):
+    return len((project.root / "imports").read_text())
+
+
+@pytest.fixture(params=["", "../site-packages/"], ids=["project", "library"])
+def place(request):
+    """Where the imported code lies."""
+    return request.param
+
+
+def test_what_most_modules_import_is_imported_once(project, place):
+    run = run_with_libraries(project.write({f"{place}app.py": COUNTS, **users("import app")}))
+    assert (run.code, imports(project)) == (0, 1), run.output
+
+
+def test_a_cycle_that_loads_in_one_order_fails_in_the_other(project):
+    files = {
+        "shop/__init__.py": "",
+        "shop/orders.py": "def total(): pass\nfrom shop.carts import Cart",
+        "shop/carts.py": "from shop.orders import total\nclass Cart: pass",
+        "test_carts.py": "import shop.carts\ndef test_it(): pass",
+    }
+    run = project.write({**files, **users("import shop.orders")}).run(*ALL)
+    assert red(run) == {"test_carts.py": "errored"} and "partially initialized" in run.stdout
+
+
+def test_an_entry_that_only_other_modules_register_is_missing(project, place):
+    files = {
+        f"{place}formats.py": "READERS = {}",
+        f"{place}csv_format.py": "import formats\nformats.READERS['csv'] = 1",
+        "test_forgets.py": "import formats\ndef test_it(): assert formats.READERS['csv']",
+    }
+    run = run_with_libraries(project.write({**files, **users("import csv_format")}))
+    assert red(run) == {"test_forgets.py": "failed"}
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_subclasses_are_those_that_the_module_imports(project, shards):
+    lister = """
+        import pytest, base, small
+        @pytest.mark.parametrize("kind", base.Layer.__subclasses__())
+        def test_each(kind): pass
+    """
+    files = {
+        "base.py": "class Layer: pass",
+        **{f"{name}.py": f"import base\nclass {name.title()}(base.Layer): pass" for name in ("small", "big")},
+    }
+    project.write({**files, "test_lists.py": lister, **users("import big")}).commit()
+    runs = [project.run("--shard", number + 1, shards) for number in range(shards)]
+    assert [name for run in runs for name in run.by_name if "each" in name] == ["test_each[Small]"]
+
+
+STRICT = {
+    "ini": {"pytest.ini": "[pytest]\nfilterwarnings = error"},
+    "hook": {
+        "conftest.py": "def pytest_configure(config): config.addinivalue_line('filterwarnings', 'error')"
+    },
+}
+
+
+@pytest.mark.parametrize("how", STRICT)
+def test_a_warning_at_import_is_an_error_where_the_project_says_so(project, place, how):
+    old = {f"{place}old.py": "import warnings; warnings.warn('going away', DeprecationWarning)"}
+    run = run_with_libraries(project.write({**old, **STRICT[how], **users("import old")}))
+    assert list(red(run).values()) == ["errored"] * 5 and "going away" in run.stdout
+
+
+def test_a_warning_at_import_is_an_error_for_the_module_that_says_so(project, place):
+    files = {
+        f"{place}old.py": "import warnings; warnings.warn('going away', DeprecationWarning)",
+        "test_strict.py": "import warnings; warnings.simplefilter('error')\nimport old\ndef test_it(): pass",
+        "test_expects.py": "import pytest\ndef test_it():\n  with pytest.warns(DeprecationWarning): import old",
+    }
+    run = run_with_libraries(project.write({**files, **users("import old")}))
+    assert red(run) == {"test_strict.py": "errored"}
+
+
+def test_a_module_that_the_test_generates_is_read_after_that(project):
+    generates = "import pathlib; done = pathlib.Path('made.py').write_text('VERSION = 22')\nimport made"
+    files = {"made.py": "VERSION = 1", "test_a.py": f"{generates}\ndef test_it(): assert made.VERSION == 1"}
+    run = project.write({**files, **users("import made")}).run(*ALL, "-j", 1)
+    assert red(run) == {"test_a.py": "failed"}
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
+def test_a_destructor_of_the_projects_native_code_runs_in_each_job(project):
+    source = "#include <stdlib.h>\n__attribute__((destructor)) static void leave(void) { abort(); }"
+    project.write({"leave.c": source, "native.py": "import ctypes; ctypes.CDLL('./leave.so')"})
+    assert project.shell("gcc -shared -fPIC leave.c -o leave.so").returncode == 0
+    run = project.write(users("import native")).run(*ALL)
+    assert list(red(run).values()) == ["crashed"] * 5 and "SIGABRT" in run.stdout
+
+
+def test_an_exit_hook_runs_in_the_jobs_that_import_it(project, place):
+    hook = "import atexit\natexit.register(lambda: open('exits', 'a').write('.'))"
+    files = {f"{place}app.py": COUNTS + hook, "test_other.py": "def test_it(): pass", **users("import app")}
+    assert red(run_with_libraries(project.write(files))) == {}
+    assert (imports(project), (project.root / "exits").read_text()) == (1, "." * 5)
+
+
+@pytest.mark.parametrize("seed", [7, 2**40])
+def test_a_torch_seed_set_at_import_is_kept(project, seed):
+    pytest.importorskip("torch")
+    tests = users("import seeded, torch", f"torch.initial_seed() == {seed}")
+    assert red(project.write({"seeded.py": f"import torch; torch.manual_seed({seed})", **tests}).run()) == {}
+
+
+@pytest.mark.parametrize("name", ["uuid.uuid4().hex", "str(random.random())", "str(time.time_ns())"])
+@pytest.mark.parametrize("file", ["conftest", "names"])
+def test_each_job_draws_its_own_name_at_import(project, file, name):
+    drawn = {f"{file}.py": f"import random, time, uuid\nNAME = {name}"}
+    assert (
+        red(project.write({**drawn, **users(f"import os, {file}", f"not os.mkdir({file}.NAME)")}).run()) == {}
+    )
+
+
+def test_a_conftest_applies_only_in_its_own_folder(project):
+    sets = "import os; os.environ['{0}'] = '1'"
+    sees = (
+        "import os\ndef test_it(): assert {{'ABOVE', 'ONE', 'TWO'}} & set(os.environ) == {{'ABOVE', '{0}'}}"
+    )
+    files = {"tests/conftest.py": sets.format("ABOVE")}
+    for folder in ("ONE", "TWO"):
+        files[f"tests/{folder}/conftest.py"] = sets.format(folder)
+        files |= {f"tests/{folder}/test_{folder}_{n}.py": sees.format(folder) for n in range(3)}
+    for selectors in ([], ["tests/ONE", "tests/TWO"]):
+        assert red(project.write(files).run(*ALL, *selectors)) == {}
+
+
+@pytest.mark.parametrize("selectors", [[], ["test_borrows.py"], ["--shard", 1, 1]])
+def test_a_submodule_that_another_test_imports_works_whatever_is_selected(project, selectors):
+    files = {
+        "app/__init__.py": "",
+        "app/lent.py": "VALUE = 1",
+        "app/unused.py": "VALUE = 1",
+        "test_lends.py": "import app.lent\ndef test_it(): pass",
+        "test_borrows.py": "import app\ndef test_lent(): app.lent.VALUE\ndef test_unused(): app.unused.VALUE",
+    }
+    run = project.write(files).run(*ALL, *selectors)
+    assert (run.by_name["test_lent"], run.by_name["test_unused"]) == ("passed", "failed")
+    assert "uses app.lent without importing it" in run.stdout
+
+
+def test_a_job_starts_again_when_a_case_changes_what_a_library_read(project):
+    late = """
+        STATE = []
+        def test_first(): STATE.append(1)
+        def test_second(monkeypatch):
+            monkeypatch.setenv("MODE", "special")
+            import lib
+            assert (lib.MODE, STATE) == ("special", [1])
+    """
+    library = {"../site-packages/lib.py": "import os; MODE = os.environ.get('MODE')"}
+    project.write({**library, "test_late.py": late, **users("import lib", "lib.MODE is None")})
+    for _ in ("cold cache", "warm cache"):
+        run = run_with_libraries(project)
+        assert (red(run), len(run.outcomes)) == ({}, 7)
+
+
+def test_a_patch_reaches_a_submodule_that_the_server_imported_through_another(project):
+    files = {
+        "../site-packages/config.py": "LIMIT = 1",
+        "../site-packages/lib/__init__.py": "",
+        "../site-packages/lib/outer.py": "import config\nimport lib.inner",
+        "../site-packages/lib/inner.py": "from config import LIMIT",
+        "test_patches.py": "import config; config.LIMIT = 0\nimport lib.inner\ndef test_it(): assert lib.inner.LIMIT",
+    }
+    run = run_with_libraries(project.write({**files, **users("import lib.outer")}))
+    assert red(run) == {"test_patches.py": "failed"}
+
+
+def test_a_librarys_patch_of_a_native_class_reaches_only_its_importers(project):
+    pytest.importorskip("torch")
+    files = {
+        "../site-packages/patcher.py": "import torch; torch.ScriptFunction.patched = True",
+        "test_plain.py": "import torch\ndef test_it(): assert not hasattr(torch.ScriptFunction, 'patched')",
+        **users("import patcher, torch", "torch.ScriptFunction.patched"),
+    }
+    assert red(run_with_libraries(project.write(files))) == {}
+
+
+def test_a_counter_that_a_case_advances_keeps_a_library_preloaded(project):
+    files = {
+        "../site-packages/ids.py": "class Handle:\n  next_id = 0",
+        "../site-packages/lib.py": f"{COUNTS}import ids",
+        "test_late.py": "import ids\ndef test_it():\n  ids.Handle.next_id += 1\n  import lib",
+    }
+    assert red(run_with_libraries(project.write({**files, **users("import lib")}))) == {}
+    assert imports(project) == 1
+
+
+def test_libraries_see_the_variables_that_a_hook_sets(project):
+    files = {
+        "../site-packages/lib.py": f"{COUNTS}import os; MODE = os.environ.get('MODE')",
+        "conftest.py": "import os\ndef pytest_configure(): os.environ['MODE'] = 'special'",
+    }
+    assert red(run_with_libraries(project.write({**files, **users("import lib", "lib.MODE")}))) == {}
+    assert imports(project) <= 2  # one may come before the hook's variables are known
+
+
+def test_plain_pytest_agrees_on_a_module_that_counts_on_another(project):
+    files = {"flags.py": "ON = False", "test_counts.py": "import flags\ndef test_it(): assert flags.ON"}
+    run = project.write(
+        {**files, "enable.py": "import flags; flags.ON = True", **users("import enable")}
+    ).run(*ALL)
+    assert red(run) == {"test_counts.py": "failed"}
+    assert project.shell(f"{sys.executable} -m pytest test_counts.py").returncode == 1
