@@ -322,6 +322,7 @@ class RunRecord(Value, frozen=True):
     history_key: str = ""
     filtered: bool = False  # -k, -m, --lf or passed-through arguments may have dropped cases
     instrumented: bool = False  # coverage, tracing or a debugger slowed it
+    has_coverage: bool = False  # its report folder holds coverage data
     signal: int = 0  # the signal that interrupted it
     problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
     may_be_empty: bool = False  # a shard, a change or the platform explains a run without cases

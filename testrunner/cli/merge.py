@@ -48,12 +48,15 @@ def main(arguments: list[str]) -> int:
         totals, shortfalls = coverage.combine(workspace.root, measured, report_dir)
         notes += totals
         problems += shortfalls
-        problems += [
-            f"{report.place} holds no coverage data, though other shards do. Copy all of that folder."
-            for report in chosen
-            if Path(report.place, "coverage") not in measured
-            and any(result.attempts for result in report.record.results)
-        ]
+    problems += [
+        f"{report.place} has lost its coverage data. Copy all of that folder."
+        if report.record.has_coverage
+        else f"{report.place} holds no coverage data, though other shards do."
+        for report in chosen
+        if Path(report.place, "coverage") not in measured
+        and (measured or report.record.has_coverage)
+        and any(result.attempts for result in report.record.results)
+    ]
     records = [report.record for report in chosen]
     notes += memory.try_to_keep(workspace, [runs.condense(record) for record in records])
     record = folder.write_merged(records, problems, report_dir, options.junit_xml)

@@ -117,7 +117,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         from testrunner.cli import coverage
 
         notes, problems = coverage.conclude(workspace, options, record, host.artifacts, report_dir)
-        record = replace(record, problems=(*record.problems, *problems), instrumented=True)
+        record = replace(record, problems=(*record.problems, *problems), instrumented=True, has_coverage=True)
     notes += changes.audit(plan, record) + store_traces(record)
     if shard is None:  # `merge` checks a shard's selectors against the plan's id, so those must stay
         record = secrets.hide_in_jobs(record, masker)

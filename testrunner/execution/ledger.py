@@ -54,6 +54,9 @@ class Ledger:
         reruns = tuple(replace(each, **facts) for each in result.earlier)  # a plugin's, within this attempt
         result = replace(result, earlier=(), **facts)
         known, tries = self._results.get(name), self._tries.get(name, ())
+        was_skipped = known and known.outcome is Outcome.SKIPPED and known.attempt != task.number
+        if was_skipped and result.outcome is not Outcome.SKIPPED and self._is_dependent():
+            known = None  # what it depends on has passed this time
         # A project's own loop may run a case twice. As in pytest, one failure then decides.
         if known and (known.outcome.is_failure or not result.outcome.is_failure):
             return None
@@ -66,7 +69,8 @@ class Ledger:
             return self._results[name], False
         self._progress = True
         self._restarts += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
-        tries = self._results.pop(name).earlier if known else self._tries.pop(name, ())
+        self._results.pop(name, None)
+        tries = known.earlier if known else self._tries.pop(name, ())
         retried = len({each.attempt for each in tries} - {task.number})
         if result.outcome.is_failure and retried < self.job.settings.retries:
             self._tries[name] = (*tries, *reruns, result)
@@ -124,6 +128,8 @@ class Ledger:
             purpose: Purpose = (
                 "retry" if only.keys() <= self._tries.keys() else "ranked" if ranks else "resume"
             )
+            if not ranks and self._is_dependent():
+                only = self._with_green_cases(only)
             tasks.append(
                 self.issue(
                     purpose, settings=settings, only=only, expected=len(self._cases), marked=bool(ranks)
@@ -131,6 +137,15 @@ class Ledger:
             )
         self._results.update((result.id, result) for result in settled)
         return tasks, settled
+
+    def _is_dependent(self) -> bool:
+        return bool(self._collected and self._collected.dependent) and self.job.settings.isolation != "case"
+
+    def _with_green_cases(self, only: dict[str, int]) -> dict[str, int]:
+        """The remaining cases may need those that passed, and those that were skipped may need the remaining."""
+        green = {name for name, result in self._results.items() if result.outcome.is_green}
+        wanted = only.keys() | (green - self._ranked.keys())
+        return {name: place for name, place in self._cases.items() if name in wanted}
 
     def close(self, reason: str) -> JobResult:
         """The job's result. Whatever has no verdict by now did not run, for `reason`."""

@@ -45,6 +45,7 @@ class Collected(Value, frozen=True, tag="collected", tag_field="kind"):
     seconds: float  # what starting and importing took
     ranked: dict[str, tuple[Backend, int]]  # marked cases, with their backend and world size
     ordered: bool = False  # its cases must stay in one process
+    dependent: bool = False  # a plugin skips some of its cases unless others have passed in the same process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
 
 

@@ -16,6 +16,7 @@ from testrunner.worker.progress import Progress
 from testrunner.worker.unmocked import real
 
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
+_DEPENDENCY_MARKS = ("dependency", "depends")
 
 
 class Outcomes:
@@ -92,6 +93,7 @@ class Outcomes:
             names,
             ranked,
             ordered=_is_ordered(session, items),
+            dependent=any(mark.name in _DEPENDENCY_MARKS for item in items for mark in item.iter_markers()),
             deselected=sorted(cases.name_cases(deselected)),
         )
         _keep(session, [items[place] for place in chosen.values()])

@@ -58,12 +58,13 @@ class Progress:
         ranked: Mapping[str, tuple[str, int]],
         *,
         ordered: bool,
+        dependent: bool = False,
         deselected: Sequence[str] = (),
     ) -> dict[str, int]:
         """Report the collection. Returns the cases to run here, with their places among `names`.
 
         `ranked` cases need a backend and a world size that this process lacks; the runner sees to them.
-        `ordered` cases must stay in one process.
+        `ordered` cases must stay in one process, and `dependent` ones are skipped unless others passed in it.
         """
         order = self.order
         choice = cases.choose(names, order, ordered=ordered)
@@ -83,6 +84,7 @@ class Progress:
             seconds=real.clock() - self._began,
             ranked={name: needs for name, needs in ranked.items() if name in choice.job},
             ordered=ordered,
+            dependent=dependent,
             deselected=deselected,
         )
         return dict(run) if not self._lockstep or self._lockstep.agree_on(digest) else {}

@@ -100,6 +100,24 @@ def test_a_case_that_depends_on_another_modules_runs(project, offered, needed):
     assert len(run.record.results) == 2 and "Batched 2 modules" in run.stdout
 
 
+@pytest.mark.parametrize("trouble", ["assert False", "os.abort()"])
+def test_cases_that_depend_on_others_still_run_after_a_retry(project, trouble):
+    steps = f"""
+        import os, pytest
+        @pytest.mark.dependency()
+        def test_create(): pass
+        @pytest.mark.dependency(depends=["test_create"])
+        def test_unsteady():
+            if not os.path.exists("tried"):
+                open("tried", "w").close()
+                {trouble}
+        @pytest.mark.dependency(depends=["test_unsteady"])
+        def test_last(): 1 / 0
+    """
+    run = project.write({"pytest.ini": PLUGINS, "test_a.py": steps}).run("--retries", 1)
+    assert run.by_name == {"test_create": "passed", "test_unsteady": "passed", "test_last": "failed"}
+
+
 def test_modules_that_order_each_other_go_to_one_shard(project):
     later = """
         import sys, pytest

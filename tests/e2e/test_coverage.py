@@ -1,6 +1,7 @@
 """Coverage through the real command, held against what coverage.py and pytest-cov measure by themselves."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -212,6 +213,10 @@ def test_merge_judges_the_total_of_shards_from_other_checkouts(project, tmp_path
     (shards[1].report / "coverage/testrunner.data").write_text("not a database")
     damaged = project.run("merge", *(shard.report for shard in shards))
     assert (damaged.code, "is missing or damaged" in damaged.output) == (1, True), damaged.output
+    for shard in shards:
+        shutil.rmtree(shard.report / "coverage")
+    lost = project.run("merge", *(shard.report for shard in shards))
+    assert (lost.code, "has lost its coverage data" in lost.output) == (1, True), lost.output
 
 
 def test_coverage_leaves_traces_as_precise_as_they_are_without_it(project):

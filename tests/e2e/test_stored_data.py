@@ -160,4 +160,4 @@ def test_merge_notices_a_shard_that_has_lost_its_coverage(project):
     shards = [project.run("-c", "--shard", index, 2).report for index in (1, 2)]
     shutil.rmtree(shards[1] / "coverage")
     merged = project.run("merge", *shards)
-    assert (merged.code, "holds no coverage data" in merged.stdout) == (1, True)
+    assert (merged.code, "has lost its coverage data" in merged.stdout) == (1, True)
