@@ -163,6 +163,7 @@ class Survey(Value, frozen=True):
     targets: tuple[str, ...] = ()  # where pytest's walk starts
     assume: dict[str, str] = {}  # variables that hooks set before collection
     junit: str = ""  # where pytest's own options ask for a JUnit file
+    rewrites_tests: bool = False  # inline-snapshot is set to edit source files
 
 
 class Hardware(Value, frozen=True):

@@ -98,6 +98,7 @@ def discover(workspace: Workspace, options: Options, host: Host | None = None) -
     rules = workspace.config.rule
     selection.check_tags([*options.tag, *options.exclude_tag], rules)
     survey = _survey(workspace, options, host)
+    _check_arguments(workspace, options, survey, host.invocation.targets)
     unlisted = _scripts(workspace.root, rules) - set(survey.modules)
     modules = [*survey.modules, *sorted(unlisted)]
     _check_names(survey.misnamed or misnamed(unlisted))
@@ -157,6 +158,17 @@ def _survey(workspace: Workspace, options: Options, host: Host) -> Survey:
             raise
     # The arguments after `--` may be meant for the scripts alone.
     return host.survey(drop_args=[argument.partition("=")[0] for argument in options.passthrough])
+
+
+def _check_arguments(workspace: Workspace, options: Options, survey: Survey, given: Sequence[str]) -> None:
+    if survey.rewrites_tests and not options.dry_run:
+        raise UsageError(
+            "inline-snapshot is set to rewrite source files, and several processes would corrupt them. "
+            "Update snapshots with plain pytest, or add `-- --inline-snapshot=report`."
+        )
+    ours = {os.path.normpath(workspace.root / target) for target in given}
+    if ours and (other := next((target for target in survey.targets if target not in ours), "")):
+        raise UsageError(f"pytest's arguments also name {other}. Give it before `--`, with the other tests.")
 
 
 def _scripts(root: Path, rules: Sequence[Rule]) -> set[str]:
@@ -220,7 +232,7 @@ def _links(root: Path, marks: Sequence[str], modules: Sequence[str]) -> list[tup
 def _request(
     workspace: Workspace, options: Options, selectors: Selectors, permission: Permission
 ) -> selection.Request:
-    options = secrets.hide_in_selectors(options)
+    options = secrets.hide_in_selectors(workspace, options)
 
     def excluded(selector: str) -> Match:
         harmless = _locate(workspace, selector) and not selectors.find(selector)

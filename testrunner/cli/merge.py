@@ -8,6 +8,7 @@ from testrunner.cli.options import Parser
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.history import runs
+from testrunner.planning import links
 from testrunner.planning.sharding import fingerprint
 from testrunner.reporting import folder, github, merge, summary
 from testrunner.reporting.merge import Report
@@ -58,6 +59,8 @@ def main(arguments: list[str]) -> int:
         and any(result.attempts for result in report.record.results)
     ]
     records = [report.record for report in chosen]
+    missed = links.missed(pair for record in records for pair in record.cases())
+    problems += [text for text in missed if not any(text in record.problems for record in records)]
     notes += memory.try_to_keep(workspace, [runs.condense(record) for record in records])
     record = folder.write_merged(records, problems, report_dir, options.junit_xml)
     github.publish(record, workspace.root, os.environ)

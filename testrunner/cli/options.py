@@ -87,7 +87,8 @@ class Parser(argparse.ArgumentParser):
         if message.startswith("unrecognized arguments: "):
             flag = message.split()[2].partition("=")[0]
             near = suggestion(flag, list(self._option_string_actions))
-            raise UsageError(f"{message}.{near} Arguments for pytest go after `--`.")
+            # Only the flag is repeated: its value may be a secret.
+            raise UsageError(f"unrecognized arguments: {flag}.{near} Arguments for pytest go after `--`.")
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 

@@ -112,6 +112,10 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),
         may_be_empty=shard is not None or _explains_emptiness(omissions, results),
     )
+    if found.survey.linking_marks:
+        from testrunner.planning import links
+
+        record = replace(record, problems=(*record.problems, *links.missed(record.cases())))
     notes: list[str] = []
     if options.coverage or any(host.artifacts.rglob("coverage.*")):
         from testrunner.cli import coverage

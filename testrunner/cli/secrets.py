@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.masking import Masker
-from testrunner.model import Job, RunRecord
+from testrunner.model import Job, RunRecord, Timings
+from testrunner.worker import secret_values
 
 
 def masker(workspace: Workspace, options: Options, scratch: Path | None = None) -> Masker:
-    """For the variables, the arguments after `--`, the rules, and what the processes in `scratch` set."""
+    """For the variables, the arguments after `--`, `.env`, the rules, and what the processes in `scratch` set."""
     found = Masker(os.environ, options.passthrough, scratch)
+    found.learn(secret_values.in_dotenv(str(workspace.root)))
     for rule in workspace.config.rule:
         for keys in (rule, *(rule.variants or {}).values()):
             found.learn({name: str(value) for name, value in (keys.env or {}).items()}, keys.args or ())
@@ -23,13 +25,25 @@ def masker(workspace: Workspace, options: Options, scratch: Path | None = None) 
     return found
 
 
-def hide_in_selectors(options: Options) -> Options:
+def hide_in_selectors(workspace: Workspace, options: Options) -> Options:
     """Selectors go into the plan, and into the plan's id, so they must lose their secrets first."""
-    hide, hidden = Masker(os.environ, options.passthrough).ids, copy(options)
+    hide, hidden = masker(workspace, options).ids, copy(options)
     hidden.selectors, hidden.include, hidden.exclude = map(
         hide, (options.selectors, options.include, options.exclude)
     )
     return hidden
+
+
+def hide_in_timings(timings: Timings, masker: Masker) -> Timings:
+    """Other tools leave secrets in the ids of their timing files."""
+    return Timings(
+        {
+            key: replace(
+                timing, cases=dict(zip(masker.ids(timing.cases), timing.cases.values(), strict=True))
+            )
+            for key, timing in timings.jobs.items()
+        }
+    )
 
 
 def hide_in_jobs(record: RunRecord, masker: Masker) -> RunRecord:

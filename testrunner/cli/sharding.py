@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from testrunner import git
-from testrunner.cli import changes, memory, planfile, splitting
+from testrunner.cli import changes, memory, planfile, secrets, splitting
 from testrunner.cli.options import Options
 from testrunner.cli.workspace import Workspace
 from testrunner.errors import RunnerError, UsageError
@@ -185,7 +185,7 @@ def _read_times(
     except formats.NamesNoModules as error:
         notes.append(f"Skipped the times file: {error}")
         return Timings(), "the source"
-    timings = times.timings_of(sheet, names)
+    timings = secrets.hide_in_timings(times.timings_of(sheet, names), secrets.masker(workspace, options))
     # With selectors, discovery may have seen only a few of the project's modules.
     telling = not (options.selectors or options.include) or (options.times and not timings.jobs)
     if telling and (warning := times.mismatch(sheet, names, name)):

@@ -1,7 +1,6 @@
 """The `stats import` command: feed the history with timings that other tools recorded."""
 
 import hashlib
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from testrunner.cli import discovery, memory, sharding
+from testrunner.cli import discovery, memory, secrets, sharding
 from testrunner.cli.options import Parser, at_least, parse, run_parser
 from testrunner.cli.workspace import Workspace, history_key_of_job
 from testrunner.errors import ExitCode, UsageError
@@ -60,8 +59,9 @@ def main(arguments: list[str]) -> int:
     options = import_parser().parse_intermixed_args(arguments)
     workspace = Workspace.open(store=options.store, history_key=options.history_key)
     items = sorted((item for source in options.sources for item in _items(source, options.limit)), key=_order)
-    found = discovery.discover(workspace, parse(run_parser(), []))
-    names, masker = Names(sharding.known_modules(found)), Masker(os.environ)
+    defaults = parse(run_parser(), [])
+    names = Names(sharding.known_modules(discovery.discover(workspace, defaults)))
+    masker = secrets.masker(workspace, defaults)
     # A store that only the configuration names is fed from the history branch alone, as by runs.
     store = memory.shared_store(workspace) if options.store or workspace.feeds_history else None
 

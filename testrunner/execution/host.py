@@ -184,6 +184,7 @@ class Host:
                 note=start.note,
                 ending=describe_status(odd) if odd else "",
                 stopped=next((state.stopped for state in states if state.stopped), ""),
+                by_failures=any(state.by_failures for state in states),
                 waited=supervisor.began - began,
                 leftovers=supervisor.leftovers,
                 logs=tuple(clipped_file(state.files.log, limit=_LOG_LIMIT) for state in states),

@@ -67,6 +67,7 @@ class Stale(Line, frozen=True):
 
 class Stopped(Line, frozen=True):
     reason: str
+    by_failures: bool = False
 
 
 class Answer(Line, frozen=True):
@@ -117,6 +118,7 @@ class ProcessState:
     borrowed: list[Borrowed] = field(default_factory=list)
     stale: Stale | None = None
     stopped: str = ""
+    by_failures: bool = False
     answer: dict[str, Any] | None = None
     finished: Finished | None = None
     status: int | None = None  # how it ended, if it did so by itself
@@ -169,6 +171,7 @@ class ProcessState:
                 self.borrowed.append(line)
             case Stopped():
                 self.stopped = self.stopped or line.reason
+                self.by_failures = line.by_failures
             case Answer():
                 self.answer = line.value
             case Finished():

@@ -84,7 +84,9 @@ class Ledger:
     def ended(self, task: Task, ending: Ending, attempt: Attempt) -> None:
         self.active -= 1
         self._attempts[task.number] = attempt
-        self._stopped = self._stopped or ending.stopped
+        # pytest's -x knows nothing of the failures that are quarantined, or that may yet pass on a retry.
+        if not ending.by_failures or any(result.blocks for result in self._results.values()):
+            self._stopped = self._stopped or ending.stopped
         if ending.redo:
             for name, result in list(self._results.items()):
                 if result.attempt == task.number and result.outcome.is_green and name in self._cases:
@@ -110,11 +112,10 @@ class Ledger:
         elif self._restarts > MOST_RESTARTS:
             self._stopped = f"the module crashed or timed out more than {MOST_RESTARTS} times"
         groups: dict[tuple[tuple[Backend, int] | None, str], dict[str, int]] = defaultdict(dict)
+        each_alone = self.job.settings.isolation == "case" and not self._is_dependent()
         for name, place in self._cases.items():
             if name not in self._results and not self._stopped:
-                groups[self._ranked.get(name), name if self.job.settings.isolation == "case" else ""][
-                    name
-                ] = place
+                groups[self._ranked.get(name), name if each_alone else ""][name] = place
         tasks, settled = [], []
         for (ranks, _), only in groups.items():
             settings, refusal = self.job.settings, None
@@ -139,7 +140,7 @@ class Ledger:
         return tasks, settled
 
     def _is_dependent(self) -> bool:
-        return bool(self._collected and self._collected.dependent) and self.job.settings.isolation != "case"
+        return bool(self._collected and self._collected.dependent)
 
     def _with_green_cases(self, only: dict[str, int]) -> dict[str, int]:
         """The remaining cases may need those that passed, and those that were skipped may need the remaining."""

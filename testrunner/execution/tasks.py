@@ -45,7 +45,7 @@ class Collected(Value, frozen=True, tag="collected", tag_field="kind"):
     seconds: float  # what starting and importing took
     ranked: dict[str, tuple[Backend, int]]  # marked cases, with their backend and world size
     ordered: bool = False  # its cases must stay in one process
-    dependent: bool = False  # a plugin skips some of its cases unless others have passed in the same process
+    dependent: bool = False  # its cases need the earlier ones to have run in the same process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
 
 
@@ -82,6 +82,7 @@ class Ending(Value, frozen=True):
     note: str = ""
     ending: str = ""
     stopped: str = ""  # why the job's remaining cases must not run
+    by_failures: bool = False  # that is pytest's -x or --maxfail
     lost: bool = False  # its machine went away, through no fault of the job
     redo: bool = False  # and took the coverage or traces of its green cases with it
     waited: float = 0.0  # seconds before its process could start

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from testrunner.model import CaseResult, Job, Outcome
+
 # For each kind of mark, the words without which a file cannot hold it.
 _CLUES = {"dependency": rb"dependency", "order": rb"\b(?:after|before) *=", "xdist_group": rb"xdist_group"}
 _WITHIN_A_MODULE = ("module", "class")
@@ -40,6 +42,23 @@ def linked_modules(texts: Iterable[tuple[str, bytes]], kinds: Collection[str]) -
         for key in keys:
             holders[key].append(module)
     return [(module, other) for module, own in marks.items() for other in _partners(own, holders)]
+
+
+def missed(cases: Iterable[tuple[Job, CaseResult]]) -> list[str]:
+    """A sentence on each case that pytest-dependency skipped, though what it needs has passed in another job."""
+    cases = list(cases)
+    needs = [
+        (job, case.id, found[1])
+        for job, case in cases
+        if case.outcome is Outcome.SKIPPED and (found := re.fullmatch(r".+ depends on (.+::.+)", case.reason))
+    ]
+    passed = {case.id for _, case in cases if case.outcome is Outcome.PASSED} if needs else set()
+    return [
+        f"{name} was skipped because it depends on {need}, which ran in another process. "
+        "Give both modules the same `batch`."
+        for job, name, need in needs
+        if need in passed and need.partition("::")[0] not in job.modules
+    ]
 
 
 def _partners(own: _Marks, holders: Mapping[tuple[str, str], list[str]]) -> set[str]:

@@ -30,7 +30,7 @@ def main() -> NoReturn:
     if boot.command:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(boot.command[0], boot.command)
-    secret_watch.start(boot.scratch)
+    secret_watch.start(boot.scratch, boot.root)
     for name in boot.hidden_env:
         os.environ.pop(name, None)
     if requests:

@@ -16,7 +16,6 @@ from testrunner.worker.progress import Progress
 from testrunner.worker.unmocked import real
 
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
-_DEPENDENCY_MARKS = ("dependency", "depends")
 
 
 class Outcomes:
@@ -77,7 +76,8 @@ class Outcomes:
         try:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:
-            self._job.journal.write("stopped", reason=f"pytest stopped the module: {stop}")
+            reason = f"pytest stopped the module: {stop}"
+            self._job.journal.write("stopped", reason=reason, by_failures=isinstance(stop, session.Failed))
             raise
 
     def _choose(self, session: pytest.Session) -> None:
@@ -93,7 +93,7 @@ class Outcomes:
             names,
             ranked,
             ordered=_is_ordered(session, items),
-            dependent=any(mark.name in _DEPENDENCY_MARKS for item in items for mark in item.iter_markers()),
+            dependent=any(map(_builds_on_others, items)),
             deselected=sorted(cases.name_cases(deselected)),
         )
         _keep(session, [items[place] for place in chosen.values()])
@@ -207,6 +207,12 @@ def _is_ordered(session: pytest.Session, items: Sequence[pytest.Item]) -> bool:
     if any(not impl.hookwrapper and impl.plugin_name != "main" for impl in loops):
         return True
     return any(mark.name in cases.ORDERING_MARKS for item in items for mark in item.iter_markers())
+
+
+def _builds_on_others(item: pytest.Item) -> bool:
+    """So does a step with an ordering mark, or the cell of a notebook."""
+    marks = {mark.name for mark in item.iter_markers()} - {"xdist_group"}
+    return item.path.suffix == ".ipynb" or not marks.isdisjoint(cases.ORDERING_MARKS)
 
 
 def _without(items: Sequence[pytest.Item], others: Sequence[pytest.Item]) -> list[pytest.Item]:

@@ -41,7 +41,7 @@ class JobProcess:
     ) -> None:
         """`preloaded` is None in a fresh interpreter."""
         self.order = order
-        self.root = boot.root
+        self.root, self.scratch = boot.root, boot.scratch
         self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
         self.journal = Journal(order.files.journal)
         self.began = real.clock()

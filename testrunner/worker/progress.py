@@ -64,11 +64,12 @@ class Progress:
         """Report the collection. Returns the cases to run here, with their places among `names`.
 
         `ranked` cases need a backend and a world size that this process lacks; the runner sees to them.
-        `ordered` cases must stay in one process, and `dependent` ones are skipped unless others passed in it.
+        `ordered` cases must stay in one process, and `dependent` ones also need the earlier ones to have run in it.
         """
         order = self.order
         choice = cases.choose(names, order, ordered=ordered)
-        run = [(name, place) for name, place in choice.run.items() if name not in ranked][: order.limit]
+        run = [(name, place) for name, place in choice.run.items() if name not in ranked]
+        run = run if dependent and order.limit else run[: order.limit]
         digest = cases.digest(name for name, _ in run)
         divisible = bool(order.claim) and (bool(order.helps) or not ordered)
         share = self._share([name for name, _ in run], digest) if divisible else range(len(run))

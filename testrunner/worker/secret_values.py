@@ -6,8 +6,10 @@ The runner and the test processes share this file, because both must spell an id
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import quote, quote_plus, unquote
 
@@ -18,7 +20,8 @@ Secrets = dict[str, str]  # the name for each value
 
 _SURE_NAME = re.compile(r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|APIKEY|WEBHOOK")
 _LIKELY_NAME = re.compile(
-    r"(TOKEN|(ACCESS|ACCOUNT|PRIVATE)KEY|_PWD?|(^|_)(KEY|PASS|AUTH|AUTHORIZATION|CREDS|PAT|JWT|DSN))\d*(_|$)"
+    r"(TOKEN|(ACCESS|ACCOUNT|PRIVATE)KEY|(API|ACCESS|PRIVATE)_KEYS|(API|ACCESS|AUTH|GH|GITHUB|HF)_TOKENS|_PWD?"
+    r"|(^|_)(KEY|(DB|PG|SSH|SMTP)?PASS|AUTH|AUTHORIZATION|CREDS|PAT|JWT|DSN))\d*(_|$)"
 )
 # Names such as SSH_AUTH_SOCK and CACHE_KEY_PREFIX hold a setting that concerns a secret.
 _SETTING_NAME = re.compile(
@@ -27,7 +30,9 @@ _SETTING_NAME = re.compile(
 )
 # A URL's password, or a token that takes the place of its user.
 _IN_URL = re.compile(r"://(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{20,}))@")
+_IN_HEADER = re.compile(r"(?i)(?:\bBearer|Authorization: *\w+|(?:Key|Token):) +(?=\S*\d)([\w.~+/=-]{8,})")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(?=([\w-]+)=("[^"]*"|'[^']*'|[^\s;&]+))""")
+_IN_DOTENV = re.compile(r"""(?m)^[ \t]*(?:export +)?(\w+) *= *(?:"([^"]*)"|'([^']*)'|(\S*))""")
 # Earlier releases wrote *** into ids.
 _UNKNOWN_PART = re.compile(r"\$\{\w+\}|\*\*\*")
 
@@ -36,20 +41,31 @@ def find(variables: Mapping[str, str], arguments: Sequence[str] = ()) -> Secrets
     """Where several names have one value, the first variable in the alphabet names it."""
     pairs = sorted(variables.items())
     found: Secrets = {}
-    for name, value in [*pairs, *_options(variables.get("PYTEST_ADDOPTS", "").split()), *_options(arguments)]:
+    for name, value in [*pairs, *options(variables.get("PYTEST_ADDOPTS", "").split()), *options(arguments)]:
         for secret in held_by(name, value):
             found.setdefault(secret, _as_variable(name))
     return found
 
 
+def in_dotenv(root: str) -> dict[str, str]:
+    """The variables in the project's `.env`, which libraries such as pydantic-settings read without setting them."""
+    path = os.path.join(root, ".env")
+    with suppress(OSError):
+        if os.path.isfile(path):  # a password manager may have put a pipe there
+            with open(path, encoding="utf-8-sig", errors="replace") as stream:
+                return {name: "".join(value) for name, *value in _IN_DOTENV.findall(stream.read())}
+    return {}
+
+
 def held_by(name: str, value: str) -> list[str]:
-    """The secrets in one variable or option: its whole value, or the password in a URL or connection string."""
+    """The secrets in one variable or option: its whole value, or a part of a URL, header or connection string."""
     if len(value) < SHORTEST:
         return []
     found = [value] if _looks_secret(name) else []
     if "://" in value:
         passwords = [password or token for password, token in _IN_URL.findall(value)]
         found += [*passwords, *map(unquote, passwords)]
+    found += _IN_HEADER.findall(value)
     if "=" in value:
         found += [
             inner.strip("\"'")
@@ -59,7 +75,7 @@ def held_by(name: str, value: str) -> list[str]:
     return [secret for secret in found if len(secret.strip()) >= SHORTEST]
 
 
-def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+def options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The name and value of `--name=value` and of `--name value`. Any other argument may still be a URL."""
     for before, argument in pairwise(["", *arguments]):
         if argument.startswith("--"):

@@ -25,11 +25,10 @@ _encode = json.JSONEncoder().encode
 _variables: dict[str, str] = {}  # those that hold a secret
 
 
-def start(scratch: str) -> None:
+def start(scratch: str, root: str) -> None:
     """Call once in each new interpreter. Its forks inherit the watch, so a job's start pays nothing."""
-    _variables.update(
-        (name, value) for name, value in os.environ.items() if secret_values.held_by(name, value)
-    )
+    known = {**secret_values.in_dotenv(root), **os.environ}
+    _variables.update((name, value) for name, value in known.items() if secret_values.held_by(name, value))
     kind: Any = type(os.environ)
     path, plain_setitem = os.path.join(scratch, FILE), kind.__setitem__
 
@@ -41,6 +40,12 @@ def start(scratch: str) -> None:
             _notice(variable, fsdecode(value), path)
 
     kind.__setitem__ = setitem  # `update` and `setdefault` go through it too
+
+
+def hear_options(arguments: list[str], scratch: str) -> None:
+    """For pytest's `addopts`, which only pytest can find."""
+    for name, value in secret_values.options(arguments):
+        _notice(name, value, os.path.join(scratch, FILE))
 
 
 def _notice(name: str, value: str, path: str) -> None:

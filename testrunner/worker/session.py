@@ -14,7 +14,7 @@ from typing import NoReturn
 import pytest
 from _pytest import cacheprovider
 
-from testrunner.worker import marker, probe, server, system, temp_folders, unittest_names
+from testrunner.worker import marker, probe, secret_watch, server, system, temp_folders, unittest_names
 from testrunner.worker.conftests import Conftests
 from testrunner.worker.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.instruments import Instruments
@@ -112,6 +112,7 @@ class Gate:
             job.end(probe.run(job))
         for old, path in zip(self._captures, job.order.files.captures, strict=False):
             redirect(old, path, os.O_RDWR)
+        secret_watch.hear_options(config.getini("addopts"), job.scratch)
         self._load_conftests(job)
         if job.order.dotted_names:
             config.pluginmanager.register(

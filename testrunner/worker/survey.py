@@ -1,6 +1,7 @@
 """The pytest plugin that lists a project's test modules without importing them."""
 
 import os
+import sys
 from collections.abc import Generator
 from contextlib import suppress
 from importlib.util import find_spec
@@ -26,6 +27,8 @@ class Survey:
         self._answered = False
         config.option.maxfail = 0  # a folder that fails must not hide those after it
         self._xdist = _xdist_options(config)  # now, before they are switched off
+        self._targets = list(config.args)
+        config.args = [target.partition("::")[0] for target in config.args]  # it finds no case here
         self._environment = dict(os.environ)
         self._assume: dict[str, str] = {}
         junit = getattr(config.option, "xmlpath", None)
@@ -82,8 +85,8 @@ class Survey:
 
     def _answer(self, session: pytest.Session) -> None:
         self._modules.update(dict.fromkeys(self._name(item.path) for item in session.items))
-        packages = _locate_packages(self._config.args) if self._config.getoption("pyargs") else {}
-        targets = [t if t in packages else os.path.abspath(t) for t in self._config.args]
+        packages = _locate_packages(self._targets) if self._config.getoption("pyargs") else {}
+        targets = [t if t in packages else os.path.abspath(t) for t in self._targets]
         plugins = {
             getattr(plugin, "__name__", "") for _, plugin in self._config.pluginmanager.list_name_plugin()
         }
@@ -99,12 +102,21 @@ class Survey:
             targets=targets,
             assume=self._assume,
             junit=self._junit,
+            rewrites_tests=_rewrites_tests(self._config),
         )
         self._job.journal.write("answer", value=survey)
 
 
 def _leave() -> NoReturn:
     pytest.exit("testrunner has listed the modules", returncode=0)
+
+
+def _rewrites_tests(config: pytest.Config) -> bool:
+    """Whether inline-snapshot is set to edit source files. Only its private state also has its default flags."""
+    flags = set((getattr(config.option, "inline_snapshot", None) or "").split(","))
+    with suppress(KeyError, AttributeError):
+        flags |= set(sys.modules["inline_snapshot._global_state"].state().flags)
+    return not flags.isdisjoint({"create", "fix", "trim", "update", "review"})
 
 
 def _xdist_options(config: pytest.Config) -> dict[str, object]:

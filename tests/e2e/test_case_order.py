@@ -118,6 +118,43 @@ def test_cases_that_depend_on_others_still_run_after_a_retry(project, trouble):
     assert run.by_name == {"test_create": "passed", "test_unsteady": "passed", "test_last": "failed"}
 
 
+@pytest.mark.parametrize("flags", [("--retries", 1), ("--isolation", "case")])
+def test_an_ordered_step_never_runs_without_the_steps_before_it(project, flags):
+    steps = """
+        import pytest
+        CART = []
+        @pytest.mark.order(1)
+        def test_add(): CART.append(1)
+        @pytest.mark.order(2)
+        def test_empty(): assert not CART
+    """
+    run = project.write({"pytest.ini": PLUGINS, "test_a.py": steps}).run(*flags)
+    assert (run.code, run.by_name) == (1, {"test_add": "passed", "test_empty": "failed"})
+
+
+def test_a_dependency_that_the_text_does_not_show_fails_the_run(project):
+    mark = (
+        "import pytest\nneeds = pytest.mark.dependency(depends=['test_a.py::test_create'], scope='session')"
+    )
+    user = "from marks import needs\n@needs\ndef test_use(): 1 / 0"
+    project.write(
+        {"pytest.ini": PLUGINS, "test_a.py": CREATE.format(""), "marks.py": mark, "test_b.py": user}
+    )
+    shards = [project.run("--shard", index, 2) for index in (1, 2)]
+    for run in (project.run(), project.run("merge", *(shard.report for shard in shards))):
+        assert run.code == 1 and "the same `batch`" in run.output
+
+
+@pytest.mark.parametrize("flags", [("--retries", 1), ("--quarantine", "known.txt")])
+def test_pytests_exitfirst_does_not_stop_at_an_excused_failure(project, flags):
+    once = "import os\ndef test_unsteady(): assert os.path.exists('tried') or os.mkdir('tried')\ndef test_next(): pass"
+    project.write(
+        {"pytest.ini": "[pytest]\naddopts = -x", "test_a.py": once, "known.txt": "*::test_unsteady"}
+    )
+    run = project.run(*flags)
+    assert (run.code, run.by_name["test_next"]) == (0, "passed"), run.output
+
+
 def test_modules_that_order_each_other_go_to_one_shard(project):
     later = """
         import sys, pytest

@@ -135,3 +135,10 @@ def test_a_torch_that_cannot_be_imported_fails_what_needs_its_answer(project):
     failed = {name for name, case in run.cases.items() if case.blocks and "libcudnn.so" in case.reason}
     assert (run.code, run.outcomes.keys() - failed, len(failed)) == (1, {"test_a.py::test_it"}, 4)
     assert "SKIP" not in run.stdout
+
+
+def test_tests_may_be_named_after_the_dashes_or_before_them(project):
+    project.write({"test_a.py": f"{PASS}\ndef test_other(): 1 / 0", "test_b.py": FAIL})
+    assert project.run("--", "test_a.py::test_it").outcomes == {"test_a.py::test_it": "passed"}
+    both = project.run("test_a.py::test_it", "--", "test_b.py")
+    assert both.code == 2 and "test_b.py. Give it before `--`" in both.stderr

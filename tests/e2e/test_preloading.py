@@ -39,14 +39,14 @@ def test_what_most_modules_import_is_imported_once(project, place):
     assert (run.code, imports(project)) == (0, 1), run.output
 
 
-def test_a_cycle_that_loads_in_one_order_fails_in_the_other(project):
+def test_a_cycle_that_loads_in_one_order_fails_in_the_other(project, place):
     files = {
-        "shop/__init__.py": "",
-        "shop/orders.py": "def total(): pass\nfrom shop.carts import Cart",
-        "shop/carts.py": "from shop.orders import total\nclass Cart: pass",
+        f"{place}shop/__init__.py": "",
+        f"{place}shop/orders.py": "def total(): pass\nfrom shop.carts import Cart",
+        f"{place}shop/carts.py": "from shop.orders import total\nclass Cart: pass",
         "test_carts.py": "import shop.carts\ndef test_it(): pass",
     }
-    run = project.write({**files, **users("import shop.orders")}).run(*ALL)
+    run = run_with_libraries(project.write({**files, **users("import shop.orders")}))
     assert red(run) == {"test_carts.py": "errored"} and "partially initialized" in run.stdout
 
 

@@ -258,3 +258,38 @@ def test_secrets_are_masked_however_they_are_spelled_or_cut(project):
     assert [
         piece for secret in (TOKEN, OTHER, words, quote(odd)) for piece in pieces_in(stored, secret)
     ] == []
+
+
+SOURCES = {
+    "addopts": ({"pytest.ini": f"[pytest]\naddopts = --api-token={TOKEN}"}, [], {}),
+    "dotenv": ({".env": f"# for the API\nexport API_TOKEN = '{TOKEN}'\n"}, [], {}),
+    "header": ({}, ["--", "--api-token", f"Authorization: Bearer {TOKEN}"], {}),
+    "plural": ({}, [], {"API_KEYS": TOKEN}),
+    "header variable": ({}, [], {"AUTH_HEADER": f"Bearer {TOKEN}"}),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_secret_from_anywhere_leaves_no_trace(project, source):
+    files, arguments, variables = SOURCES[source]
+    test = f"""
+        import pytest
+        @pytest.mark.parametrize("token", ["{TOKEN[::-1]}"[::-1]])
+        def test_it(token): assert not token
+    """
+    option = "def pytest_addoption(parser): parser.addoption('--api-token')"
+    run = project.write({**files, "conftest.py": option, "test_a.py": test}).run(*arguments, env=variables)
+    assert run.code == 1 and not pieces_in(everything(project, run), TOKEN)
+
+
+def test_a_secret_in_another_tools_timing_file_is_not_stored(project):
+    test = "import os, pytest\n@pytest.mark.parametrize('t', [os.environ['API_TOKEN'], 'x'])\ndef test_it(t): pass"
+    times = {f"test_a.py::test_it[{name}]": 60 for name in (TOKEN, "x")}
+    project.write({"test_a.py": test, "times.json": json.dumps(times)})
+    runs = [project.run("--shard", n, 2, "--times", "times.json", env={"API_TOKEN": TOKEN}) for n in (1, 2)]
+    assert [len(run.outcomes) for run in runs] == [1, 1] and not pieces_in(everything(project, *runs), TOKEN)
+
+
+def test_an_unknown_flag_is_named_without_its_value(project):
+    run = project.run(f"--api-token={TOKEN}")
+    assert run.code == 2 and "--api-token" in run.stderr and TOKEN not in run.output

@@ -113,3 +113,14 @@ def test_other_plugins_hear_of_the_deselection_before_the_collection_ends(projec
     """
     assert project.write({"conftest.py": hooks}).run("test_a.py::test_other").code == 0
     assert (project.root / "seen").read_text() == "1 6\n"
+
+
+@pytest.mark.parametrize(
+    "how", [{"PYTEST_ADDOPTS": "--inline-snapshot=trim"}, {"INLINE_SNAPSHOT_DEFAULT_FLAGS": "fix"}]
+)
+def test_inline_snapshot_may_not_rewrite_source_files(project, how):
+    test = "from inline_snapshot import snapshot\ndef test_it(): assert 1 == snapshot(1)"
+    arguments = ("test_inline.py", "--", "-p", "inline_snapshot.pytest_plugin")
+    assert project.write({"test_inline.py": test}).run(*arguments).code == 0
+    run = project.run(*arguments, env=how)
+    assert run.code == 2 and "inline-snapshot is set to rewrite" in run.stderr

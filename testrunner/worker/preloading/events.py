@@ -185,6 +185,16 @@ class UsedModule(NamedTuple):
         return not is_standard or any(_holds(user.path, str(change.key)) for user in users)
 
 
+class ClosedCycle(NamedTuple):
+    """It imported a module whose own import was under way. Entered at another module, a cycle runs in another order."""
+
+    name: str
+
+    def replay(self, now: Replay) -> None:
+        if self.name not in sys.modules:
+            raise Differs(f"it is in an import cycle, which began at {self.name}")
+
+
 class Patched(NamedTuple):
     change: Change
 

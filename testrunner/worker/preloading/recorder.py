@@ -257,6 +257,8 @@ class Recorder:
             self._imported(name.rpartition(".")[0])
         is_recorded = name in self._modules.records
         under_way = not is_recorded and name in self._under_way
+        if under_way and not f"{load.name}.".startswith(f"{name}."):
+            load.record.events.append(events.ClosedCycle(name))
         if under_way or is_recorded:
             load.record.events.append(name)
         if name in self._warning:
