@@ -13,7 +13,7 @@ from multiprocessing import connection, context, popen_fork, reduction, resource
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from testrunner.worker import origins, protocol, spawn_protocol
+from testrunner.worker import origins, protocol, spawn_protocol, system
 from testrunner.worker.spawn_protocol import Birth, Wish
 
 # As multiprocessing's own command, but the payload is a file, so a warm child can still start over with it.
@@ -49,7 +49,7 @@ class WarmPopen(popen_fork.Popen):
         assert tracker is not None
         data, needed = self._pickle(process_obj)
         with ExitStack() as ours:
-            payload = os.memfd_create("spawn")
+            payload = system.memory_file()
             ours.callback(os.close, payload)
             with open(payload, "wb", closefd=False) as stream:
                 stream.write(data.getbuffer())
@@ -104,7 +104,7 @@ class WarmPopen(popen_fork.Popen):
             **named,
         )
         with ExitStack() as stack:
-            job = os.pidfd_open(self.job)
+            job = system.process_descriptor(self.job)
             stack.callback(os.close, job)
             channel = stack.enter_context(socket.socket(socket.AF_UNIX))
             channel.settimeout(None)

@@ -115,7 +115,7 @@ def _rewrites_tests(config: pytest.Config) -> bool:
     """Whether inline-snapshot is set to edit source files. Only its private state also has its default flags."""
     flags = set((getattr(config.option, "inline_snapshot", None) or "").split(","))
     with suppress(KeyError, AttributeError):
-        flags |= set(sys.modules["inline_snapshot._global_state"].state().flags)
+        flags |= set(sys.modules["inline_snapshot.pytest_plugin"].state().flags)
     return not flags.isdisjoint({"create", "fix", "trim", "update", "review"})
 
 

@@ -13,6 +13,8 @@ CAN_FORK_WARM = LINUX  # macOS's system libraries do not survive a fork without 
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434
 
 
 @cache
@@ -32,6 +34,22 @@ def die_with(parent: int) -> None:
         libc().prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def memory_file() -> int:
+    """Python builds for old systems, such as conda-forge's, lack `os.memfd_create` and `os.pidfd_open`."""
+    return _checked(libc().memfd_create(b"testrunner", _MFD_CLOEXEC))
+
+
+def process_descriptor(pid: int) -> int:
+    """It becomes readable when the process ends."""
+    return _checked(libc().syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def _checked(descriptor: int) -> int:
+    if descriptor < 0:
+        raise OSError("the kernel gave no descriptor")
+    return descriptor
 
 
 def _read(path: str) -> str:

@@ -15,8 +15,6 @@ _POPEN = "multiprocessing.popen_spawn_posix"
 
 def install(order: Order, boot: Boot, find: Callable[[str], Any]) -> None:
     """`find` gives a preloaded module."""
-    if not (hasattr(os, "memfd_create") and hasattr(os, "pidfd_open")):  # Python was built for an old Linux
-        return
     hook = _Hook([os.path.join(boot.root, module) for module in order.modules], boot.scratch)
     if module := find(_POPEN):
         hook.patch(module)
