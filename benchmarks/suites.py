@@ -12,7 +12,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parent.parent
 WORK = Path(os.environ.get("BENCHMARK_DIR") or Path(tempfile.gettempdir(), "testrunner-benchmarks"))
 PACKAGES = """
-    torch==2.13.0 pytest pytest-xdist rstest scipy scikit-learn expecttest linear_operator==0.6.2
+    pytest pytest-xdist rstest scipy scikit-learn expecttest linear_operator==0.6.2
     wheel setuptools_scm hatchling hatch-vcs flit_core poetry-core
 """
 
@@ -50,7 +50,8 @@ def python() -> Path:
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", WORK / "env"], check=True)
         subprocess.run(
-            [interpreter, "-m", "pip", "install", "-q", *PACKAGES.split(), "-e", REPOSITORY], check=True
+            [interpreter, "-m", "pip", "install", "-q", *PACKAGES.split(), "-e", f"{REPOSITORY}[example]"],
+            check=True,
         )
         ready.touch()
     return interpreter
@@ -62,7 +63,13 @@ def checkout(name: str) -> Path:
     if not folder.exists():
         pip = [python(), "-m", "pip", "-q"]
         with tempfile.TemporaryDirectory(dir=WORK) as download:
-            source_only = ["--no-deps", "--no-binary", ":all:", "--no-build-isolation"]
+            source_only = [
+                "--no-deps",
+                "--no-binary",
+                ":all:",
+                "--no-build-isolation",
+                "--ignore-requires-python",
+            ]
             subprocess.run([*pip, "download", *source_only, "-d", download, suite.requirement], check=True)
             with tarfile.open(next(Path(download).iterdir())) as archive:
                 archive.extractall(download, filter="data")

@@ -11,7 +11,7 @@ from testrunner.errors import RunnerError
 from testrunner.files import read_cache, write_atomically
 from testrunner.model import Source, Value
 
-_VERSION = 3
+_VERSION = 4
 _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000
 

@@ -50,11 +50,11 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _only_imports(statement: ast.stmt) -> bool:
-    """An import statement, or a `pytest.importorskip("name")` with nothing else to decide."""
+    """An import statement that is not `lazy`, or a `pytest.importorskip("name")` with nothing else to decide."""
     match statement:
         case ast.Assign([ast.Name()], ast.Call(_, [_], [])) | ast.Expr(ast.Call(_, [_], [])):
             return any(imports_of([statement]))
-    return isinstance(statement, ast.Import | ast.ImportFrom)
+    return isinstance(statement, ast.Import | ast.ImportFrom) and not getattr(statement, "is_lazy", False)
 
 
 def _reached(text: bytes, imported: set[str]) -> tuple[str, ...]:

@@ -156,6 +156,7 @@ def test_a_rule_leaves_a_module_and_its_imports_unmeasured(project, flags):
 def test_pytest_cov_reports_are_written_and_judged_once(project, isolation):
     reports = "--cov-report=term-missing --cov-report=json:out.json --cov-report=markdown-append:out.md"
     with_addopts(project, f"--cov=app --cov-branch --cov-context=test --cov-fail-under=56 {reports} -W error")
+    project.write({".coveragerc": "[run]\ncore = ctrace\n"})  # the default of Python 3.14 has no contexts
     project.write(
         {
             "tests/test_c.py": """

@@ -124,6 +124,51 @@ def test_an_exit_hook_runs_in_the_jobs_that_import_it(project, place):
     assert (imports(project), (project.root / "exits").read_text()) == (1, "." * 5)
 
 
+def test_a_fork_hook_runs_only_in_the_jobs_that_import_it(project):
+    hook = """
+        import os, sys
+        PID = os.getpid()
+        def refresh():
+            global PID
+            PID = sys.forked = os.getpid()
+        os.register_at_fork(after_in_child=refresh)
+    """
+    files = {
+        "../site-packages/lib.py": hook,
+        "test_other.py": "import sys\ndef test_it(): assert not hasattr(sys, 'forked')",
+    }
+    assert (
+        red(run_with_libraries(project.write({**files, **users("import os, lib", "lib.PID == os.getpid()")})))
+        == {}
+    )
+
+
+def test_a_library_may_load_a_second_copy_of_a_module(project):
+    copies = f"""
+        import sys, original
+        del sys.modules["original"]
+        import original as copy
+        sys.modules["original"] = original
+        {COUNTS}
+    """
+    files = {"../site-packages/original.py": "", "../site-packages/copies.py": copies}
+    tests = users("import original, copies", "copies.original is original is not copies.copy")
+    assert (red(run_with_libraries(project.write({**files, **tests}))), imports(project)) == ({}, 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_a_lazy_import_happens_in_each_job_that_uses_it(project, place):
+    files = {
+        f"{place}plugin.py": "import os; os.environ['LOADED'] = '1'; NAME = 1",
+        f"{place}host.py": f"{COUNTS}lazy import plugin",
+        f"{place}eager.py": "import host; host.plugin.NAME",
+        "test_never.py": "import os, host\ndef test_it(): assert 'LOADED' not in os.environ",
+        "test_later.py": "import os, host\ndef test_it(): assert host.plugin.NAME and os.environ['LOADED']",
+        "test_lazy.py": "lazy import eager\nimport os\ndef test_it(): assert 'LOADED' not in os.environ",
+    }
+    assert red(run_with_libraries(project.write({**files, **users("import eager")}))) == {}
+
+
 @pytest.mark.parametrize("seed", [7, 2**40])
 def test_a_torch_seed_set_at_import_is_kept(project, seed):
     pytest.importorskip("torch")

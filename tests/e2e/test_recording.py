@@ -127,7 +127,8 @@ def test_ranks_and_compilers_that_never_call_the_function(tmp_path):
                     return inner(x)
 
                 def test_it():
-                    assert torch.jit.script(outer)(torch.ones(1)) == 2
+                    script = getattr(torch.jit, "script", lambda function: function)  # gone in torch 2.16
+                    assert script(outer)(torch.ones(1)) == 2
             """,
             "compiled.py": "def inner(x):\n    return x + 1\n",
             "scripted.py": "def inner(x):\n    return x + 1\n",

@@ -178,6 +178,8 @@ class UsedModule(NamedTuple):
             raise Differs(f"it uses {name}, in which {key} has changed")
 
     def _may_matter(self, change: Change, users: list[User]) -> bool:
+        if change.is_lazy_binding:
+            return False
         if change.is_usual:
             return any(user.uses_at_import(change) for user in users)
         # Everybody imports the standard library, so a patch there counts only for those who name it.
@@ -214,6 +216,22 @@ class CalledAtexit(NamedTuple):
     def replay(self, now: Replay) -> None:
         if not now.is_rehearsal:
             getattr(atexit, self.function)(*self.args, **self.keywords)
+
+
+class RegisteredAtFork(NamedTuple):
+    """Hidden code must not run in each fork of a server. So it hears of those forks when it is imported."""
+
+    callbacks: dict[str, Callable[[], object]]
+
+    def replay(self, now: Replay) -> None:
+        if not now.is_rehearsal:
+            now.last[id(self.callbacks)] = self._catch_up
+
+    def _catch_up(self) -> None:
+        for moment in ("before", "after_in_child"):
+            if callback := self.callbacks.get(moment):
+                callback()
+        os.register_at_fork(**self.callbacks)
 
 
 class SetLogLevel(NamedTuple):

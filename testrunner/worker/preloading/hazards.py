@@ -66,7 +66,8 @@ class Watch:
         self._watch_environment()
         self._intercept(random, "seed", self._seeding)
         for name in ("register", "unregister"):
-            self._intercept(atexit, name, partial(self._put_off, name))
+            self._intercept(atexit, name, partial(self._call_at_exit, name))
+        self._intercept(os, "register_at_fork", self._call_at_fork)
         if logging := sys.modules.get("logging"):
             self._intercept(logging.Logger, "setLevel", self._recorder.set_log_level)
         if self._argv_varies:
@@ -134,10 +135,16 @@ class Watch:
             events.ChangedSetting(events.SEED, (), () if a is None else random.Random(a).getstate())
         )
 
-    def _put_off(self, function: str, *args: Any, **keywords: Any) -> bool:
-        """The standard library's own exit hooks stay: it registers each of them only once."""
-        is_standard = origins.is_standard(sys._getframe(2).f_code.co_filename)
-        return not is_standard and self._recorder.note(events.CalledAtexit(function, args, keywords))
+    def _call_at_exit(self, function: str, *args: Any, **keywords: Any) -> bool:
+        return self._put_off(events.CalledAtexit(function, args, keywords))
+
+    def _call_at_fork(self, **callbacks: Any) -> bool:
+        return self._put_off(events.RegisteredAtFork(callbacks))
+
+    def _put_off(self, event: events.Event) -> bool:
+        """The standard library's own hooks stay: it registers each of them only once."""
+        is_standard = origins.is_standard(sys._getframe(3).f_code.co_filename)
+        return not is_standard and self._recorder.note(event)
 
     def _replace(self, owner: object, name: str, value: object) -> None:
         original = getattr(owner, name)
@@ -153,7 +160,7 @@ class Watch:
             is_taken = _active is not None and observe(
                 *args, **keywords
             )  # a module may have kept the wrapper
-            return args[0] if is_taken else original(*args, **keywords)
+            return next(iter(args), None) if is_taken else original(*args, **keywords)
 
         self._replace(owner, name, wrapper)
 

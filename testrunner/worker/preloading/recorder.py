@@ -57,6 +57,7 @@ class Recorder:
         self._loads: list[_Load] = []
         self._under_way: list[str] = []  # their names
         self._listening = False
+        self._before: dict[str, Any] = {}  # the modules that the latest step must leave in place
         self._known: set[str] = set()
         self._settings: list[Any] = []
         self._snapshots: dict[str, Snapshot] = {}
@@ -71,7 +72,7 @@ class Recorder:
         self._step, self.new, self._known = step, [], set(sys.modules)
         self._snapshots, self._binaries, self._environment, self._files = {}, [], None, []
         self._used = set()
-        binaries, before = system.binaries(), dict(sys.modules)
+        binaries, self._before = system.binaries(), dict(sys.modules)
         records = self._modules.records
         project = [
             Snapshot(name, whole=True) for name in records if records[name].is_project and name in sys.modules
@@ -82,8 +83,7 @@ class Recorder:
                 yield
         finally:
             import_hook.observer = self._modules
-        if name := next((name for name, module in before.items() if sys.modules.get(name) is not module), ""):
-            self.refuse(f"replaces the module {name}")
+        self._check_module_table()
         self._binaries += system.binaries() - binaries
         for record, path, listed in self._files:
             record.events.append(events.UsedFile.now(path, listed))
@@ -94,6 +94,18 @@ class Recorder:
         for snapshot in self._used:
             snapshot.accept_private_changes()
         self._modules.pack(self.new)
+
+    def _check_module_table(self) -> None:
+        """An import may take a module out of `sys.modules` to load a second copy, if it then puts the first back."""
+        for name, module in self._before.items():
+            if sys.modules.get(name) is not module:
+                self.refuse(f"replaces the module {name}")
+        for name in list(self.new):
+            if name not in sys.modules:
+                self.new.remove(name)
+                del self._modules.records[name]
+            elif (record := self._modules.records[name]).module is not sys.modules[name]:
+                record.module, record.loader = sys.modules[name], None
 
     def note(self, event: Event) -> bool:
         """Returns whether the event is the work of a module that is being recorded."""
@@ -218,8 +230,12 @@ class Recorder:
 
     def _keep(self, name: str, record: Record) -> None:
         record.module = sys.modules[name]
-        if name in self._modules.records and name not in self.new:
-            self.refuse(f"replaces the module {name}")
+        if (first := self._modules.records.get(name)) and first.step is not self._step:
+            self._before.setdefault(name, first.module)
+        if first or name in self._before:  # a second copy, which counts as a part of its importer
+            if self._loads:
+                self._loads[-1].record.events += record.events
+            return
         record.is_project = not origins.is_library(origins.file_of(name))
         self._modules.records[name] = record
         self.new.append(name)
@@ -234,8 +250,8 @@ class Recorder:
             return
         if len(sys.modules) != len(self._known):
             for name in [name for name in sys.modules if name not in self._known and not _SHARED.match(name)]:
-                self._keep(name, Record(self._step))
-                self._modules.records[name].parent = None
+                self._keep(name, record := Record(self._step))
+                record.parent = None
                 self._loads[-1].record.events.append(name)
             self._known = set(sys.modules)
         settings = [setting.value() for setting in SETTINGS]

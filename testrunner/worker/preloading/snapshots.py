@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType, WrapperDescriptorType
@@ -34,6 +35,15 @@ class Change(NamedTuple):
         is_addition = self.old is ABSENT and len(self.names) == 1 and self.names[0] != self.key
         is_count = len(self.names) > 1 and type(self.old) is type(self.new) is int and self.new > self.old
         return is_addition or is_count or _is_from_a_library(self.old) or _is_from_a_library(self.new)
+
+    @property
+    def is_lazy_binding(self) -> bool:
+        """Python 3.15 binds a `lazy import` at its first use. That is to be undone, but changes no meaning."""
+        lazy = getattr(types, "LazyImportType", None)
+        return any(
+            type(one) is lazy and (issubclass(type(other), ModuleType) or origins.is_library(_file_of(other)))
+            for one, other in ((self.old, self.new), (self.new, self.old))
+        )
 
     def apply(self) -> None:
         self._put(self.new)
@@ -152,14 +162,15 @@ def _is_ours(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_filename.startswith(origins.RUNNER)
 
 
-def _is_from_a_library(value: object) -> bool:
+def _file_of(value: object) -> str:
+    """Where a function or class was defined."""
     if type(value) is FunctionType:
-        path = value.__code__.co_filename
-    else:
-        path = (
-            origins.file_of(str(vars(value).get("__module__"))) if issubclass(type(value), type) else "<data>"
-        )
-    return origins.is_library(path) and not origins.is_standard(path)
+        return value.__code__.co_filename
+    return origins.file_of(str(vars(value).get("__module__"))) if issubclass(type(value), type) else ""
+
+
+def _is_from_a_library(value: object) -> bool:
+    return origins.is_library(path := _file_of(value)) and not origins.is_standard(path)
 
 
 def _can_be_patched(cls: type) -> bool:
