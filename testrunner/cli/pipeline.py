@@ -101,7 +101,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         shard=shard or (1, 1),
         cores=dispatcher.cores,
         omissions=tuple(omission for omission in omissions if omission.step != "shard"),
-        notes=plan.notes,
+        notes=(*plan.notes, *host.borrowing.notes()),
         commit=checkout.commit,
         branch=checkout.branch,
         clean=checkout.clean and not _any_untracked(workspace, jobs),
@@ -116,7 +116,7 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
         from testrunner.planning import links
 
         record = replace(record, problems=(*record.problems, *links.missed(record.cases())))
-    notes: list[str] = []
+    notes = host.borrowing.notes()
     if options.coverage or any(host.artifacts.rglob("coverage.*")):
         from testrunner.cli import coverage
 

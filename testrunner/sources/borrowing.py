@@ -18,6 +18,14 @@ class Borrowing:
         steps = {step for module in self._selected for step in self._sources[module].imports}
         return {name for step in steps for name in submodules(step)}
 
+    def notes(self) -> list[str]:
+        if not self.used:
+            return []
+        names, them = ", ".join(sorted(self.used)), "it" if len(self.used) == 1 else "them"
+        return [
+            f"Tests use {names} without importing {them}, which works only because other test modules do."
+        ]
+
     def of(self, job: Job) -> list[str]:
         """Those that the job may have borrowed."""
         named = self.named_by(job)

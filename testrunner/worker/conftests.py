@@ -6,6 +6,7 @@ another. It has no public way to choose them, so this file alone knows the priva
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pytest
 from _pytest.warnings import catch_warnings_for_item
 
 from testrunner.worker import origins
+from testrunner.worker.preloading import collecting
 
 # They run between a server's fork and the import of the job's module.
 _EARLY_HOOKS = ("cmdline_main", "configure", "plugin_registered", "sessionstart", "collection")
@@ -34,13 +36,13 @@ class Conftests:
         """It starts with the conftests in and above `folders`. None stands for those that all arguments share."""
         self.usual: list[str] = []  # where pytest would have looked
         self._first = folders
-        self._config: Any = None
+        self.config: Any = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config, parser: pytest.Parser, args: list[str]
     ) -> None:
-        self._config = early_config
+        self.config = early_config
         plugins: Any = early_config.pluginmanager
         plain = plugins._set_initial_conftests
 
@@ -62,16 +64,17 @@ class Conftests:
         plugins._set_initial_conftests = choose
 
     def load(self, folders: Iterable[str]) -> None:
-        """As pytest loads its first conftests: before it is configured, and under the project's warning filters."""
-        config = self._config
-        if config.pluginmanager.has_plugin("warnings"):
-            with catch_warnings_for_item(config=config, ihook=config.hook, when="config", item=None):
-                self._load(folders)
-        else:
+        """As pytest loads its first conftests: before it is configured, under its capture and warning filters."""
+        config = self.config
+        with collecting.captured(config), ExitStack() as stack:
+            if config.pluginmanager.has_plugin("warnings"):
+                stack.enter_context(
+                    catch_warnings_for_item(config=config, ihook=config.hook, when="config", item=None)
+                )
             self._load(folders)
 
     def _load(self, folders: Iterable[str]) -> None:
-        config = self._config
+        config = self.config
         for folder in folders:
             config.pluginmanager._loadconftestmodules(
                 Path(folder),
@@ -82,18 +85,26 @@ class Conftests:
 
     def folders(self) -> list[str]:
         """Those whose conftest is loaded."""
-        names = [name for name, _ in self._config.pluginmanager.list_name_plugin()]
+        names = [name for name, _ in self.config.pluginmanager.list_name_plugin()]
         return [os.path.dirname(name) for name in names if name.endswith("conftest.py")]
 
     @property
     def import_mode(self) -> str:
-        namespaces = self._config.getini("consider_namespace_packages")
-        return "namespaces" if namespaces else str(self._config.known_args_namespace.importmode)
+        namespaces = self.config.getini("consider_namespace_packages")
+        return "namespaces" if namespaces else str(self.config.known_args_namespace.importmode)
+
+    def plugin_packages(self) -> set[str]:
+        """The likely names of the packages that the installed plugins belong to."""
+        plugins = self.config.pluginmanager.list_plugin_distinfo()
+        names = [
+            name for plugin, dist in plugins for name in (getattr(plugin, "__name__", ""), dist.project_name)
+        ]
+        return {name.partition(".")[0].lower().replace("-", "_") for name in names}
 
     def early_hook(self, *, collecting: bool = False) -> str:
         """A hook of the project's that may change anything before the module is imported, if there is one."""
         for name in (*_EARLY_HOOKS, *(_COLLECTING_HOOKS if collecting else ())):
-            for hook in getattr(self._config.hook, f"pytest_{name}").get_hookimpls():
+            for hook in getattr(self.config.hook, f"pytest_{name}").get_hookimpls():
                 code = getattr(hook.function, "__code__", None)
                 if code and not origins.is_library(code.co_filename) and set(code.co_names) - _HARMLESS_NAMES:
                     return f"pytest_{name}"

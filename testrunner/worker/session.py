@@ -9,6 +9,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Generator
+from importlib.util import find_spec
 from typing import NoReturn
 
 import pytest
@@ -76,6 +77,8 @@ def serve(
 def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
+    # Libraries that start worker processes look for the main module, as anyio and multiprocessing do.
+    vars(sys.modules["__main__"]).update(__file__=sys.argv[0], __spec__=find_spec("pytest.__main__"))
     plugins = [marker, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
     try:
         return int(pytest.main(list(args), plugins=plugins))

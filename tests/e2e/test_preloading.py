@@ -146,9 +146,9 @@ def test_a_fork_hook_runs_only_in_the_jobs_that_import_it(project):
 def test_a_library_may_load_a_second_copy_of_a_module(project):
     copies = f"""
         import sys, original
-        del sys.modules["original"]
+        del sys.modules[name := "original"]
         import original as copy
-        sys.modules["original"] = original
+        sys.modules[name] = original
         {COUNTS}
     """
     files = {"../site-packages/original.py": "", "../site-packages/copies.py": copies}
@@ -164,7 +164,7 @@ def test_a_lazy_import_happens_in_each_job_that_uses_it(project, place):
         f"{place}eager.py": "import host; host.plugin.NAME",
         "test_never.py": "import os, host\ndef test_it(): assert 'LOADED' not in os.environ",
         "test_later.py": "import os, host\ndef test_it(): assert host.plugin.NAME and os.environ['LOADED']",
-        "test_lazy.py": "lazy import eager\nimport os\ndef test_it(): assert 'LOADED' not in os.environ",
+        "test_lazy.py": "lazy import eager\nimport os\nSEEN = os.getenv('LOADED')\ndef test_it(): assert not SEEN",
     }
     assert red(run_with_libraries(project.write({**files, **users("import eager")}))) == {}
 
@@ -209,7 +209,8 @@ def test_a_submodule_that_another_test_imports_works_whatever_is_selected(projec
     }
     run = project.write(files).run(*ALL, *selectors)
     assert (run.by_name["test_lent"], run.by_name["test_unused"]) == ("passed", "failed")
-    assert "uses app.lent without importing it" in run.stdout
+    assert "Tests use app.lent without importing it" in run.stdout.partition("--------")[2]
+    assert any("app.lent" in note for note in run.record.notes)
 
 
 def test_a_job_starts_again_when_a_case_changes_what_a_library_read(project):
@@ -276,3 +277,69 @@ def test_plain_pytest_agrees_on_a_module_that_counts_on_another(project):
     ).run(*ALL)
     assert red(run) == {"test_counts.py": "failed"}
     assert project.shell(f"{sys.executable} -m pytest test_counts.py").returncode == 1
+
+
+ERRORS = "filterwarnings = error"
+# pytest's options, what a shared module does as it is imported, and a case of each module that imports it.
+UNDER_PYTEST = {
+    "basic config": (
+        "",
+        "import logging; logging.basicConfig(level='INFO')",
+        "assert logging.root.level == 20",
+    ),
+    "log level": ("log_level = DEBUG", "import logging; ON = logging.root.isEnabledFor(10)", "assert app.ON"),
+    "kept stream": ("", "import sys; OUT = sys.stdout", "assert app.OUT is sys.stdout"),
+    "unknown mark": ("addopts = --strict-markers", "import pytest; slow = pytest.mark.sloww", "pass"),
+    "compiler's warning": (ERRORS, "SAME = 1 is 1", "pass"),
+    "thread": (
+        ERRORS,
+        "import threading as t; (x := t.Thread(target=lambda: 1 / 0)).start(); x.join()",
+        "pass",
+    ),
+    "finalizer": (
+        ERRORS,
+        "class Bad:\n  def __del__(self): 1 / 0\nbad = Bad(); bad.me = bad; del bad",
+        "pass",
+    ),
+    "thread hook": (
+        "",
+        "import threading; threading.excepthook = print",
+        "assert threading.excepthook is print",
+    ),
+    "cycle": (
+        "",
+        "class Node: pass\nnode = Node(); node.me = node",
+        "seen = weakref.ref(app.node); del app.node; gc.collect(); assert not seen()",
+    ),
+    "main module": ("", "", "assert sys.modules['__main__'].__file__.endswith('__main__.py')"),
+    "plugin's setting": (
+        "addopts = -p _hypothesis_pytestplugin --hypothesis-profile=ci",
+        "import hypothesis; STEADY = hypothesis.settings().derandomize",
+        "assert app.STEADY",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_PYTEST)
+def test_an_import_finds_what_pytest_has_set_up_by_then(project, name):
+    options, shared, case = UNDER_PYTEST[name]
+    test = f"import gc, logging, sys, threading, weakref, app\ndef test_it(): {case}"
+    project.write({"pytest.ini": f"[pytest]\n{options}", "app.py": shared})
+    project.write({f"test_{number}.py": test for number in range(3)})
+    passes = project.shell(f"{sys.executable} -B -m pytest test_0.py").returncode == 0
+    assert len(red(project.run(*ALL))) == (0 if passes else 3)
+
+
+def test_a_logger_of_a_library_exists_only_once_that_is_imported(project):
+    configures = """
+        import logging.config
+        def test_it():
+            logging.config.dictConfig({"version": 1})
+            import lib
+            assert not lib.LOG.disabled
+    """
+    files = {
+        "../site-packages/lib.py": "import logging; LOG = logging.getLogger('lib')",
+        "test_z.py": configures,
+    }
+    assert red(run_with_libraries(project.write({**files, **users("import lib")}))) == {}

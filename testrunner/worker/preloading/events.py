@@ -33,7 +33,8 @@ class Place(NamedTuple):
 class Replay:
     """The circumstances of one import of hidden modules."""
 
-    importer: Place | str  # the statement, or the name of the hidden module that imports this one
+    statement: Place
+    importer: Place | str  # that statement, or the name of the hidden module that imports this one
     excused: set[str]  # variables that the runner or the libraries set, and no native code reads as it loads
     suspect: Callable[[str], bool]  # whether anything may have changed the module of this name
     findable: Callable[[str], bool]  # whether a new folder or finder has a top-level module of this name
@@ -234,6 +235,24 @@ class RegisteredAtFork(NamedTuple):
         os.register_at_fork(**self.callbacks)
 
 
+class MadeLogger(NamedTuple):
+    logger: Any
+
+    def replay(self, now: Replay) -> None:
+        self.logger.disabled = False  # `dictConfig` disables the loggers that exist, and this one did not yet
+
+
+class UsedStreams(NamedTuple):
+    """The module's top level names a standard stream, and may have kept it."""
+
+    stdout: object
+    stderr: object
+
+    def replay(self, now: Replay) -> None:
+        if sys.stdout is not self.stdout or sys.stderr is not self.stderr:
+            raise Differs("it may keep a standard stream, which has been replaced")
+
+
 class SetLogLevel(NamedTuple):
     logger: Any
     level: int
@@ -248,9 +267,10 @@ class Warned(NamedTuple):
     message: Warning | str
     category: type[Warning]
     place: Place | None  # None: the warning blames whoever imports the module
+    is_far: bool = False  # or rather whoever imports the modules that led to it
 
     def replay(self, now: Replay) -> None:
-        place = self.place or now.importer
+        place = self.place or (now.statement if self.is_far else now.importer)
         if isinstance(place, str):
             place = Place(origins.file_of(place), 1, place)
         try:

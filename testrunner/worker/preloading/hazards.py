@@ -1,12 +1,14 @@
 """Watching imports for whatever a fork cannot give each job a copy of."""
 
 import atexit
+import gc
 import os
 import random
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -23,6 +25,7 @@ _DATES = {"now", "utcnow", "today"}
 _DRAWS = {"urandom", "getrandom", "generate_time_safe", "random", "getrandbits", "seed"}
 _WATCHED_CALLS = {*_CLOCKS, *_DATES, *_DRAWS, "getpid"}
 _AUDITED = {"exec", "open", "os.listdir", "os.scandir", "os.mkdir", "tempfile.mkdtemp", "ctypes.dlopen"}
+_BUILT_IN_MARKS = {"skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings"}
 _GLOBAL_RANDOM = getattr(random.random, "__self__", None)
 _active: "Watch | None" = None
 
@@ -51,6 +54,7 @@ class Watch:
         """`refuse` gets the end of a sentence on the hazard, and the modules that were being imported."""
         self.reads: dict[str, str | None] = {}
         self.files: set[tuple[str, bool]] = set()  # that the project's code used, with whether it listed them
+        self.pytest_is_late = False  # a job would have configured pytest before these imports
         self._refuse = refuse
         self._recorder = recorder
         self._varying = varying
@@ -70,6 +74,7 @@ class Watch:
         self._intercept(os, "register_at_fork", self._call_at_fork)
         if logging := sys.modules.get("logging"):
             self._intercept(logging.Logger, "setLevel", self._recorder.set_log_level)
+            self._intercept(logging.Logger, "__init__", self._making_logger)
         if self._argv_varies:
             self._watch_argv()
         return self
@@ -110,6 +115,8 @@ class Watch:
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         """It is on only in the project's code. A name that is drawn there has to differ from job to job."""
+        if event == "call" and self.pytest_is_late and _makes_own_mark(frame):
+            self.flag("uses a mark, which pytest can check only once it is configured")
         if event != "c_call" or (name := function.__name__) not in _WATCHED_CALLS:
             return
         owner, module = function.__self__, function.__module__
@@ -134,6 +141,9 @@ class Watch:
         self._recorder.note(
             events.ChangedSetting(events.SEED, (), () if a is None else random.Random(a).getstate())
         )
+
+    def _making_logger(self, logger: object, *_: object, **__: object) -> None:
+        self._recorder.note(events.MadeLogger(logger))
 
     def _call_at_exit(self, function: str, *args: Any, **keywords: Any) -> bool:
         return self._put_off(events.CalledAtexit(function, args, keywords))
@@ -229,6 +239,24 @@ class Watch:
             setattr(Watched, name, flagging(name))
         self._replace(sys, "argv", Watched(sys.argv))
 
+    @contextmanager
+    def for_stray_errors(self, *, in_garbage: bool) -> Iterator[None]:
+        """An error in a thread or a finalizer reaches no importer, but pytest reports it in a job."""
+        errors: list[object] = []
+        hooks = [(sys, "unraisablehook"), (threading, "excepthook")]
+        with ExitStack() as stack:
+            for owner, name in hooks:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, errors.append)
+            yield
+            if in_garbage:
+                with warnings.catch_warnings(action="error"):
+                    gc.collect()
+            if any(getattr(owner, name) != errors.append for owner, name in hooks):
+                self.flag("replaces a hook for errors that pytest also sets")
+        if errors:
+            self.flag("has an error in a thread or a finalizer")
+
     def lasting_hazard(self) -> str:
         """What the imports so far have left running or open, as the end of a sentence."""
         if threading.active_count() > 1:
@@ -247,6 +275,12 @@ class Watch:
         return ""
 
 
+def _makes_own_mark(frame: FrameType) -> bool:
+    """Whether the call is that of `pytest.mark.NAME`, for a name that pytest does not define itself."""
+    is_mark = frame.f_code.co_qualname == "MarkGenerator.__getattr__"
+    return is_mark and frame.f_locals.get("name") not in _BUILT_IN_MARKS
+
+
 def _is_data(path: object) -> bool:
     """Whether the file may change while the run goes on, and is no module."""
     return isinstance(path, str) and not (
@@ -261,8 +295,6 @@ def _native_threads() -> list[str]:
         return [name for name in system.other_threads() if name not in _FORK_AWARE_THREADS]
 
     if running():
-        import warnings
-
         with warnings.catch_warnings(action="ignore"):
             child = os.fork()
         if not child:

@@ -49,6 +49,9 @@ class HiddenModules:
         self.records: dict[str, Record] = {}
         self.project_steps: list[Step] = []  # in the order in which a job must import them
         self.patched: set[str] = set()  # the modules that some preloaded import has changed
+        self.configured: set[str] = (
+            set()
+        )  # packages that plugins bring or import, and whose settings they may change
         self.excused: set[str] = set()
         self.disturbed = False  # code that was not recorded has run, and may have changed anything
         self.first_imports: Collection[
@@ -162,7 +165,8 @@ class _Import:
         self._difference: tuple[str, str] | None = None
         self._novelties = cache(self._find_novelties)
         self._now = Replay(
-            _importer(),
+            statement := _importer(),
+            statement,
             modules.excused,
             self._is_suspect,
             self._is_findable,
@@ -179,6 +183,8 @@ class _Import:
         self._reveal(self._name, self._now.importer)
         for action in self._now.last.values():
             action()
+        if self._name not in self._modules.first_imports and not self._now.is_rehearsal:
+            self._modules.configured.add(self._name)
         if self._difference:
             self._modules.on_stale(*self._difference)
 
@@ -189,8 +195,11 @@ class _Import:
         name, record, modules = self._name, self._record, self._modules
         if record.is_project and name not in modules.own_modules:
             step = modules.pending_step()
-            if step and step is not record.step:
-                raise Differs(f"{step.first[0]} has not been imported before it")
+            expected = (
+                [n for n in step.first if n in self._hidden and n not in modules.own_modules] if step else []
+            )
+            if expected and expected[0] != name:
+                raise Differs(f"{expected[0]} has not been imported before it")
         if import_hook.is_replaced():
             raise Differs("__import__ has been replaced")
         if not in_a_case() and os.getcwd() != record.step.cwd:
@@ -230,7 +239,9 @@ class _Import:
             getattr(record.module, "__spec__", None)  # which tells the tracer that this job imports it
 
     def _is_suspect(self, name: str) -> bool:
-        return name in self._modules.patched or (self._checks_all and name not in self._revealed)
+        if name in self._modules.patched:
+            return True
+        return name not in self._revealed and (self._checks_all or name in self._modules.configured)
 
     def _is_findable(self, name: str) -> bool:
         names, finders = self._novelties(self._step)

@@ -21,6 +21,7 @@ from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
 from testrunner.worker.trace_calls import nested
 
 _SHARED = re.compile(r"_?cython_")  # all Cython libraries look for these modules, and the first makes them
+_STREAMS = {"stdout", "stderr", "StreamHandler"}
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Recorder:
     def __init__(self, modules: HiddenModules) -> None:
         self.new: list[str] = []  # the modules that the latest step loaded, each after those that it imported
         self.refuse: Callable[[str], None] = lambda hazard: None
+        self.is_captured = False  # the standard streams are those that a job's imports will find
         self._modules = modules
         self._warning: set[str] = set()  # the modules whose import gives a warning
         self._step: Step | None = None
@@ -145,6 +147,8 @@ class Recorder:
             )
             for target in {"builtins", *load.imported} & load.visit.users.keys():
                 load.visit.users[target].append(load.user)
+            if self.is_captured and any(not _STREAMS.isdisjoint(names) for names in load.user.names):
+                self.note(events.UsedStreams(sys.stdout, sys.stderr))
             for name in _sought_modules(code):
                 if name:
                     self.note(events.SoughtModule(name, name in sys.modules))
@@ -322,15 +326,24 @@ class Recorder:
         if not self._listening:
             return
         self._catch_up()
+        if (
+            category is SyntaxWarning
+        ):  # only the compiler gives it, so cached bytecode would hide it from the job
+            self._modules.undo.append(partial(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode))
+            sys.dont_write_bytecode = True
         place: Place | None = Place(filename, lineno, filename.removesuffix(".py"))
-        outside = False
+        imports_passed, codes = 0, [load.code for load in self._loads]
         for frame in origins.stack():
             if frame.f_code.co_filename == filename and frame.f_lineno == lineno:
-                place = None if outside else Place(filename, lineno, frame.f_globals.get("__name__", ""))
+                blames_importer = imports_passed == 1 or (origins.is_standard(filename) and imports_passed)
+                place = (
+                    None if blames_importer else Place(filename, lineno, frame.f_globals.get("__name__", ""))
+                )
                 break
-            outside |= frame.f_code is self._loads[-1].code or frame.f_code.co_name == "find_and_load"
+            is_native = frame.f_code.co_name == "find_and_load" and not imports_passed
+            imports_passed += is_native or any(frame.f_code is code for code in codes)
         self._warning.add(self._loads[-1].name)
-        self.note(events.Warned(message, category, place))
+        self.note(events.Warned(message, category, place, is_far=imports_passed > 1))
 
 
 def _names(code: CodeType, key: object) -> bool:

@@ -119,17 +119,25 @@ class Snapshot:
 
     def private_change(self) -> str:
         """The name of a private setting that has another value, as after a call to a `set_mode` function."""
-        _, live, copy, _ = self._copies[0]
-        if self._standard or _equal(live, copy):
-            return ""
-        return next((key for key in self._settings() if not _equal([live.get(key)], [copy[key]])), "")
+        changed = (key for live, copy, key in self._changed_settings())
+        return "" if self._standard else next(changed, "")
 
     def accept_private_changes(self) -> None:
-        _, live, copy, _ = self._copies[0]
-        copy.update({key: live[key] for key in self._settings() if key[0] == "_" and key in live})
+        for live, copy, key in list(self._changed_settings()):
+            if key[0] == "_" and key in live:
+                copy[key] = live[key]
 
-    def _settings(self) -> list[str]:
-        return [key for key, old in self._copies[0][2].items() if type(old) in _SCALARS and key[:2] != "__"]
+    def _changed_settings(self) -> Iterator[tuple[Any, Any, str]]:
+        """In the module and its classes. An integer in a class is taken for a counter."""
+        for holder, live, copy, _ in self._copies:
+            is_class = isinstance(holder, type)
+            if (is_class or holder is self._namespace) and not _equal(live, copy):
+                for key, old in copy.items():
+                    is_setting = (
+                        type(old) in _SCALARS and key[:2] != "__" and not (is_class and type(old) is int)
+                    )
+                    if is_setting and not _equal([live.get(key)], [old]):
+                        yield live, copy, key
 
     def _matters(self, change: Change) -> bool:
         key = str(change.key)

@@ -6,14 +6,14 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
 from testrunner.worker import origins, protocol
-from testrunner.worker.preloading import events, hazards, import_hook, seeds
+from testrunner.worker.preloading import collecting, events, frozen, hazards, import_hook, seeds
 from testrunner.worker.preloading.hazards import Watch
 from testrunner.worker.preloading.hidden import HiddenModules, Step
 from testrunner.worker.preloading.recorder import Recorder
@@ -38,6 +38,7 @@ class Preloaded:
         self.can_hide = import_hook.install()
         import_hook.observer = self.modules
         hazards.install_audit_hook()
+        frozen.thaw_on_request()
 
 
 class Extending:
@@ -55,6 +56,7 @@ class Extending:
         )
         argv_varies = preloaded.conftests is None and request.kind != "pytest"
         self.watch = Watch(self._refuse, preloaded.recorder, request.varying, argv_varies=argv_varies)
+        self.watch.pytest_is_late = request.kind == "project"
         preloaded.recorder.refuse = self.watch.flag
 
     def run(self) -> Loaded:
@@ -67,7 +69,9 @@ class Extending:
         if request.steps and not self._preloaded.can_hide:
             self._refuse("cannot be hidden from other jobs on this version of Python")
         self._modules.is_rehearsal = True
-        with _assuming(request.assume), warnings.catch_warnings(action="ignore"):
+        setting = collecting.as_in_collection(conftests.config) if conftests else nullcontext()
+        self._preloaded.recorder.is_captured = conftests is not None
+        with setting, _assuming(request.assume), warnings.catch_warnings(action="ignore"):
             loaded = self._import_project() if request.kind == "project" else self._import_libraries()
         self._modules.is_rehearsal = False
         return loaded
@@ -82,6 +86,9 @@ class Extending:
         if hazard := self.watch.lasting_hazard():
             self._refuse(hazard)
         self._modules.keep_revealed()
+        self._modules.configured = (
+            self._preloaded.conftests.plugin_packages() if self._preloaded.conftests else set()
+        )
         self._modules.disturbed = bool(self._modules.records)
         label = self._preload().label
         self._preloaded.files += [(label, events.UsedFile.now(*file)) for file in self.watch.files]
@@ -128,7 +135,8 @@ class Extending:
         self.announce()
         self._before = set(sys.modules)
         streams = (sys.stdin, sys.stdout, sys.stderr)
-        with self._refusing_errors(), self._preloaded.recorder.recording(step):
+        stray_errors = self.watch.for_stray_errors(in_garbage=self._request.kind == "project")
+        with stray_errors, self._refusing_errors(), self._preloaded.recorder.recording(step):
             _import(self._preload().name)
         if hazard := self.watch.lasting_hazard():
             self._refuse(hazard)

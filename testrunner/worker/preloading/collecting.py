@@ -1,0 +1,37 @@
+"""Giving a server's imports the streams and logging that they would find while pytest collects a module."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+
+@contextmanager
+def captured(config: Any) -> Iterator[None]:
+    """Code that keeps `sys.stderr` from its import must keep the stream of pytest's capture."""
+    if (capture := config.pluginmanager.get_plugin("capturemanager")) is None:
+        yield
+        return
+    capture.resume_global_capture()
+    try:
+        yield
+    finally:
+        capture.suspend_global_capture()
+
+
+@contextmanager
+def as_in_collection(config: Any) -> Iterator[None]:
+    """pytest has a handler on the root logger then, so `logging.basicConfig` does nothing."""
+    with ExitStack() as stack:
+        if config.pluginmanager.has_plugin("logging"):
+            logging.root.addHandler(handler := logging.NullHandler())
+            stack.callback(logging.root.removeHandler, handler)
+            stack.callback(logging.root.setLevel, logging.root.level)
+            for name in ("log_level", "log_cli_level", "log_file_level"):
+                if level := str(config.getoption(name) or config.getini(name) or "").upper():
+                    with suppress(ValueError):  # each job will report it
+                        logging.root.setLevel(int(level) if level.isdigit() else level)
+        if capture := config.pluginmanager.get_plugin("capturemanager"):
+            stack.callback(capture.read_global_capture)  # or each job would show what the import printed
+        stack.enter_context(captured(config))
+        yield
