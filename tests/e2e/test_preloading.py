@@ -146,7 +146,8 @@ def test_a_fork_hook_runs_only_in_the_jobs_that_import_it(project):
 def test_a_library_may_load_a_second_copy_of_a_module(project):
     copies = f"""
         import sys, original
-        del sys.modules[name := "original"]
+        name = original.__name__
+        del sys.modules[name]
         import original as copy
         sys.modules[name] = original
         {COUNTS}
