@@ -33,7 +33,7 @@ from testrunner.model import Hardware, Job, Settings, Source, Survey
 from testrunner.sources.borrowing import Borrowing
 from testrunner.worker import system, temp_folders
 from testrunner.worker.journal import clipped_file
-from testrunner.worker.protocol import Boot, Order, as_argument
+from testrunner.worker.protocol import FREEZING, Boot, Order, as_argument
 
 _LOG_LIMIT = 1_000_000
 _NO_TESTS = 5
@@ -214,6 +214,7 @@ class Host:
                 start = replace(start, note=next(iter(avoid.values()), start.note))
             while self._remarks:
                 report(Remark(self._remarks.popleft()))
+            order = replace(order, thaw=FREEZING in avoid)
             ranks = orders.for_ranks(order, settings, os.path.join(order.folder, str(round_)))
             if recipe.framework == "pytest":
                 ranks = [replace(rank, args=self._pytest_args(recipe)) for rank in ranks]

@@ -144,6 +144,7 @@ class Outcomes:
         if str(report.outcome) == _RERUN:
             self._discard_try(report)
         elif report.failed:
+            self._job.doubt_failure()
             reason, text = _failure(report)
             title = f"{report.head_line}\n" if subtest else ""
             outcome = "failed" if report.when == "call" else "errored"

@@ -13,17 +13,20 @@ from typing import TYPE_CHECKING, NoReturn
 from testrunner.worker import origins, ports, punctual, system, warm_spawn
 from testrunner.worker.instruments import INSTRUMENT_VARIABLES, Instruments
 from testrunner.worker.journal import Journal
-from testrunner.worker.preloading import import_hook, seeds
+from testrunner.worker.preloading import frozen, import_hook, seeds
 from testrunner.worker.preloading.events import Differs
 from testrunner.worker.preloading.hidden import HiddenModules, Stale
 from testrunner.worker.preloading.late_imports import LateImports
-from testrunner.worker.protocol import STACKS_SIGNAL, Boot, Order
+from testrunner.worker.protocol import FREEZING, STACKS_SIGNAL, Boot, Order
 from testrunner.worker.unmocked import real
 
 if TYPE_CHECKING:
     from testrunner.worker.preloading.steps import Preloaded
 
-_SYSTEM_FOLDERS = ("/usr/", "/lib", sys.prefix + os.sep, sys.base_prefix + os.sep)
+_INSTALLATION = os.path.dirname(os.path.dirname(os.path.realpath(sys.executable)))
+_SYSTEM_FOLDERS = tuple(
+    f"{each}/" for each in ("/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix, _INSTALLATION)
+)
 
 
 def redirect(old: str, path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> None:
@@ -80,6 +83,9 @@ class JobProcess:
         import_hook.observer = self._late
         seeds.reseed(hidden.find)
         gc.enable()
+        frozen.was_asked = False
+        if order.thaw:
+            gc.unfreeze()
         if order.ranks > 1:
             punctual.install(hidden.find)
 
@@ -89,6 +95,11 @@ class JobProcess:
             self._stale = True
             self.journal.write("stale", step=step, reason=reason)
             raise Stale(reason)
+
+    def doubt_failure(self) -> None:
+        """Start again if the failure may be due to frozen objects."""
+        if frozen.was_asked and not self.order.thaw:
+            self._start_again(FREEZING, "a case failed after it had asked the garbage collector")
 
     @property
     def conftest_folders(self) -> list[str]:

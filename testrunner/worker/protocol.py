@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 STACKS_SIGNAL: int = (
     getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 )
+FREEZING = "gc.freeze"  # stands for a step that a job can find stale, although every server takes it
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
 # What may differ between two jobs of one server.
 JOB_VARIABLES = (
@@ -88,6 +89,7 @@ class Order:
     rank: int = 0
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
+    thaw: bool = False  # the garbage collector must see what the server has imported
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
     artifacts: str = ""
 

@@ -1,4 +1,7 @@
-"""Letting a project that asks the garbage collector see the objects that a server has frozen."""
+"""Noticing when the project asks the garbage collector, which does not see the objects that a server has frozen.
+
+Thawing them makes each such call a hundred times slower. So a job does that only after a case has failed without.
+"""
 
 import gc
 import sys
@@ -8,18 +11,19 @@ from typing import Any
 
 from testrunner.worker import origins
 
+was_asked = False
 
-def thaw_on_request() -> None:
-    """pytest and libraries call these too. Thawing for them would make every job copy the server's memory."""
+
+def watch() -> None:
     for name in ("collect", "get_objects"):
-        setattr(gc, name, _thawing(getattr(gc, name)))
+        setattr(gc, name, _watched(getattr(gc, name)))
 
 
-def _thawing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        if not origins.is_library(sys._getframe(1).f_code.co_filename):
-            gc.unfreeze()
+        global was_asked
+        was_asked |= not origins.is_library(sys._getframe(1).f_code.co_filename)
         return function(*args, **keywords)
 
     return wrapper

@@ -38,7 +38,7 @@ class Preloaded:
         self.can_hide = import_hook.install()
         import_hook.observer = self.modules
         hazards.install_audit_hook()
-        frozen.thaw_on_request()
+        frozen.watch()
 
 
 class Extending:
