@@ -5,7 +5,8 @@ import of the project's code. Libraries are added to a branch for whichever of i
 """
 
 import os
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -100,11 +101,6 @@ class Member:
     processes: int
     learned: Mapping[str, int]  # what it imported in earlier runs, with how many modules each brought in
 
-    @property
-    def heavy(self) -> list[str]:
-        """The large libraries that its cases are likely to import."""
-        return [*self.needs.lazy, *(name for name, size in self.learned.items() if size >= HEAVY)]
-
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -119,6 +115,22 @@ class Work:
 
 
 Members = Mapping[str, Member]
+
+
+def with_unusual_libraries(members: Members) -> set[str]:
+    """The members that are likely to import a large library, other than those which most members name."""
+    named = {
+        key: set(map(package_of, member.needs.libraries)) - sys.stdlib_module_names
+        for key, member in members.items()
+    }
+    counts = Counter(package for packages in named.values() for package in packages)
+    return {
+        key
+        for key, member in members.items()
+        if member.needs.lazy
+        or any(size >= HEAVY for size in member.learned.values())
+        or any(2 * counts[package] < len(members) for package in named[key])
+    }
 
 
 def plan(branch: Branch, members: Members) -> Iterator[Work]:

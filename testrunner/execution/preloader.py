@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from testrunner.execution.branches import HEAVY, USUAL_PYTEST, Branch, Member, Work, plan
+from testrunner.execution.branches import (
+    HEAVY,
+    USUAL_PYTEST,
+    Branch,
+    Member,
+    Work,
+    plan,
+    with_unusual_libraries,
+)
 from testrunner.execution.needs import Needs
 from testrunner.execution.servers import Interpreter, Server
 from testrunner.worker.protocol import Extension, Loaded, Preload, package_of
@@ -41,6 +49,7 @@ class Preloader:
         self._root = Branch(None, before_pytest=pytest_args is not None, servers=[interpreter.servers[0]])
         self._demand = Demand(timeout=timeout)
         self._start = [Work(self._root, USUAL_PYTEST)] if pytest_args is not None else []
+        self._unusual: set[str] = set()
         self._queue: list[Work] = []
         self._working = False
         self._hazards: Counter[str] = Counter()  # by package
@@ -53,6 +62,7 @@ class Preloader:
     def expect(self, demand: Demand) -> None:
         with self._changed:
             self._demand = demand
+            self._unusual = with_unusual_libraries(demand.members)
             self._replan()
 
     def forget_libraries(self) -> None:
@@ -148,7 +158,7 @@ class Preloader:
         with self._changed:
             awaited = [work for work in self._queue if key in work.waiting]
             if awaited and all(work.for_most for work in awaited):  # what comes after is not planned yet
-                return key in self._demand.members and bool(self._demand.members[key].heavy)
+                return key in self._unusual
             return bool(awaited)
 
     def server_for(

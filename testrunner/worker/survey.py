@@ -108,6 +108,8 @@ class Survey:
 
 
 def _leave() -> NoReturn:
+    # pytest would spend most of the survey's time on formatting a traceback that nobody reads.
+    pytest.MonkeyPatch().setattr(pytest.ExceptionInfo, "getrepr", lambda *_, **__: None)
     pytest.exit("testrunner has listed the modules", returncode=0)
 
 
