@@ -16,7 +16,7 @@ jobs:
   tests:
     uses: $/.github/workflows/sharded.yml
     with:
-      python-version: "3.11"
+      python-version: "3.15"
       install: |
         pip install -e '.[dev]'
         playwright install --with-deps chromium
@@ -31,6 +31,6 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - run: pip install -e '.[dev]'
       - run: ruff format --check && ruff check && mypy && lint-imports && zizmor --offline .github

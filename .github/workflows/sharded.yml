@@ -22,7 +22,7 @@ on:
         default: ""
       python-version:
         type: string
-        default: "3.12"
+        default: "3.15"
       runs-on:
         type: string
         default: ubuntu-latest

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from selecting import certain, check, selector
 
-pytestmark = pytest.mark.skipif(sys.version_info >= (3, 12), reason="the sample was recorded on Python 3.11")
+SAMPLE = Path(__file__).with_name(f"traces-1-python3.{sys.version_info.minor}.json")
+pytestmark = pytest.mark.skipif(not SAMPLE.exists(), reason="no sample was recorded on this Python")
 
 FILES = {
     "pytest.ini": "[pytest]\npythonpath = .\n",
@@ -26,7 +27,7 @@ def stored(project):
     project.write({**FILES, "pyproject.toml": "[tool.testrunner]\nhistory-key = 'key'\n"}).commit()
     assert project.run("--record").code == 0
     [bundle] = project.root.glob(".testrunner/history/traces/*/*")
-    bundle.write_bytes(gzip.compress(Path(__file__).with_name("traces-1.json").read_bytes()))
+    bundle.write_bytes(gzip.compress(SAMPLE.read_bytes()))
     return project
 
 
