@@ -21,6 +21,7 @@ Outcomes = dict[str, str]  # by case id; a fault of the module itself has the mo
 
 PYTEST_STATUSES = range(6)
 NO_SESSION = "pytest cannot start"
+INTERNAL_ERROR = "pytest itself fails"
 # The plugin imports nothing, so that plain pytest stays as plain as it can be.
 RECORDER = """\
 def note(*fields):
@@ -98,6 +99,8 @@ def ask_pytest(folder: Path, project: Project, run: Run, module: str) -> Outcome
     path = folder / "scratch/outcomes"
     if not path.exists():
         return {module: NO_SESSION}
+    if status == 3:
+        return {module: INTERNAL_ERROR}
     lines = [line.split("\t") for line in path.read_text().splitlines()]
     outcomes = {case or module: outcome for case, outcome in lines if outcome != "started"}
     if status not in PYTEST_STATUSES:
@@ -123,6 +126,8 @@ def read_record(folder: Path, modules: tuple[str, ...]) -> dict[str, Outcomes]:
 
 
 def describe(module: str, expected: Outcomes, found: Outcomes) -> list[str]:
+    if expected == {module: INTERNAL_ERROR} and found.get(module) == "errored":
+        return []  # pytest gives no outcomes to compare with
     # Where pytest stops before its session, all that matters is that the runner does not run the module.
     if (
         expected == {module: NO_SESSION}

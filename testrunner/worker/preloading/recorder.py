@@ -21,6 +21,7 @@ from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
 from testrunner.worker.trace_calls import nested
 
 _SHARED = re.compile(r"_?cython_")  # all Cython libraries look for these modules, and the first makes them
+_TAKES_IT_WHOLE = {"GET_ITER", "LOAD_FAST_AND_CLEAR", "PRECALL", "CALL"}  # a loop, a comprehension or a call
 _STREAMS = {"stdout", "stderr", "StreamHandler"}
 
 
@@ -362,5 +363,5 @@ def _sought_modules(code: CodeType) -> Iterator[str]:
             if (owner.argval, attribute.argval) in (("sys", "modules"), ("warnings", "filters")):
                 nearby = steps[max(0, place - 2) : place + 3]
                 yield from (s.argval for s in nearby if s.opname == "LOAD_CONST" and type(s.argval) is str)
-                if following.opname == "GET_ITER" or following.argval in ("items", "keys", "values"):
+                if following.opname in _TAKES_IT_WHOLE or following.argval in ("items", "keys", "values"):
                     yield ""
