@@ -97,7 +97,9 @@ class JobProcess:
             raise Stale(reason)
 
     def doubt_failure(self) -> None:
-        """Start again if the failure may be due to frozen objects."""
+        """Start again if the failure may be due to the server."""
+        if self.hidden.doubt:
+            self._start_again(*self.hidden.doubt)
         if frozen.was_asked and not self.order.thaw:
             self._start_again(FREEZING, "a case failed after it had asked the garbage collector")
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from testrunner.worker import origins, system
 from testrunner.worker.preloading import events, import_hook, seeds
 from testrunner.worker.preloading.recorder import Recorder
+from testrunner.worker.preloading.settings import SEED, ChangedSetting
 from testrunner.worker.protocol import WHOLE_ENVIRONMENT
 
 _HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
@@ -138,9 +139,7 @@ class Watch:
     def _seeding(self, a: Any = None, version: int = 2) -> None:
         seeds.random_is_seeded = a is not None
         # The state may be the same as before here, but not in a job.
-        self._recorder.note(
-            events.ChangedSetting(events.SEED, (), () if a is None else random.Random(a).getstate())
-        )
+        self._recorder.note(ChangedSetting(SEED, (), () if a is None else random.Random(a).getstate()))
 
     def _making_logger(self, logger: object, *_: object, **__: object) -> None:
         self._recorder.note(events.MadeLogger(logger))

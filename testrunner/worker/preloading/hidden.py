@@ -12,7 +12,7 @@ from typing import Any
 
 from testrunner.worker import origins
 from testrunner.worker.preloading import import_hook, seeds
-from testrunner.worker.preloading.events import Differs, Event, Place, Replay, in_a_case
+from testrunner.worker.preloading.events import Differs, Event, MayDiffer, Place, Replay, in_a_case
 
 
 @dataclass(eq=False)
@@ -59,6 +59,7 @@ class HiddenModules:
         ] = ()  # the job's module imports these before it does anything else
         self.own_modules: Collection[str] = ()  # that module, and the empty packages above it
         self.on_stale: Callable[[str, str], None] = lambda step, reason: None
+        self.doubt: tuple[str, str] | None = None  # the arguments for `on_stale`, should a case fail
         self.is_rehearsal = False
         self.undo: list[Callable[[], None]] = []
         self._hidden: dict[str, Record] = {}
@@ -189,7 +190,11 @@ class _Import:
             self._modules.on_stale(*self._difference)
 
     def _note(self, name: str, record: Record, difference: object) -> None:
-        self._difference = self._difference or (record.step.name, f"{name} was preloaded, but {difference}")
+        found = (record.step.name, f"{name} was preloaded, but {difference}")
+        if not isinstance(difference, MayDiffer):
+            self._difference = self._difference or found
+        elif not self._now.is_rehearsal:
+            self._modules.doubt = self._modules.doubt or found
 
     def _check_request(self) -> None:
         name, record, modules = self._name, self._record, self._modules

@@ -15,8 +15,9 @@ from typing import Any
 
 from testrunner.worker import origins, system
 from testrunner.worker.preloading import events, import_hook, seeds
-from testrunner.worker.preloading.events import FILTERS, SEED, SETTINGS, Event, Place
+from testrunner.worker.preloading.events import Event, Place
 from testrunner.worker.preloading.hidden import HiddenModules, Record, Step, loader_of
+from testrunner.worker.preloading.settings import FILTERS, SEED, SETTINGS, ChangedSetting, ReadSetting
 from testrunner.worker.preloading.snapshots import Change, Snapshot, is_watched
 from testrunner.worker.trace_calls import nested
 
@@ -198,7 +199,7 @@ class Recorder:
             self._imported("builtins")
             for setting, value in zip(SETTINGS, self._settings, strict=True):
                 if setting.is_read and value is not None:
-                    self.note(events.ReadSetting(setting, value))
+                    self.note(ReadSetting(setting, value))
         if visit:
             visit.modules.add(name)
         self._imported(name.rpartition(".")[0])
@@ -264,8 +265,8 @@ class Recorder:
             for setting, old, new in zip(SETTINGS, self._settings, settings, strict=True):
                 if old != new and None not in (old, new):
                     if setting is SEED and old:  # it may have drawn from the seed of an earlier import
-                        self.note(events.ReadSetting(setting, old))
-                    self.note(events.ChangedSetting(setting, old, new))
+                        self.note(ReadSetting(setting, old))
+                    self.note(ChangedSetting(setting, old, new))
                     if setting is not FILTERS:  # those end with the module's import
                         self._modules.undo.append(lambda s=setting, old=old: s.assign(old))  # type: ignore[misc]
             self._settings = settings
