@@ -1,6 +1,7 @@
 """What an import read or changed outside its own module. Replaying an event checks the one and repeats the other."""
 
 import atexit
+import dis
 import mmap
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 from testrunner.worker import origins
@@ -44,6 +46,7 @@ class Replay:
     was_imported: Callable[[str], bool]  # whether the module of this name was there before this import
     undo: list[Callable[[], None]]
     is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
+    alone: str = ""  # the module being replayed, if it is not a part of the import that first loaded it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
     changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
     last: dict[object, Callable[[], None]] = field(
@@ -156,10 +159,20 @@ class User(NamedTuple):
 
     name: str
     path: str
-    names: tuple[tuple[str, ...], ...]  # that its top level and the bodies of its classes use
+    codes: tuple[CodeType, ...]  # its top level, and the bodies of its classes
+    patches: list[Change]  # that may be its own work, and that another suspect may have replayed already
+
+    def may_have_made(self, change: Change) -> bool:
+        return any(own.key == change.key and own.new is change.new for own in self.patches)
 
     def uses_at_import(self, change: Change) -> bool:
-        return all(any(name in names for names in self.names) for name in change.names)
+        return all(any(_reads(code, name) for code in self.codes) for name in change.names)
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    """Defining something of the same name does not count."""
+    steps = dis.get_instructions(code) if name in code.co_names else ()
+    return any(step.argval == name and step.opname.startswith(("LOAD", "IMPORT")) for step in steps)
 
 
 class UsedModule(NamedTuple):
@@ -176,13 +189,17 @@ class UsedModule(NamedTuple):
         if is_first := self.snapshot not in now.changes:
             now.changes[self.snapshot] = list(self.snapshot.changes())
         for change in now.changes[self.snapshot]:
-            if self._may_matter(change, [user for user in self.users if not now.was_imported(user.name)]):
+            users = [
+                u for u in self.users if (u.name == now.alone if now.alone else not now.was_imported(u.name))
+            ]
+            if self._may_matter(change, users):
                 raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
         if is_first and not in_a_case() and (key := self.snapshot.private_change()):
             raise Differs(f"it uses {name}, in which {key} has changed")
 
     def _may_matter(self, change: Change, users: list[User]) -> bool:
-        if change.is_lazy_binding:
+        users = [user for user in users if not user.may_have_made(change)]
+        if change.is_lazy_binding or (self.users and not users):
             return False
         if change.is_usual:
             return any(user.uses_at_import(change) for user in users)

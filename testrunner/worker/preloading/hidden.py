@@ -227,13 +227,14 @@ class _Import:
             path = _find(name, None, sys.meta_path)
             if record.loader != loader_of(path):
                 self._note(name, record, "it would now be loaded from elsewhere")
-        for event in record.brief if record.part_of in self._revealed else record.events:
+        alone = "" if record.part_of in self._revealed else name
+        for event in record.events if alone else record.brief:
             if type(event) is str:
                 if event in hidden:
                     self._reveal(event, name)
                 continue
             self._step = record.step
-            now.importer = importer
+            now.importer, now.alone = importer, alone
             try:
                 event.replay(now)  # type: ignore[union-attr]
             except Differs as difference:

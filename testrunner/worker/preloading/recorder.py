@@ -144,12 +144,10 @@ class Recorder:
                 each for each in code.co_consts if type(each) is CodeType and not each.co_flags & CO_OPTIMIZED
             ]
             load.code = code
-            load.user = events.User(
-                load.name, code.co_filename, tuple(each.co_names for each in (code, *bodies))
-            )
+            load.user = events.User(load.name, code.co_filename, (code, *bodies), [])
             for target in {"builtins", *load.imported} & load.visit.users.keys():
                 load.visit.users[target].append(load.user)
-            if self.is_captured and any(not _STREAMS.isdisjoint(names) for names in load.user.names):
+            if self.is_captured and any(not _STREAMS.isdisjoint(each.co_names) for each in load.user.codes):
                 self.note(events.UsedStreams(sys.stdout, sys.stderr))
             for name in _sought_modules(code):
                 if name:
@@ -310,6 +308,8 @@ class Recorder:
             suspects = visits[0].importers[name]
             culprits = [load for load in suspects if load.code and _names(load.code, change.key)]
             self._patch([load.record for load in culprits or suspects], change)
+            for user in filter(None, (load.user for load in culprits or suspects)):
+                user.patches.append(change)
         private = snapshot and snapshot.private_change()
         if visits and (changes or private):
             self._modules.patched.add(name)

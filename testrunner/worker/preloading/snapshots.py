@@ -31,8 +31,9 @@ class Change(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Libraries expect others to add to their registries, wrap their functions and advance their counters."""
-        is_addition = self.old is ABSENT and len(self.names) == 1 and self.names[0] != self.key
+        """Libraries expect others to add to their classes and registries, wrap their functions and advance their counters."""
+        is_in_module = self.names == (self.key,)
+        is_addition = not is_in_module and (self.old is ABSENT or self.new is ABSENT)  # or its undoing
         is_count = len(self.names) > 1 and type(self.old) is type(self.new) is int and self.new > self.old
         return is_addition or is_count or _is_from_a_library(self.old) or _is_from_a_library(self.new)
 
