@@ -31,7 +31,7 @@ class Change(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Libraries expect others to add to their classes and registries, wrap their functions and advance their counters."""
+        """Libraries expect additions to their classes and registries, wrapped functions and advanced counters."""
         is_in_module = self.names == (self.key,)
         is_addition = not is_in_module and (self.old is ABSENT or self.new is ABSENT)  # or its undoing
         is_count = len(self.names) > 1 and type(self.old) is type(self.new) is int and self.new > self.old
