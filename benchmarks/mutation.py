@@ -13,7 +13,7 @@ from benchmarks import mutants, suites
 from benchmarks.mutants import Mutant
 from benchmarks.selecting import WORK, Copy, Steps, copy_of, cpu_seconds, traces_in
 from testrunner.impact.reasons import likelihood
-from testrunner.impact.tree import digest
+from testrunner.project.file_tree import digest
 
 COUNTS = {"click": 120, "networkx": 72, "gpytorch": 32}
 TRIED = 4  # selected modules that are run to see a real failure

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.suites import REPOSITORY, environment, print_table
-from testrunner.cli import memory
+from testrunner.app.steps import run_history
 from testrunner.history import packing, runs
 from testrunner.history.store import open_store
 from testrunner.model import Outcome
@@ -67,7 +67,7 @@ def stored_run(durations: dict[str, float], number: int) -> runs.StoredRun:
 
 
 def long_history(folder: Path, count: int) -> None:
-    sys.path.append(str(REPOSITORY / "tests"))
+    sys.path.append(str(REPOSITORY / "tests/helpers"))
     import s3_server
 
     root, rows = folder / "history", []
@@ -95,7 +95,7 @@ def long_history(folder: Path, count: int) -> None:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(upload, range(count - 1)))
         plan_shards("summary lost", 8)
-        memory.share(open_store(bucket.url, root), [stored_run(durations, count)])
+        run_history.share(open_store(bucket.url, root), [stored_run(durations, count)])
         plan_shards("as runs leave it", 16)
     print_table([f"store of {count} runs of {len(durations)} cases", "shard", "--dry-run", "requests"], rows)
 

@@ -15,18 +15,18 @@ from msgspec.structs import replace
 
 from benchmarks import suites
 from benchmarks.selecting import WORK, Copy, Steps, traces_in
-from testrunner.impact import changed
-from testrunner.impact.modules import Modules
-from testrunner.impact.outline import outline
-from testrunner.impact.pyproject import essence
+from testrunner.impact import changed_files
+from testrunner.impact.decisions import Decider
+from testrunner.impact.lint_settings import essence
+from testrunner.impact.outlines.outline import outline
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.trace import Knowledge, Outline, Recording, Role, Traces
-from testrunner.impact.tree import Tree, state_of
-from testrunner.impact.verdicts import Judge
+from testrunner.impact.traces.stored_form import Knowledge, Outline, Recording, Role, Traces
 from testrunner.model import Job
-from testrunner.sources.borrowing import Borrowing
-from testrunner.sources.cache import Sources
+from testrunner.project.file_tree import Tree, state_of
+from testrunner.project.implicit_submodules import Borrowing
+from testrunner.project.import_resolver import ImportResolver
+from testrunner.project.source_index import SourceIndex
 
 MODULES_IN_A_STEP = 10
 METHOD = """\
@@ -108,8 +108,8 @@ class Replay:
         self.copy.git("clean", "-q", "-f", "-d")
         return Tree(self.copy.root)
 
-    def _sources(self) -> Sources:
-        return Sources(self.copy.root, self.copy.root / ".testrunner/cache")
+    def _sources(self) -> SourceIndex:
+        return SourceIndex(self.copy.root, self.copy.root / ".testrunner/cache")
 
     def code_commits(self, head: str, folders: list[str], count: int) -> list[str]:
         """Newest first."""
@@ -121,7 +121,7 @@ class Replay:
                 "diff", "--name-only", "--no-renames", f"{commit}^", commit, "--", *folders
             )
             paths = [path for path in listing.splitlines() if path.endswith(".py")]
-            before, after = (changed.contents_at(tree, each, paths) for each in (f"{commit}^", commit))
+            before, after = (changed_files.contents_at(tree, each, paths) for each in (f"{commit}^", commit))
             if any(_code(before.get(path, b"")) != _code(after.get(path, b"")) for path in paths):
                 found.append(commit)
             if len(found) == count:
@@ -164,11 +164,11 @@ class Replay:
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
         state, jobs = self.copy.root / ".testrunner", list(map(Job, seconds))
-        question = Question(tree, state, jobs, self._sources(), changed.since(tree, base), base)
-        judge = Judge(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
-        everything = judge.why_everything()
+        question = Question(tree, state, jobs, self._sources(), changed_files.since(tree, base), base)
+        decider = Decider(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
+        everything = decider.why_everything()
         grounds, reasons = defaultdict(float), defaultdict(float)
-        for module, verdict in judge.verdicts().items():
+        for module, verdict in decider.decisions().items():
             # Where everything runs, the jobs that ran the changed code are still counted as such.
             direct = verdict.reason.startswith((Ground.OWN, Ground.RAN))
             reason = Ground.EVERYTHING.because(everything) if everything and not direct else verdict.reason
@@ -202,7 +202,7 @@ class Replay:
                     runners[path, index] = by_name.get(part.name, anything)
                     if part.name not in by_name and "." not in part.name and "test" not in path:
                         unseen[part.name].append((path, index))
-        callers, tops = dict.fromkeys(unseen, 0), Modules(tree.sources).tops
+        callers, tops = dict.fromkeys(unseen, 0), ImportResolver(tree.sources).tops
         for (path, index), jobs in runners.items():
             part = self._outlines[files[path]][index]
             for name in callers.keys() & _names(part.uses, tops) if callers else ():

@@ -12,11 +12,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks import suites
-from testrunner.cli import memory, tracing
-from testrunner.cli.workspace import Workspace
-from testrunner.config import Config
-from testrunner.impact import trace
-from testrunner.impact.fusing import fuse
+from testrunner.app.steps import run_history, stored_traces
+from testrunner.app.workspace import Workspace
+from testrunner.impact.traces import stored_form
+from testrunner.impact.traces.combining import fuse
+from testrunner.project.config import Config
 
 WORK = suites.WORK / "selection"
 # Put before every command, as in STEP_PREFIX="nice -n 19", on a machine that is shared.
@@ -106,10 +106,12 @@ def copy_of(name: str, purpose: str) -> Copy:
     return copy
 
 
-def traces_in(copy: Copy, history_key: str | None = None) -> trace.Traces:
+def traces_in(copy: Copy, history_key: str | None = None) -> stored_form.Traces:
     """Valid for any environment."""
     workspace = Workspace(copy.root, Config(history_key=history_key))
-    traces = trace.join(tracing.Shelf(memory.local_store(workspace), workspace, print).sets)
+    traces = stored_form.join(
+        stored_traces.StoredTraces(run_history.local_store(workspace), workspace, print).sets
+    )
     recordings = fuse(replace(each, packages="", switches={}) for each in traces.recordings)
     return replace(traces, recordings=tuple(recordings))
 

@@ -8,8 +8,8 @@ from collections import Counter, namedtuple
 from pathlib import Path
 
 from benchmarks.suites import WORK, print_table
-from testrunner.history import formats, times
-from testrunner.history.names import Names
+from testrunner.history.timing_files import conversion, formats
+from testrunner.history.timing_files.module_names import ModuleNames
 from testrunner.model import Job, Source
 from testrunner.planning.estimates import estimate
 from testrunner.planning.sharding import partition
@@ -52,8 +52,10 @@ def ours(path: Path, table: str, items: list[str]):
     modules: dict[str, list[str]] = {}
     for item in items:
         modules.setdefault(module_of(item), []).append(item)
-    names = Names(modules)
-    timings = times.timings_of(formats.read(path.read_bytes(), path.name, names, f"default/{table}"), names)
+    names = ModuleNames(modules)
+    timings = conversion.timings_of(
+        formats.read(path.read_bytes(), path.name, names, f"default/{table}"), names
+    )
     sources = {module: Source(cases=len(cases)) for module, cases in modules.items()}
     jobs = estimate([Job(module, splittable=True) for module in modules], timings, sources)
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from testrunner.app.workspace import Workspace
 from testrunner.cli import stats
-from testrunner.cli.workspace import Workspace
 from testrunner.errors import RunnerError, UsageError
 
 if TYPE_CHECKING:
@@ -33,6 +33,6 @@ def history(
     workspace = Workspace.open(store=store, history_key=history_key)
     tables = stats.load(stats.choose_store(workspace, local), workspace.history_key, runs, branch)
 
-    from testrunner.history import frames
+    from testrunner.history.statistics import frames
 
     return frames.case_frame(tables) if of == "cases" else frames.job_frame(tables)

@@ -18,8 +18,9 @@ import msgspec
 from msgspec.structs import replace
 
 from testrunner.model import CaseResult
+from testrunner.protocol import secret_values
 from testrunner.redaction import Redactor
-from testrunner.worker import secret_values, secret_watch
+from testrunner.worker import secret_watch
 
 T = TypeVar("T")
 

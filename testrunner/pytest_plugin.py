@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import pytest
 from _pytest.fixtures import getfixturemarker
 
-from testrunner.worker import marker
+from testrunner.worker.plugin import marker
 
 if TYPE_CHECKING:
-    from testrunner.cli.under_pytest import RankedCases
+    from testrunner.app.under_pytest import RankedCases
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -37,7 +37,7 @@ class _Launcher:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not marker.ranks_wanted(item) or item.config.getoption("setupplan", False):
             return None
-        from testrunner.cli.under_pytest import RankedCases
+        from testrunner.app.under_pytest import RankedCases
 
         self._cases = self._cases or RankedCases(item.session)
         self._cases.run(item, nextitem)

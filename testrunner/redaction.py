@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from testrunner.worker.secret_values import spellings
+from testrunner.protocol.secret_values import spellings
 
 MASK = "***"
 

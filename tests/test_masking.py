@@ -3,7 +3,7 @@
 import pytest
 
 from testrunner.masking import Masker
-from testrunner.worker.secret_values import may_be_same
+from testrunner.protocol.secret_values import may_be_same
 
 VALUE = "correct-horse"
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from testrunner import config
 from testrunner.cli import COMMANDS
 from testrunner.cli.options import Parser
 from testrunner.errors import ExitCode
+from testrunner.project import config
 
 ASK = "--candidates"  # followed by the words after the program's name, the unfinished one last
 SELECTOR_METAVARS = ("SELECTOR", "S")

@@ -3,16 +3,17 @@
 import os
 from pathlib import Path
 
-from testrunner.cli import memory
+from testrunner.app.steps import run_history
+from testrunner.app.workspace import Workspace
 from testrunner.cli.options import Parser
-from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.history import runs
-from testrunner.planning import links
+from testrunner.planning import linked_modules
 from testrunner.planning.sharding import fingerprint
-from testrunner.reporting import folder, github, merge, summary
+from testrunner.protocol import case_ids
+from testrunner.reporting import folder, github, merge
 from testrunner.reporting.merge import Report
-from testrunner.worker import cases
+from testrunner.reporting.terminal import summary
 
 
 class NothingToMerge(RunnerError):
@@ -41,7 +42,7 @@ def main(arguments: list[str]) -> int:
     reports, problems = _read(options.folders, report_dir)
     if not reports:
         raise NothingToMerge(f"every shard is missing. {' '.join(problems)}")
-    chosen, gaps, notes = merge.verify(reports, fingerprint, lambda ids: cases.digest(sorted(ids)))
+    chosen, gaps, notes = merge.verify(reports, fingerprint, lambda ids: case_ids.digest(sorted(ids)))
     problems += gaps
     if measured := [path for report in chosen if (path := Path(report.place, "coverage")).is_dir()]:
         from testrunner.reporting import coverage
@@ -59,9 +60,9 @@ def main(arguments: list[str]) -> int:
         and any(result.attempts for result in report.record.results)
     ]
     records = [report.record for report in chosen]
-    missed = links.missed(pair for record in records for pair in record.cases())
+    missed = linked_modules.missed(pair for record in records for pair in record.cases())
     problems += [text for text in missed if not any(text in record.problems for record in records)]
-    notes += memory.try_to_keep(workspace, [runs.condense(record) for record in records])
+    notes += run_history.try_to_keep(workspace, [runs.condense(record) for record in records])
     record = folder.write_merged(records, problems, report_dir, options.junit_xml)
     github.publish(record, workspace.root, os.environ)
     summary.print_merged(records, problems, report_dir, notes)

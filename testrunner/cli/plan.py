@@ -8,16 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from testrunner.cli import discovery, memory, planfile, secrets, sharding, splitting
+from testrunner.app.steps import discovery, make_plan, plan_file, run_history, secrets, split_permission
+from testrunner.app.workspace import Workspace
 from testrunner.cli.options import Options, Parser, at_least, build_parser, parse
-from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
 from testrunner.history.pins import Pin
 from testrunner.history.store import StoreError
 from testrunner.model import Job, Plan
 from testrunner.planning import splitting as split_rule
 from testrunner.planning.sharding import MAX_SHARDS, duration, fewest_shards, negligible_seconds, partition
-from testrunner.reporting import github, hints, listing, text
+from testrunner.reporting import github, hints, text
+from testrunner.reporting.terminal import listing
 
 MATRIX_LIMIT = 256  # GitHub's
 LEAST_SAVING = 0.05  # of the longest shard, for splitting to be worth a mention
@@ -49,11 +50,11 @@ def main(arguments: list[str]) -> int:
     workspace = discovery.open_workspace(options)
     found = discovery.discover(workspace, options)
     inputs = _inputs(workspace, options, found)
-    selection = sharding.select(workspace, options, found, inputs, options.shards or options.max_shards)
+    selection = make_plan.select(workspace, options, found, inputs, options.shards or options.max_shards)
     count = options.shards or fewest_shards(
         selection.jobs, inputs.timings, options.target_duration, inputs.cores, options.max_shards
     )
-    plan = sharding.plan_of(workspace, options, selection, inputs, count)
+    plan = make_plan.plan_of(workspace, options, selection, inputs, count)
     plan = secrets.masker(workspace, options).value(plan)
     if options.json:
         listing.print_json(plan)
@@ -61,7 +62,7 @@ def main(arguments: list[str]) -> int:
         _describe(plan, inputs, options.target_duration)
         _suggest_splitting(workspace.root, selection.jobs, found.permission.dist, plan, inputs)
     if options.output and not options.dry_run:
-        planfile.write(options.output, plan, by_selectors=bool(options.selectors or options.include))
+        plan_file.write(options.output, plan, by_selectors=bool(options.selectors or options.include))
         github.set_matrix(plan.id, count, os.environ)
         print(f"Wrote {options.output}. Run each shard with: --plan {options.output} --shard I {count}")
     return ExitCode.PASSED
@@ -76,13 +77,13 @@ def _check(options: Options) -> None:
         raise UsageError("--shard, --shard-from-env, --plan and --lf belong to a run. Drop them from `plan`.")
 
 
-def _inputs(workspace: Workspace, options: Options, found: discovery.Found) -> Pin:
+def _inputs(workspace: Workspace, options: Options, found: discovery.Discovered) -> Pin:
     """Unlike a shard, `plan` may do without the store: nobody has to agree with it."""
-    cores = sharding.cores_of(workspace)
+    cores = make_plan.cores_of(workspace)
     try:
-        return sharding.snapshot(workspace, options, found, memory.shared_store(workspace), cores)
+        return make_plan.snapshot(workspace, options, found, run_history.shared_store(workspace), cores)
     except StoreError as error:
-        inputs = sharding.snapshot(sharding.without_store(workspace), options, found, None, cores)
+        inputs = make_plan.snapshot(make_plan.without_store(workspace), options, found, None, cores)
         return replace(
             inputs, notes=(f"Planned from {inputs.basis}, without the store: {error}", *inputs.notes)
         )
@@ -90,7 +91,7 @@ def _inputs(workspace: Workspace, options: Options, found: discovery.Found) -> P
 
 def _describe(plan: Plan, inputs: Pin, target: float | None) -> None:
     for note in plan.notes:
-        print(text.inert(note))
+        print(text.printable(note))
     size = f"{text.plural(len(plan.shards), 'shard')} of {text.plural(inputs.cores, 'core')}"
     print(f"Plan {plan.id}: {size}, estimated from {text.inline(plan.basis)}")
     durations = [duration(shard, inputs.timings, inputs.cores) for shard in plan.shards]
@@ -110,7 +111,7 @@ def _suggest_splitting(root: Path, jobs: Sequence[Job], dist: str, plan: Plan, i
 
     count, permission = len(plan.shards), split_rule.Permission(workers=True, dist=dist)
     allowed = [split_rule.apply(job, permission) for job in jobs]
-    split = splitting.without_ordered(root, allowed, negligible_seconds(jobs, count, inputs.cores))
+    split = split_permission.without_ordered(root, allowed, negligible_seconds(jobs, count, inputs.cores))
     if split == tuple(jobs):
         return
     now, then = longest(plan.shards), longest(partition(split, inputs.timings, count, inputs.cores))

@@ -9,15 +9,15 @@ def main(arguments: list[str]) -> int:
     options = parse(run_parser(), arguments)
     options.coverage |= os.environ.get("PYTORCH_COLLECT_COVERAGE") == "1"
 
-    from testrunner.cli import discovery
-    from testrunner.cli.signals import Signals
+    from testrunner.app.steps import discovery
+    from testrunner.app.steps.signals import Signals
 
     workspace = discovery.open_workspace(options)
     if options.export_past_test_times is not None:
-        from testrunner.cli import export
+        from testrunner.app import export_times
 
-        return export.export_times(workspace, options)
+        return export_times.export_times(workspace, options)
     with Signals() as signals, discovery.open_host(workspace, options) as host:
-        from testrunner.cli import pipeline
+        from testrunner.app import run
 
-        return pipeline.run(workspace, options, host, signals)
+        return run.run(workspace, options, host, signals)

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from testrunner import files
-from testrunner.cli import memory, quarantine
+from testrunner.app.steps import quarantine, run_history
+from testrunner.app.workspace import Workspace
 from testrunner.cli.options import Parser, at_least
-from testrunner.cli.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError, missing_extra
 from testrunner.history import runs
 from testrunner.history.store import Store
-from testrunner.reporting import lines, listing, tables
+from testrunner.reporting import tables
+from testrunner.reporting.terminal import lines, listing
 from testrunner.reporting.text import inline, plural
 
 if TYPE_CHECKING:
-    from testrunner.history.frames import History
+    from testrunner.history.statistics.frames import History
 
 RUNS = 1000
 TOP = 20
@@ -73,7 +74,7 @@ def main(arguments: list[str]) -> int:
     store = choose_store(workspace, options.local)
     history = load(store, workspace.history_key, options.runs, options.branch)
 
-    from testrunner.cli import answers
+    from testrunner.app.steps import stats_tables
 
     for_programs = options.json or options.csv
     question = options.question
@@ -81,7 +82,7 @@ def main(arguments: list[str]) -> int:
         question = "cases" if options.cases else "jobs"
     place = "the local history" if options.local or not workspace.config.store else store.url
     source = f"{plural(len(history.runs), 'run')} of {workspace.history_key} in {place}"
-    answer = answers.answer(history, question, source, charts=bool(options.html))
+    answer = stats_tables.answer(history, question, source, charts=bool(options.html))
     if history.runs.empty:
         answer = replace(answer, remark=_how_to_get_history(store, workspace.history_key, options))
     if question == "flaky" and options.write_quarantine:
@@ -104,15 +105,15 @@ def main(arguments: list[str]) -> int:
 
 
 def choose_store(workspace: Workspace, local: bool) -> Store:
-    return (None if local else memory.shared_store(workspace)) or memory.local_store(workspace)
+    return (None if local else run_history.shared_store(workspace)) or run_history.local_store(workspace)
 
 
 def load(store: Store, history_key: str, limit: int | None, branch: str | None) -> "History":
     if find_spec("pandas") is None:
         raise missing_extra("Reading statistics", "stats", "pandas")
-    from testrunner.history import frames
+    from testrunner.history.statistics import frames
 
-    stored = runs.read_runs(store, history_key, limit, memory.warn)
+    stored = runs.read_runs(store, history_key, limit, run_history.warn)
     return frames.tabulate(run for run in stored if branch in (None, run.branch))
 
 

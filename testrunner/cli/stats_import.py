@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from testrunner.cli import discovery, memory, secrets, sharding
+from testrunner.app.steps import discovery, make_plan, run_history, secrets
+from testrunner.app.workspace import Workspace, history_key_of_job
 from testrunner.cli.options import Parser, at_least, parse, run_parser
-from testrunner.cli.workspace import Workspace, history_key_of_job
 from testrunner.errors import ExitCode, UsageError
 from testrunner.files import read_bytes
-from testrunner.history import formats, times
-from testrunner.history.names import Names
 from testrunner.history.runs import IMPORTED, StoredRun
 from testrunner.history.store import BadRecord, Store, open_store
+from testrunner.history.timing_files import conversion, formats
+from testrunner.history.timing_files.module_names import ModuleNames
 from testrunner.masking import Masker
-from testrunner.reporting.text import inert, plural
+from testrunner.reporting.text import plural, printable
 
 SUFFIXES = (".json", ".xml", ".bz2", ".test_durations", ".pytorch-test-times")
 PYTORCH_KEY = re.compile(r"(?:^|/)test_time/(?P<commit>[^/]+)/(?P<job>[^/]+)/(?P<time>[^/]+)\.json\.bz2$")
@@ -60,10 +60,10 @@ def main(arguments: list[str]) -> int:
     workspace = Workspace.open(store=options.store, history_key=options.history_key)
     items = sorted((item for source in options.sources for item in _items(source, options.limit)), key=_order)
     defaults = parse(run_parser(), [])
-    names = Names(sharding.known_modules(discovery.discover(workspace, defaults)))
+    names = ModuleNames(make_plan.known_modules(discovery.discover(workspace, defaults)))
     masker = secrets.masker(workspace, defaults)
     # A store that only the configuration names is fed from the history branch alone, as by runs.
-    store = memory.shared_store(workspace) if options.store or workspace.feeds_history else None
+    store = run_history.shared_store(workspace) if options.store or workspace.feeds_history else None
 
     total = 0
     for job, group in groupby(items, key=lambda item: item.job):
@@ -71,18 +71,20 @@ def main(arguments: list[str]) -> int:
         waiting, count, read = list(group), 0, partial(_run, names, masker, key)
         for start in range(0, len(waiting), BATCH):
             if runs := list(filter(None, map(read, waiting[start : start + BATCH]))):
-                memory.keep_locally(workspace, runs)
+                run_history.keep_locally(workspace, runs)
                 if store:
-                    memory.share(store, runs)
+                    run_history.share(store, runs)
                 count += len(runs)
         if count:
             places = f"the local history and {store.url}" if store else "the local history"
-            print(inert(f"Imported {plural(count, 'file')} into {places}, under the key {key}"))
+            print(printable(f"Imported {plural(count, 'file')} into {places}, under the key {key}"))
         total += count
     if not total:
         raise UsageError("nothing was imported: no file holds timings of this project's modules.")
     if workspace.config.store and not store:
-        memory.warn("This is no clean checkout of the history branch. To feed the store too, give --store.")
+        run_history.warn(
+            "This is no clean checkout of the history branch. To feed the store too, give --store."
+        )
     return ExitCode.PASSED
 
 
@@ -99,7 +101,9 @@ def _items(source: str, limit: int) -> Iterator[Item]:
     if not keys:
         raise UsageError(f"{source} holds no file that ends in {', '.join(SUFFIXES)}. Check the path.")
     if len(keys) > limit:
-        memory.warn(f"Reading the newest {limit} of the {len(keys)} files in {source}. --limit changes that.")
+        run_history.warn(
+            f"Reading the newest {limit} of the {len(keys)} files in {source}. --limit changes that."
+        )
     items = [_item(f"{store.url}/{key}")._replace(store=store, key=key) for key in keys]
     yield from sorted(items, key=lambda item: item.started)[-limit:]
 
@@ -115,7 +119,7 @@ def _item(name: str) -> Item:
     return Item("", time.time(), "", name)
 
 
-def _run(names: Names, masker: Masker, history_key: str, item: Item) -> StoredRun | None:
+def _run(names: ModuleNames, masker: Masker, history_key: str, item: Item) -> StoredRun | None:
     """A bad file that the user named is an error. One of many in a folder is skipped."""
     try:
         data = (item.store.get(item.key) or b"") if item.store else read_bytes(Path(item.name), "the file")
@@ -123,13 +127,13 @@ def _run(names: Names, masker: Masker, history_key: str, item: Item) -> StoredRu
     except (UsageError, BadRecord) as error:
         if not item.store and not isinstance(error, formats.NamesNoModules):
             raise
-        memory.warn(f"Skipped: {error}")
+        run_history.warn(f"Skipped: {error}")
         return None
-    if warning := times.mismatch(sheet, names, item.name):
-        memory.warn(warning)
+    if warning := conversion.mismatch(sheet, names, item.name):
+        run_history.warn(warning)
     sheet.commit = item.commit or sheet.commit
     run_id = f"{IMPORTED}{hashlib.sha256(data).hexdigest()[:16]}"
-    run = times.run_of(sheet, names, run_id, item.started, history_key)
+    run = conversion.run_of(sheet, names, run_id, item.started, history_key)
     run = replace(run, ids=tuple(masker.ids(run.ids)))  # other tools leave secrets in ids
     # A report that CI filed under a commit is a run of that commit, so it counts for `flaky` and `trend`.
     return replace(run, clean=bool(item.commit)) if run.jobs else None

@@ -2,16 +2,16 @@
 
 from copy import copy
 
-from testrunner.cli import discovery, sharding
+from testrunner.app.steps import discovery, make_plan
 from testrunner.cli.options import Options, build_parser, parse
 from testrunner.errors import ExitCode, UsageError
 from testrunner.impact.reasons import LINK
 from testrunner.model import Plan, Value
-from testrunner.reporting import listing
+from testrunner.reporting.terminal import listing
 from testrunner.reporting.text import inline
 
 
-class Answer(Value, frozen=True):
+class Explanation(Value, frozen=True):
     name: str  # of a job, or of a module that gives none
     runs: bool
     reason: str
@@ -31,11 +31,11 @@ def main(arguments: list[str]) -> int:
     run = copy(options)  # the selectors say what to explain, not what to run
     run.selectors = []
     workspace = discovery.open_workspace(run)
-    shard = sharding.which_shard(run)
+    shard = make_plan.which_shard(run)
     found = discovery.discover(workspace, run)
     modules = {module for selector in options.selectors for module in found.resolve(selector)}
     keys = {job.key for job in found.selection.jobs if modules.intersection(job.modules)}
-    plan, _ = sharding.make_plan(workspace, run, found, shard[1] if shard else None)
+    plan, _ = make_plan.make_plan(workspace, run, found, shard[1] if shard else None)
     answers = _answers(plan, modules, keys, options)
     if options.json:
         listing.print_json({"version": 1, "answers": answers, "notes": plan.notes})
@@ -44,23 +44,23 @@ def main(arguments: list[str]) -> int:
     return ExitCode.PASSED
 
 
-def _answers(plan: Plan, modules: set[str], keys: set[str], options: Options) -> list[Answer]:
+def _answers(plan: Plan, modules: set[str], keys: set[str], options: Options) -> list[Explanation]:
     plain = "--run-all overrides change selection" if options.run_all else "no option leaves it out"
     running = [
-        Answer(job.id, True, plan.reasons.get(job.key, plain), index if len(plan.shards) > 1 else None)
+        Explanation(job.id, True, plan.reasons.get(job.key, plain), index if len(plan.shards) > 1 else None)
         for index, jobs in enumerate(plan.shards, 1)
         for job in jobs
         if job.key in keys
     ]
     omitted = [
-        Answer(omission.name, False, omission.reason)
+        Explanation(omission.name, False, omission.reason)
         for omission in plan.omissions
         if omission.name in keys or modules & {omission.name, omission.name.rpartition("@")[0]}
     ]
     return sorted([*running, *omitted], key=lambda answer: answer.name)
 
 
-def _wording(answer: Answer, plan: Plan) -> str:
+def _wording(answer: Explanation, plan: Plan) -> str:
     place = f" in shard {answer.shard} of {len(plan.shards)}" if answer.shard else ""
     head = f"{inline(answer.name)} {'runs' if answer.runs else 'does not run'}{place}"
     if LINK not in answer.reason:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from testrunner import events
 from testrunner.errors import RunnerError, shortage
-from testrunner.execution import room, scheduler
+from testrunner.execution import scheduler, scratch
+from testrunner.execution.attempt.verdicts import INTERRUPTED
 from testrunner.execution.ledger import Admit, Ledger
-from testrunner.execution.pace import Pace
+from testrunner.execution.split_estimate import SplitEstimate
 from testrunner.execution.tasks import (
     Collected,
     Ending,
@@ -28,7 +29,6 @@ from testrunner.execution.tasks import (
     Stop,
     Task,
 )
-from testrunner.execution.verdicts import INTERRUPTED
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
@@ -55,7 +55,7 @@ class _Run:
     task: Task
     slot: Slot
     ledger: Ledger
-    pace: Pace
+    estimate: SplitEstimate
     helps: "_Run | None" = None
 
 
@@ -122,7 +122,7 @@ class Dispatcher:
 
     def _start_next(self) -> bool:
         now, machines = time.monotonic(), self._executor.machines()
-        running = [scheduler.Holder(run.task, run.slot, run.pace.remaining(now)) for run in self._running]
+        running = [scheduler.Holder(run.task, run.slot, run.estimate.remaining(now)) for run in self._running]
         free = scheduler.free_parts(machines, running)
         if not any(slot.lanes for slot in free.values()):
             return False
@@ -130,13 +130,15 @@ class Dispatcher:
         cores = sum(machine.cores for machine in machines.values())
         self.cores, fair_share = max(self.cores, cores), work / cores
         for run in (
-            sorted(self._running, key=lambda run: -run.pace.remaining(now)) if self._policy.may_split else ()
+            sorted(self._running, key=lambda run: -run.estimate.remaining(now))
+            if self._policy.may_split
+            else ()
         ):
             spot = max(free.values(), key=lambda slot: len(slot.lanes))
             lanes = spot.lanes[: len(run.slot.lanes)]
-            if len(lanes) == len(run.slot.lanes) and (cut := run.pace.cut(fair_share, now)) is not None:
+            if len(lanes) == len(run.slot.lanes) and (cut := run.estimate.cut(fair_share, now)) is not None:
                 task = run.ledger.issue("help", helps=run.task.number, cut=cut)
-                run.pace.helper = task.number
+                run.estimate.helper = task.number
                 self._start(task, Slot(spot.machine, lanes), helps=run)
                 return True
         # One task waiting for a server's imports is enough: its core is the one that does them.
@@ -156,12 +158,12 @@ class Dispatcher:
 
     def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
         timing = self._policy.timings.jobs.get(task.job.key)
-        pace = Pace(task, timing.cases if timing else {}, time.monotonic())
-        run = _Run(task, slot, self._ledgers[task.job.id], pace, helps)
+        estimate = SplitEstimate(task, timing.cases if timing else {}, time.monotonic())
+        run = _Run(task, slot, self._ledgers[task.job.id], estimate, helps)
 
         def report(news: Progress) -> None:
             # This thread must be the one to look, because the attempt frees its space as it ends.
-            if isinstance(news, Finished) and (error := room.cause_of(news.results, self._policy.scratch)):
+            if isinstance(news, Finished) and (error := scratch.cause_of(news.results, self._policy.scratch)):
                 self._fail(error)
             self._inbox.put((run, news))
 
@@ -182,7 +184,7 @@ class Dispatcher:
         job, now = run.task.job, time.monotonic()
         match news:
             case Finished(results):
-                run.pace.finished(len(results), sum(result.seconds for result in results), now)
+                run.estimate.finished(len(results), sum(result.seconds for result in results), now)
                 for result in results:
                     if kept := run.ledger.record(run.task, result):
                         self._announce(job, *kept)
@@ -194,10 +196,10 @@ class Dispatcher:
                 )
             case Collected():
                 run.ledger.collected(run.task, news)
-                run.pace.collected(news, now)
+                run.estimate.collected(news, now)
                 self._release(run, news)
             case FixtureCost():
-                run.pace.fixture(news)
+                run.estimate.fixture(news)
             case Remark(text, verbose):
                 self._tell(events.Notice(text, verbose))
             case Ending():
@@ -206,7 +208,7 @@ class Dispatcher:
 
     def _release(self, run: _Run, taken: Collected | None) -> None:
         if run.helps:
-            run.helps.pace.helped(taken)
+            run.helps.estimate.helped(taken)
             run.helps = None
 
     def _announce(self, job: Job, result: CaseResult, will_retry: bool = False) -> None:
@@ -220,8 +222,8 @@ class Dispatcher:
         task, ledger = run.task, run.ledger
         self._running.remove(run)
         attempt = Attempt(
-            start=round(run.pace.began + ending.waited - self._began, 4),
-            seconds=round(now - run.pace.began - ending.waited, 4),
+            start=round(run.estimate.began + ending.waited - self._began, 4),
+            seconds=round(now - run.estimate.began - ending.waited, 4),
             purpose=task.purpose,
             lane=run.slot.lanes[0],
             cores=len(run.slot.lanes),
@@ -229,7 +231,7 @@ class Dispatcher:
             forked=ending.forked,
             note=ending.note,
             ending=ending.ending,
-            shared_setup=round(run.pace.shared_setup, 4),
+            shared_setup=round(run.estimate.shared_setup, 4),
             leftovers=ending.leftovers,
             logs=self._save_logs(task, ending.logs),
         )

@@ -13,27 +13,28 @@ from pathlib import Path
 
 import msgspec
 
+from testrunner import system
 from testrunner.errors import RunnerError, UsageError
-from testrunner.execution import environment, launcher, orders, rendezvous
-from testrunner.execution.environment import Invocation, Recipe
-from testrunner.execution.launcher import Process
-from testrunner.execution.lazy_imports import LazyImports
-from testrunner.execution.needs import Needs, NeedsReader
-from testrunner.execution.preloader import Preloader
-from testrunner.execution.prerequisites import Prerequisites
-from testrunner.execution.servers import Interpreter
-from testrunner.execution.spawning import Spawner
-from testrunner.execution.supervisor import Supervisor, launcher_log
+from testrunner.execution.attempt import environment, launcher, orders, rendezvous
+from testrunner.execution.attempt.environment import Invocation, Recipe
+from testrunner.execution.attempt.launcher import Process
+from testrunner.execution.attempt.prerequisites import Prerequisites
+from testrunner.execution.attempt.supervisor import Supervisor, launcher_log
+from testrunner.execution.attempt.verdicts import describe_status
+from testrunner.execution.servers.hints import Needs, NeedsReader
+from testrunner.execution.servers.interpreter import Interpreter
+from testrunner.execution.servers.lazy_imports import LazyImports
+from testrunner.execution.servers.pool import ServerPool, Start
+from testrunner.execution.servers.preloader import Preloader
+from testrunner.execution.servers.warm_spawn import Spawner
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
-from testrunner.execution.verdicts import describe_status
-from testrunner.execution.warm import Start, Warmth
 from testrunner.files import slug
 from testrunner.janitor import Janitor
 from testrunner.model import Hardware, Job, Settings, Source, Survey
-from testrunner.sources.borrowing import Borrowing
-from testrunner.worker import system, temp_folders
-from testrunner.worker.journal import clipped_file
-from testrunner.worker.protocol import FREEZING, Boot, Order, as_argument
+from testrunner.project.implicit_submodules import Borrowing
+from testrunner.protocol.journal import clipped_file
+from testrunner.protocol.requests import FREEZING, Boot, Order, as_argument
+from testrunner.worker.plugin import temp_folders
 
 _LOG_LIMIT = 1_000_000
 _NO_TESTS = 5
@@ -69,7 +70,7 @@ class Host:
         self._needs = NeedsReader(root, sources)
         self._prerequisites = Prerequisites(root, self.scratch, environ)
         self.lazy_imports = LazyImports(cache / "lazy-imports.json")
-        self._warmth = Warmth(self._start_preloader, self.lazy_imports, cores)
+        self._warmth = ServerPool(self._start_preloader, self.lazy_imports, cores)
         if _may_fork(defaults):
             self._warmth.open(self._recipe(defaults))
         self._spawner = Spawner(root, self.scratch, sources)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from testrunner.history.runs import Row, StoredJob, StoredRun
 from testrunner.model import Outcome, Timing
-from testrunner.worker.cases import function_of
+from testrunner.protocol.case_ids import function_of
 
 KEPT = 5  # samples of each duration; their median is the estimate
 FRESH_SECONDS = 7 * 86400  # for how long clean samples keep instrumented ones out

@@ -8,12 +8,12 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from testrunner.files import glob_pattern
-from testrunner.impact.graph import Graph, facts_of
-from testrunner.impact.kinds import Kind, kind_of
-from testrunner.impact.modules import INIT, Modules, folders_above
-from testrunner.impact.tree import Tree, is_within
+from testrunner.impact.by_imports.graph import Graph, facts_of
+from testrunner.impact.file_kinds import Kind, kind_of
 from testrunner.model import Job, Source
-from testrunner.sources.borrowing import Borrowing
+from testrunner.project.file_tree import Tree, is_within
+from testrunner.project.implicit_submodules import Borrowing
+from testrunner.project.import_resolver import INIT, ImportResolver, folders_above
 
 _TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _TEST_FOLDER = re.compile(r"(^|/)tests?/")
@@ -81,8 +81,8 @@ class Question:
         return [path for path in self.changed if path.endswith(".py") and path not in self.tree.sources]
 
     @cached_property
-    def modules(self) -> Modules:
-        return Modules([*self.tree.sources, *self.gone])
+    def modules(self) -> ImportResolver:
+        return ImportResolver([*self.tree.sources, *self.gone])
 
     @cached_property
     def graph(self) -> Graph:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from testrunner.model import Job, Source, Timing, Timings
-from testrunner.worker.cases import class_of, lies_under
+from testrunner.protocol.case_ids import class_of, lies_under
 
 
 class _Costs(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from testrunner.config import Overrides, Rule
 from testrunner.model import Settings
+from testrunner.project.config import Overrides, Rule
 
 _ADDED_UP = ("tags", "inputs")
 _LONGEST_TIMEOUT = 1e9  # TOML has `inf`, but JSON does not, so a record or plan with it could not be read

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from testrunner.config import Rule
 from testrunner.errors import UsageError, suggestion
 from testrunner.model import Job, Omission, Platform, Selection, Source
 from testrunner.planning import rules, splitting
 from testrunner.planning.selectors import Match
+from testrunner.project.config import Rule
 
 
 @dataclass(frozen=True)

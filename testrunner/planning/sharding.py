@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from testrunner.model import Job, Piece, Timings
-from testrunner.worker.cases import class_of
+from testrunner.protocol.case_ids import class_of
 
 Shards = tuple[tuple[Job, ...], ...]
 

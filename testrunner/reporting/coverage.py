@@ -20,9 +20,9 @@ from coverage.results import display_covered, should_fail_under
 
 from testrunner.errors import RunnerError
 from testrunner.files import write_atomically
-from testrunner.reporting import lines
-from testrunner.reporting.text import inert, plural
-from testrunner.worker.measure import REQUEST_VERSION, CovOptions, Request, in_project
+from testrunner.reporting.terminal import lines
+from testrunner.reporting.text import plural, printable
+from testrunner.worker.observe.coverage_meter import REQUEST_VERSION, CoverageRequest, CovOptions, in_project
 
 _DATA = "testrunner.data"
 _REQUEST = "testrunner.json"
@@ -62,9 +62,9 @@ def collecting() -> Iterator[Findings]:
     findings.notes[:0] = dict.fromkeys(f"coverage.py: {warning.message}" for warning in warned)
 
 
-def read_request(path: Path) -> Request:
+def read_request(path: Path) -> CoverageRequest:
     try:
-        request = msgspec.json.decode(path.read_bytes(), type=Request)
+        request = msgspec.json.decode(path.read_bytes(), type=CoverageRequest)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged ({error}). Run that shard again") from error
     if request.version != REQUEST_VERSION:
@@ -73,11 +73,11 @@ def read_request(path: Path) -> Request:
 
 
 def gather(
-    files: Sequence[Path], requests: Sequence[Request], options: CovOptions, report_dir: Path
+    files: Sequence[Path], requests: Sequence[CoverageRequest], options: CovOptions, report_dir: Path
 ) -> list[Path]:
     """Join data files into the report folder's. Returns those that cannot be read."""
     folder = report_dir / "coverage"
-    write_atomically(folder / _REQUEST, msgspec.json.encode(Request(REQUEST_VERSION, "", options)))
+    write_atomically(folder / _REQUEST, msgspec.json.encode(CoverageRequest(REQUEST_VERSION, "", options)))
     roots = sorted({os.path.join(r.root, "") for r in requests if r.root}, key=len, reverse=True)
 
     def from_root(path: str) -> str:
@@ -157,7 +157,7 @@ def _write(cov: Coverage, kind: str, place: str | None, options: CovOptions) -> 
             table = io.StringIO()
             skip_covered = "skip-covered" in options.reports.values()
             cov.report(file=table, show_missing=kind != "term" or None, skip_covered=skip_covered or None)
-            lines.write(inert(table.getvalue()).splitlines())
+            lines.write(printable(table.getvalue()).splitlines())
         case "html":
             cov.html_report(directory=place)
             return os.path.join(place or config.html_dir, "index.html")

@@ -9,7 +9,8 @@ import msgspec
 from testrunner import files, versioned
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.model import RECORD_VERSION, RunRecord
-from testrunner.reporting import digest, junit, page
+from testrunner.reporting import junit, overview
+from testrunner.reporting.pages import run_page
 
 RECORD = "run.json"
 JUNIT = "junit.xml"
@@ -19,17 +20,17 @@ _END_OF_TIME = 1e10
 
 
 def write_reports(
-    record: RunRecord, report_dir: Path, junit_xml: Path | None, rerun: digest.Rerun = digest.plain_rerun
+    record: RunRecord, report_dir: Path, junit_xml: Path | None, rerun: overview.Rerun = overview.plain_rerun
 ) -> None:
-    _write(record, report_dir, junit_xml, lambda: page.of_run(record, rerun))
+    _write(record, report_dir, junit_xml, lambda: run_page.of_run(record, rerun))
 
 
 def write_merged(
     records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, junit_xml: Path | None
 ) -> RunRecord:
     """Write the shards' records, of which there is at least one, as one run, and return that."""
-    merged = digest.join(records, problems)
-    _write(merged, report_dir, junit_xml, lambda: page.of_merge(merged, records))
+    merged = overview.join(records, problems)
+    _write(merged, report_dir, junit_xml, lambda: run_page.of_merge(merged, records))
     return merged
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from testrunner.errors import RunnerError
 from testrunner.model import CaseResult, Job, RunRecord
-from testrunner.reporting import digest, text
+from testrunner.reporting import overview, text
 
 ANNOTATIONS = 10  # GitHub shows no more errors for one step
 DETAILED = 20  # failures in the summary, which must stay under GitHub's 1 MiB
@@ -50,14 +50,14 @@ def _annotation(job: Job, case: CaseResult, folder: Path) -> str:
     place = {"file": (folder / case.id.partition("::")[0]).as_posix()}
     if case.line:
         place["line"] = str(case.line)
-    return _command(_explanation(case), **place, title=digest.case_name(job, case))
+    return _command(_explanation(case), **place, title=overview.case_name(job, case))
 
 
 def _command(message: str, **properties: str) -> str:
     """Escaped as actions/toolkit does, so that no text can end the command or start another."""
 
     def escaped(value: str, special: str) -> str:
-        return text.inert(value).translate({ord(mark): f"%{ord(mark):02X}" for mark in special})
+        return text.printable(value).translate({ord(mark): f"%{ord(mark):02X}" for mark in special})
 
     settings = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in properties.items())
     return f"::error {settings}::" + escaped(message, "%\r\n")
@@ -69,12 +69,12 @@ def _explanation(case: CaseResult) -> str:
 
 
 def _summary(record: RunRecord, failures: list[tuple[Job, CaseResult]]) -> Iterator[str]:
-    tally = digest.describe(digest.tally_run(record))
-    yield f"### {digest.verdict(record)}: {tally} in {text.duration(record.seconds)}\n"
+    tally = overview.describe(overview.tally_run(record))
+    yield f"### {overview.verdict(record)}: {tally} in {text.duration(record.seconds)}\n"
     for sentence in (*record.problems, *record.notes)[:DETAILED]:
         yield f"<p>{_html(sentence[:DETAIL_CHARACTERS])}</p>"
     for job, case in failures[:DETAILED]:
-        name = _html(digest.case_name(job, case)[:300])
+        name = _html(overview.case_name(job, case)[:300])
         yield (
             f"<details><summary><b>{case.outcome}</b> <code>{name}</code></summary>"
             f"<pre>{_html(_explanation(case))}</pre></details>"
@@ -85,4 +85,4 @@ def _summary(record: RunRecord, failures: list[tuple[Job, CaseResult]]) -> Itera
 
 def _html(value: str) -> str:
     """On one line: after an empty line GitHub would read Markdown again."""
-    return html.escape(text.inert(value)).replace("\r", "").replace("\n", "&#10;")
+    return html.escape(text.printable(value)).replace("\r", "").replace("\n", "&#10;")

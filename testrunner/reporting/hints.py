@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from testrunner.model import RunRecord
-from testrunner.reporting import digest
+from testrunner.reporting import overview
 from testrunner.reporting.text import inline, plural, rough_duration
 
 LEAST_SECONDS = 5.0
@@ -24,20 +24,20 @@ def hint(record: RunRecord) -> str:
 
 
 def _long_job(record: RunRecord) -> Gains:
-    result = max(record.results, key=digest.span)
+    result = max(record.results, key=overview.span)
     job = result.job
     if not result.cases or job.settings.serial or job.settings.distributed or job.settings.split is False:
         return
     busy = sum(attempt.seconds * attempt.cores for each in record.results for attempt in each.attempts)
     balanced = busy / record.cores
     case = max(result.cases, key=lambda case: case.seconds)
-    if case.seconds > digest.span(result) / 2:
-        name = digest.case_name(job, case)
+    if case.seconds > overview.span(result) / 2:
+        name = overview.case_name(job, case)
         yield case.seconds - balanced, f"One case, {name}, bounds the run. Break it into smaller cases."
     elif not job.splittable:
         whole = result.ordered or not job.can_be_cut
         fix = "Divide it." if whole else f"If its cases are independent, {ALLOW_SPLITTING}."
-        yield digest.span(result) - max(balanced, case.seconds), f"{job.id} bounds the run. {fix}"
+        yield overview.span(result) - max(balanced, case.seconds), f"{job.id} bounds the run. {fix}"
 
 
 def _shared_fixtures(record: RunRecord) -> Gains:

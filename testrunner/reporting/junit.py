@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from testrunner.model import CaseResult, Job, JobResult, Outcome, RunRecord
-from testrunner.reporting import digest
+from testrunner.reporting import overview
 from testrunner.reporting.text import inline
 
 # By status: the element, and its type. A failure in quarantine must not turn a CI service's view red.
@@ -40,9 +40,9 @@ def render(record: RunRecord) -> bytes:
 
 def _run_faults(record: RunRecord) -> list[JobResult]:
     """Errors for what fails a run without failing a case, so that the file is never green by itself."""
-    faults = digest.problems(record)
+    faults = overview.problems(record)
     if not faults and not any(case.blocks and case.outcome.is_failure for _, case in record.cases()):
-        faults = [f"Not run: {why}" for why in digest.reasons_not_run(record)]
+        faults = [f"Not run: {why}" for why in overview.reasons_not_run(record)]
     cases = tuple(
         CaseResult(f"testrunner::problem_{number}", Outcome.ERRORED, reason=fault)
         for number, fault in enumerate(faults, 1)
@@ -51,7 +51,7 @@ def _run_faults(record: RunRecord) -> list[JobResult]:
 
 
 def _counts(result: JobResult) -> dict[str, int]:
-    tags = Counter(ELEMENTS[status][0] for status in map(digest.status, result.cases) if status in ELEMENTS)
+    tags = Counter(ELEMENTS[status][0] for status in map(overview.status, result.cases) if status in ELEMENTS)
     total = len(result.cases)
     return {"tests": total, "failures": tags["failure"], "errors": tags["error"], "skipped": tags["skipped"]}
 
@@ -62,7 +62,7 @@ def _suite(record: RunRecord, result: JobResult, counts: dict[str, int]) -> Elem
     suite = Element(
         "testsuite",
         {"name": inline(job.id), **{name: str(count) for name, count in counts.items()}},
-        time=f"{digest.span(result):.3f}",
+        time=f"{overview.span(result):.3f}",
         timestamp=time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(start)),
     )
     if not job.batched:
@@ -78,16 +78,16 @@ def _names(case_id: str, job: Job) -> tuple[str, str]:
     path, separator, rest = case_id.partition("::")
     inner, bracket, parameters = rest.partition("[")
     *classes, name = (path.removesuffix(".py").replace("/", ".") + separator + inner).split("::")
-    return inline(".".join(classes)), digest.name_in_variant(name + bracket + parameters, job)
+    return inline(".".join(classes)), overview.name_in_variant(name + bracket + parameters, job)
 
 
 def _case(result: JobResult, case: CaseResult) -> Element:
     classname, name = _names(case.id, result.job)
     element = Element("testcase", classname=classname, name=name, time=f"{case.seconds:.3f}")
-    if found := ELEMENTS.get(digest.status(case)):
+    if found := ELEMENTS.get(overview.status(case)):
         detail, output = _texts(case)
         if case.outcome.is_failure:
-            detail = "\n\n".join([detail, *digest.remarks(result.job, case, digest.purposes(result))])
+            detail = "\n\n".join([detail, *overview.remarks(result.job, case, overview.purposes(result))])
         SubElement(element, found[0], type=found[1], message=inline(case.reason)).text = detail
         if output:
             SubElement(element, "system-out").text = output
@@ -104,7 +104,7 @@ def _case(result: JobResult, case: CaseResult) -> Element:
 def _texts(case: CaseResult) -> tuple[str, str]:
     """The tracebacks and the output of all ranks."""
     details, outputs = [], []
-    for section in digest.sections(case):
+    for section in overview.sections(case):
         heading = f"--- {section.title} ---\n" if section.title else ""
         details += [heading + section.detail] if section.detail else []
         outputs += [heading + section.output] if section.output else []

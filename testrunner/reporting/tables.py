@@ -8,17 +8,17 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from testrunner.model import Value
-from testrunner.reporting import html
-from testrunner.reporting.lines import BOLD, Style
+from testrunner.reporting.pages import html
+from testrunner.reporting.terminal.lines import BOLD, Style
 from testrunner.reporting.text import duration, inline
 
 STATS_VERSION = 1
 
 Row = dict[str, Any]
-Question = Literal["jobs", "cases", "flaky", "trend"]
+Topic = Literal["jobs", "cases", "flaky", "trend"]
 
 
-class Series(Value, frozen=True):
+class JobTimes(Value, frozen=True):
     """One job's time, commit after commit."""
 
     job: str
@@ -26,17 +26,17 @@ class Series(Value, frozen=True):
     seconds: list[float]
 
 
-class Answer(Value, frozen=True):
-    question: Question
+class StatsTable(Value, frozen=True):
+    question: Topic
     source: str  # the runs that it rests on, in words
     columns: list[str]
     rows: list[Row]
     total: int  # rows before --top cut them
     remark: str = ""
-    series: Sequence[Series] = ()
+    series: Sequence[JobTimes] = ()
 
 
-def first(answer: Answer, count: int | None) -> Answer:
+def first(answer: StatsTable, count: int | None) -> StatsTable:
     return replace(answer, rows=answer.rows[:count])
 
 
@@ -61,7 +61,7 @@ Cells = dict[str, Callable[[Row], str]]
 _TIMES: Cells = {"Time": lambda row: duration(row["seconds"]), "Share": lambda row: f"{row['share']:.1%}"}
 _RUNS: Cells = {"Runs": lambda row: f"{row['runs']:,}"}
 # For each question: its title, and the cells of a row. The name comes last, where its length does no harm.
-VIEWS: dict[Question, tuple[str, Cells]] = {
+VIEWS: dict[Topic, tuple[str, Cells]] = {
     "jobs": ("Slowest jobs", {**_TIMES, "Cases": _cases, **_RUNS, "Job": _name}),
     "cases": ("Slowest cases", {**_TIMES, **_RUNS, "Case": _name}),
     "flaky": (
@@ -88,7 +88,7 @@ VIEWS: dict[Question, tuple[str, Cells]] = {
 }
 
 
-def as_lines(answer: Answer, style: Style) -> list[str]:
+def as_lines(answer: StatsTable, style: Style) -> list[str]:
     title, cells = VIEWS[answer.question]
     text = [style.paint(title, BOLD) + style.aside(inline(answer.source))]
     if answer.rows:
@@ -100,16 +100,16 @@ def as_lines(answer: Answer, style: Style) -> list[str]:
     return [*text, "", inline(closing)] if closing else text
 
 
-def _cut(answer: Answer) -> str:
+def _cut(answer: StatsTable) -> str:
     hidden = answer.total - len(answer.rows)
     return f"{hidden:,} more not shown: give --top N." if hidden else ""
 
 
-def as_json(answer: Answer) -> dict[str, object]:
+def as_json(answer: StatsTable) -> dict[str, object]:
     return {"version": STATS_VERSION, "source": answer.source, "total": answer.total, "rows": answer.rows}
 
 
-def as_csv(answer: Answer) -> bytes:
+def as_csv(answer: StatsTable) -> bytes:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
@@ -123,7 +123,7 @@ def as_csv(answer: Answer) -> bytes:
     return output.getvalue().encode()
 
 
-def as_page(answer: Answer) -> bytes:
+def as_page(answer: StatsTable) -> bytes:
     title, cells = VIEWS[answer.question]
     measure = {"flaky": "flakes", "trend": "ratio"}.get(answer.question, "seconds")
     steps: dict[str, list[Row]] = {}

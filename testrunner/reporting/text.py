@@ -14,7 +14,7 @@ def inline(name: str) -> str:
     return _spell_out(name).replace("\n", r"\n").replace("\t", r"\t")
 
 
-def inert(block: str) -> str:
+def printable(block: str) -> str:
     """A traceback or output without its colors, and with other control characters spelled out."""
     return _spell_out(_COLOR.sub("", block).replace("\r\n", "\n").replace("\r", "\n"))
 

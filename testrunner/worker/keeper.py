@@ -13,7 +13,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from testrunner.worker import protocol, system
+from testrunner import system
+from testrunner.protocol import messages
 
 # These exit by themselves once their clients are gone, after releasing shared memory.
 _CLEANERS = ("multiprocessing.resource_tracker", "resource_tracker import", "torch_shm_manager")
@@ -77,7 +78,7 @@ def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: b
         asked = control.fileno() in ready
         if wake in ready:
             os.read(wake, 4096)
-    abandoned = asked and protocol.receive(control) is None
+    abandoned = asked and messages.receive(control) is None
     leftovers = [] if asked else _await_stragglers(wake, statuses)
     kill_all(child, statuses)
     tell(control, status=statuses[child], leftovers=leftovers)
@@ -89,7 +90,7 @@ def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: b
 
 def tell(control: socket.socket, **message: object) -> None:
     with suppress(ConnectionError):
-        protocol.send(control, message)
+        messages.send(control, message)
 
 
 def reap(statuses: dict[int, int]) -> bool:

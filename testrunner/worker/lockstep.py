@@ -6,9 +6,9 @@ only when all the files agree, since after a failure the group may be in the mid
 
 import os
 
-from testrunner.worker.journal import Journal
-from testrunner.worker.protocol import Files, Order
-from testrunner.worker.unmocked import real
+from testrunner.protocol.journal import Journal
+from testrunner.protocol.requests import Files, Order
+from testrunner.protocol.unmocked import real
 
 
 class Lockstep:

@@ -10,13 +10,14 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from testrunner.worker import keeper, secret_watch, system
-from testrunner.worker.instruments import Instruments
-from testrunner.worker.journal import Journal
-from testrunner.worker.protocol import MPI_RANK_VARIABLES, Boot, Loaded, Order
+from testrunner import system
+from testrunner.protocol.journal import Journal
+from testrunner.protocol.requests import MPI_RANK_VARIABLES, Boot, Loaded, Order
+from testrunner.worker import keeper, secret_watch
+from testrunner.worker.observe.instruments import Instruments
 
 if TYPE_CHECKING:
-    from testrunner.worker.process import JobProcess
+    from testrunner.worker.job_process import JobProcess
 
 
 def main() -> NoReturn:
@@ -42,7 +43,7 @@ def main() -> NoReturn:
     instruments = Instruments(boot)
     atexit.register(instruments.finish)  # the first hook runs last
 
-    from testrunner.worker.process import JobProcess
+    from testrunner.worker.job_process import JobProcess
 
     _carry_out(JobProcess(order, boot, instruments, None))
 
@@ -51,14 +52,14 @@ def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
     gc.disable()  # imports make little garbage, and collecting takes a fifth of their time
     instruments = Instruments(boot)
 
-    from testrunner.worker import server
-    from testrunner.worker.preloading.steps import Preloaded
-    from testrunner.worker.process import JobProcess
+    from testrunner.worker.job_process import JobProcess
+    from testrunner.worker.server import serve
+    from testrunner.worker.server.preload import Preloaded
 
     if boot.imports_pytest:
-        import testrunner.worker.session  # noqa: F401
+        import testrunner.worker.plugin.session  # noqa: F401
     preloaded = Preloaded()
-    order = server.serve(requests, Loaded(), boot, instruments, preloaded)
+    order = serve.serve(requests, Loaded(), boot, instruments, preloaded)
     _carry_out(JobProcess(order, boot, instruments, preloaded))
 
 
@@ -72,7 +73,7 @@ def _carry_out(job: "JobProcess") -> NoReturn:
 
         job.end(probe.run(job))
 
-    from testrunner.worker import session
+    from testrunner.worker.plugin import session
 
     job.end(session.run(job))
 

@@ -5,8 +5,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from testrunner.worker.journal import Journal
-from testrunner.worker.unmocked import real
+from testrunner.protocol.journal import Journal
+from testrunner.protocol.unmocked import real
 
 _MOST = 64  # each takes a descriptor
 

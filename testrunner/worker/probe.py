@@ -3,8 +3,8 @@
 import os
 import sys
 
-from testrunner.worker.journal import first_line
-from testrunner.worker.process import JobProcess
+from testrunner.protocol.journal import first_line
+from testrunner.worker.job_process import JobProcess
 
 
 def run(job: JobProcess) -> int:

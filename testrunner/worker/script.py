@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from testrunner.worker import cases
-from testrunner.worker.journal import clipped_file
-from testrunner.worker.process import JobProcess
-from testrunner.worker.progress import Progress
+from testrunner.protocol import case_ids
+from testrunner.protocol.journal import clipped_file
+from testrunner.worker.case_reporter import CaseReporter
+from testrunner.worker.job_process import JobProcess
 
 
 def run(job: JobProcess) -> int:
@@ -74,7 +74,7 @@ class Watcher:
     def __init__(self, job: JobProcess) -> None:
         self.found_cases = False
         self._job = job
-        self._progress = Progress(job)
+        self._reporter = CaseReporter(job)
         self._seen: dict[str, int] = {}
         self._waiting: dict[int, tuple[str, Any]] = {}
         self._log_start = 0
@@ -99,7 +99,7 @@ class Watcher:
 
     def report_module(self, reason: str, detail: str = "") -> None:
         output = "" if detail else clipped_file(self._job.order.files.log)
-        self._progress.outside_cases(self._job.order.modules[0], "errored", reason, detail, output)
+        self._reporter.outside_cases(self._job.order.modules[0], "errored", reason, detail, output)
 
     def _node_id(self, test: Any) -> str:
         name = test.id().removeprefix(f"{type(test).__module__}.")
@@ -117,8 +117,8 @@ class Watcher:
         tests = list(_leaves(suite))
         self.found_cases |= bool(tests) or "-k" in self._job.order.args
         tests = [test for test in tests if self._wanted(test)]
-        chosen = self._progress.choose(
-            cases.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
+        chosen = self._reporter.choose(
+            case_ids.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
         )
         self._waiting = {id(tests[place]): (name, tests[place]) for name, place in chosen.items()}
         _prune(suite, set(self._waiting))
@@ -147,8 +147,8 @@ class Watcher:
 
     def _note(self, test: Any, outcome: str, reason: str = "", detail: str = "") -> None:
         output = clipped_file(self._job.order.files.log, self._log_start) if detail and self._flush() else ""
-        if self._progress.current:
-            self._progress.note(outcome, reason, detail, output)
+        if self._reporter.current:
+            self._reporter.note(outcome, reason, detail, output)
             return
         # A class or module fixture, as in "setUpClass (module.Class)", or a skip that no startTest preceded.
         fixture, _, owner = test.id().rstrip(")").partition(" (")
@@ -159,7 +159,7 @@ class Watcher:
         ]
         for waiting in held_up:
             self._on_startTest(waiting)
-            self._progress.note(outcome, reason, detail, output)
+            self._reporter.note(outcome, reason, detail, output)
             self._on_stopTest(waiting)
         if not held_up and detail:
             self.report_module(f"{fixture}: {reason}", detail)
@@ -174,10 +174,10 @@ class Watcher:
         if id(test) in self._waiting:
             self._log_start = self._flush()
             self._running = test
-            self._progress.start(self._waiting.pop(id(test))[0])
+            self._reporter.start(self._waiting.pop(id(test))[0])
 
     def _on_stopTest(self, test: Any) -> None:
-        if self._progress.current and test is self._running and not self._progress.finish():
+        if self._reporter.current and test is self._running and not self._reporter.finish():
             self._result.stop()
 
     def _on_addSuccess(self, test: Any) -> None:

@@ -15,9 +15,9 @@ from os import fsdecode
 from types import FrameType
 from typing import Any
 
-from testrunner.worker import secret_values
-from testrunner.worker.journal import Journal
-from testrunner.worker.protocol import Order
+from testrunner.protocol import secret_values
+from testrunner.protocol.journal import Journal
+from testrunner.protocol.requests import Order
 
 FILE = "secrets"  # in the run's private scratch folder; each line is a name and a value, in JSON
 

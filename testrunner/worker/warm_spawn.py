@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from testrunner.worker.protocol import Boot, Order
+from testrunner.protocol.requests import Boot, Order
 
 SOCKET = "spawn.socket"  # in the run's scratch folder
 _POPEN = "multiprocessing.popen_spawn_posix"
@@ -42,7 +42,7 @@ class _Hook:
         return spec
 
     def patch(self, module: ModuleType) -> None:
-        from testrunner.worker.spawn_caller import WarmPopen
+        from testrunner.worker.compat.multiprocessing_parent import WarmPopen
 
         attributes = {"job": self._job, "job_modules": self._modules, "scratch": self._scratch}
         vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), attributes)

@@ -11,11 +11,13 @@ import pytest
 from made_up_runs import record, result
 
 from testrunner import cli
-from testrunner.cli import answers, planfile
+from testrunner.app.steps import plan_file, stats_tables
 from testrunner.errors import RunnerError
-from testrunner.history import formats, frames, runs, summary, times
-from testrunner.history.names import Names
+from testrunner.history import runs, summary
+from testrunner.history.statistics import frames
 from testrunner.history.store import FolderStore
+from testrunner.history.timing_files import conversion, formats
+from testrunner.history.timing_files.module_names import ModuleNames
 from testrunner.model import PLAN_VERSION, Job, Outcome, Plan, Selection
 from testrunner.planning import estimates, sharding
 from testrunner.reporting import junit
@@ -23,7 +25,7 @@ from testrunner.reporting import junit
 ROUNDS = 100
 ODD = [None, True, -1, 0, 7, 99, 2**63, -0.5, 1e308, "", "a::b", "\x00", "../..", [], [0], [[]], {}, {"a": 1}]
 JOBS = (Job("test_a.py", splittable=True), Job("test_b.py", "gloo"))
-NAMES = Names(job.module for job in JOBS)
+NAMES = ModuleNames(job.module for job in JOBS)
 RECORD = record(
     result(JOBS[0], {"test_1": 1.0, "test_2": 9.0}),
     result(JOBS[1], {"test_3": (Outcome.FAILED, 1.0), "test_4": 2.0}),
@@ -35,7 +37,7 @@ STORED = runs.condense(RECORD)
 SUMMARY = summary.extend(summary.Summary(summary.VERSION), [STORED])
 SUITES = {"A": {"cases": {"test_1": {"seconds": 1, "status": "failed"}, "test_2": {"seconds": 2}}}}
 TIMING_FILES = {
-    "ours": times.export(SUMMARY.timings, "abc", "key"),
+    "ours": conversion.export(SUMMARY.timings, "abc", "key"),
     "tables": {"default": {"default": {"test_a": 1, "test_b": 2}}},
     "durations": {"test_a.py::test_1": 1, "test_a.py::test_2": 2},
     "report": {"format_version": 2, "files": {"test_a": {"total_seconds": 4, "suites": SUITES}}},
@@ -80,8 +82,10 @@ def test_timing_files(name):
     for data in mangled(TIMING_FILES[name]):
         with suppress(RunnerError):
             sheet = formats.read(data, name, NAMES, "key")
-            assert_plannable(times.timings_of(sheet, NAMES))
-            assert_plannable(summary.extend(SUMMARY, [times.run_of(sheet, NAMES, "id", 2e9, "key")]).timings)
+            assert_plannable(conversion.timings_of(sheet, NAMES))
+            assert_plannable(
+                summary.extend(SUMMARY, [conversion.run_of(sheet, NAMES, "id", 2e9, "key")]).timings
+            )
 
 
 def test_stored_runs(tmp_path):
@@ -95,7 +99,7 @@ def test_stored_runs(tmp_path):
         assert_plannable(summary.extend(summary.Summary(summary.VERSION), [run]).timings)
     history = frames.tabulate(readable)
     for question in ("jobs", "cases", "flaky", "trend"):
-        assert answers.answer(history, question, "", charts=True).question == question
+        assert stats_tables.answer(history, question, "", charts=True).question == question
 
 
 def test_summaries(tmp_path):
@@ -116,7 +120,7 @@ def test_plans(tmp_path):
     for data in mangled(plan):
         path.write_bytes(data)
         with suppress(RunnerError):
-            assert sharding.fingerprint(planfile.adopt(path, "", Selection(JOBS), 3).shards) == plan.id
+            assert sharding.fingerprint(plan_file.adopt(path, "", Selection(JOBS), 3).shards) == plan.id
 
 
 def test_the_records_that_merge_reads(project, monkeypatch, capsys):

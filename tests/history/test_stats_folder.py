@@ -7,11 +7,11 @@ import jsonschema
 import msgspec
 import pytest
 
-from testrunner.history import times
-from testrunner.history.formats import TimesFile
 from testrunner.history.pins import Pin
 from testrunner.history.runs import StoredRun
 from testrunner.history.summary import Summary
+from testrunner.history.timing_files import conversion
+from testrunner.history.timing_files.formats import TimesFile
 from testrunner.model import Plan, RunRecord, Timing, Timings
 
 STATS = Path(__file__).parents[2] / "stats"
@@ -44,7 +44,7 @@ def test_the_schema_is_that_of_the_type(name):
 
 
 def test_exports_and_our_own_times_file_are_valid():
-    export = times.export(Timings({"a.py": Timing(2.0, 1.0, {"a.py::x": 1.0})}), "abc", "linux")
+    export = conversion.export(Timings({"a.py": Timing(2.0, 1.0, {"a.py::x": 1.0})}), "abc", "linux")
     validator = jsonschema.Draft202012Validator(stored("test-times"))
     for data in [export, *(path.read_bytes() for path in STATS.glob("test-times.json"))]:
         assert not list(validator.iter_errors(json.loads(data)))

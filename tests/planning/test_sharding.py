@@ -8,12 +8,7 @@ from testrunner.errors import UsageError
 from testrunner.model import Job, Piece, Settings, Source, Timing, Timings
 from testrunner.planning.ci_shard import from_environment
 from testrunner.planning.estimates import estimate
-from testrunner.planning.sharding import (
-    duration,
-    fewest_shards,
-    fingerprint,
-    partition,
-)
+from testrunner.planning.sharding import duration, fewest_shards, fingerprint, partition
 
 RULES = [Settings(), Settings(serial=True), Settings(group="db"), Settings(cpus=2), Settings(backend="gloo")]
 

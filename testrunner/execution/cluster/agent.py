@@ -20,18 +20,18 @@ from distributed.core import Status
 from msgspec import msgpack
 
 from testrunner.errors import RunnerError, UsageError, shortage
-from testrunner.execution import orders
-from testrunner.execution.cluster import likeness
+from testrunner.execution.attempt import orders
+from testrunner.execution.cluster import environment_check
 from testrunner.execution.cluster.messages import TOPIC, Assignment, Delivery, Handover, Invitation, Welcome
 from testrunner.execution.host import Host
 from testrunner.execution.tasks import Progress, Stop, Task
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Hardware
-from testrunner.sources.cache import Sources
-from testrunner.worker.claims import Claim
+from testrunner.project.source_index import SourceIndex
+from testrunner.protocol.claims import Claim
 
-_LOADED_CODE = likeness.own_code()
+_LOADED_CODE = environment_check.own_code()
 _WATCH = 0.2
 _NANNY_HASH_SEED = "6640"
 _agents: dict[str, "Agent"] = {}
@@ -40,8 +40,8 @@ _agents: dict[str, "Agent"] = {}
 class Agent:
     def __init__(self, worker: Any, invitation: Invitation) -> None:
         environ = _own_environment(worker) | {name: os.fsdecode(v) for name, v in invitation.env.items()}
-        root = likeness.locate(invitation.original, invitation.selected, environ)
-        likeness.verify(invitation.original, root, environ)
+        root = environment_check.locate(invitation.original, invitation.selected, environ)
+        environment_check.verify(invitation.original, root, environ)
         self.id = os.urandom(8).hex()
         self.cores: int = worker.state.nthreads
         self._worker = worker
@@ -49,7 +49,7 @@ class Agent:
         self._busy: Counter[str] = Counter()  # attempts in progress, by job
         self._lock = threading.Lock()
         cache = Path(worker.local_directory, slug(str(root)))
-        sources = Sources(root, cache, invitation.sources)
+        sources = SourceIndex(root, cache, invitation.sources)
         self._host = Host(
             root, cache, invitation.invocation, invitation.defaults, sources, self.cores, environ
         )
@@ -148,7 +148,7 @@ def _own_environment(worker: Any) -> dict[str, str]:
 
 def join(code: str, request: bytes) -> bytes | str:
     """The Dask task that makes an agent. Here and below, text is the reason for a refusal or failure."""
-    if likeness.own_code() != code:
+    if environment_check.own_code() != code:
         return "its testrunner differs from the runner's. Install the same version on both."
     if code != _LOADED_CODE:
         return "its testrunner has changed since it started. Restart it."

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from testrunner import git
 from testrunner.errors import RunnerError
+from testrunner.project import git
 
 # What running tests leaves behind, in a project that has not told git to ignore it.
 _LITTER = (

@@ -14,11 +14,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from testrunner.errors import RunnerError
-from testrunner.execution.branches import HEAVY
-from testrunner.execution.cluster import likeness
+from testrunner.execution.cluster import environment_check
 from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
-from testrunner.execution.cluster.pool import Lost, Member, Pool
+from testrunner.execution.cluster.workers import Lost, Worker, Workers
 from testrunner.execution.host import Host
+from testrunner.execution.servers.tree import HEAVY
 from testrunner.execution.tasks import Ending, Machine, Progress, Slot, Stop, Task
 from testrunner.files import slug, write_atomically
 from testrunner.model import Hardware, Job
@@ -44,8 +44,8 @@ class Cluster:
         self._invitation = invitation
         self._home = home
         self._say = say
-        self._pool = Pool(address, patience)
-        self._places: dict[tuple[str, int | None], Member] = {}  # of running attempts, by job and number
+        self._pool = Workers(address, patience)
+        self._places: dict[tuple[str, int | None], Worker] = {}  # of running attempts, by job and number
         self._importers: dict[str, set[str]] = defaultdict(set)  # the modules that lazily import a library
         self._staffed = time.monotonic()  # when a worker was last there
         self._worked = time.monotonic()  # when an attempt last ran
@@ -70,8 +70,8 @@ class Cluster:
     def _recruit(self) -> None:
         """Returns when the workers that are there now have been admitted or refused."""
         pool = self._pool
-        self._wait(pool.invite(likeness.own_code(), msgpack.encode(self._invitation)))
-        if not pool.members and not pool.failure:
+        self._wait(pool.invite(environment_check.own_code(), msgpack.encode(self._invitation)))
+        if not pool.workers and not pool.failure:
             self._say(f"Waiting up to {self._patience:g} s for a worker to join {pool.address}")
         self._staffed, deadline = time.monotonic(), float("inf")
         while time.monotonic() < deadline:
@@ -85,7 +85,7 @@ class Cluster:
 
     def _joining(self) -> bool:
         pool = self._pool
-        return any(name not in pool.machines and name not in pool.refusals for name in list(pool.members))
+        return any(name not in pool.machines and name not in pool.refusals for name in list(pool.workers))
 
     def _no_worker(self, problem: str) -> RunnerError:
         by_reason: dict[str, list[str]] = {}
@@ -164,7 +164,7 @@ class Cluster:
         pool, tag = self._pool, os.urandom(8).hex()
         if slot.machine not in pool.machines:
             raise Lost
-        member, all_heard = pool.members[slot.machine], asyncio.Event()
+        worker, all_heard = pool.workers[slot.machine], asyncio.Event()
 
         def hear(data: bytes) -> None:
             news = _NEWS.decode(data)
@@ -175,25 +175,25 @@ class Cluster:
                 report(pool.remarks.popleft())
 
         pass_remarks_on()
-        self._places[task.job.id, task.number], pool.listeners[tag] = member, hear
-        stopper = asyncio.ensure_future(self._relay(stop, member, pass_remarks_on))
+        self._places[task.job.id, task.number], pool.listeners[tag] = worker, hear
+        stopper = asyncio.ensure_future(self._relay(stop, worker, pass_remarks_on))
         try:
-            handover = await self._handover(task, member)
+            handover = await self._handover(task, worker)
             if handover and handover.start >= handover.stop:
                 return Delivery(Ending(forked=True))
             common = tuple(name for name, modules in self._importers.items() if len(modules) > 1)
-            delivery = await pool.run(member, Assignment(tag, task, slot, handover, common), Delivery)
+            delivery = await pool.run(worker, Assignment(tag, task, slot, handover, common), Delivery)
             for name, weight in delivery.lazy_imports.items():
                 if weight >= HEAVY:
                     self._importers[name].add(task.job.module)
-            await pool.unless_lost(member, all_heard.wait())
+            await pool.unless_lost(worker, all_heard.wait())
             return delivery
         finally:
             stopper.cancel()
             del self._places[task.job.id, task.number], pool.listeners[tag]
             pass_remarks_on()
 
-    async def _handover(self, task: Task, helper: Member) -> Handover | None:
+    async def _handover(self, task: Task, helper: Worker) -> Handover | None:
         """None where the attempt can find its cases by itself."""
         owner = self._places.get((task.job.id, task.helps))
         if task.helps is None or owner is helper:
@@ -202,7 +202,7 @@ class Cluster:
             return await self._pool.ask(owner, "hand_over", task, Handover) if owner else Handover()
         return Handover()
 
-    async def _relay(self, stop: Stop, member: Member, each_turn: Callable[[], None]) -> None:
+    async def _relay(self, stop: Stop, worker: Worker, each_turn: Callable[[], None]) -> None:
         """Pass a stop on to the worker, and give the worker up if the attempt does not end."""
         told, deadline = None, float("inf")
         while time.monotonic() < deadline:
@@ -211,6 +211,6 @@ class Cluster:
                 told = stop.urgent
                 deadline = min(deadline, time.monotonic() + _STOPPING[told])
                 with suppress(Lost, TimeoutError):
-                    await asyncio.wait_for(self._pool.ask(member, "stop", told, type(None)), _STOPPING[True])
+                    await asyncio.wait_for(self._pool.ask(worker, "stop", told, type(None)), _STOPPING[True])
             await asyncio.sleep(_POLL)
-        self._pool.drop(member, "it did not stop in time")
+        self._pool.drop(worker, "it did not stop in time")

@@ -1,6 +1,6 @@
 """What the runner and a cluster worker hand each other. Dask carries each as msgpack bytes."""
 
-from testrunner.execution.environment import Invocation
+from testrunner.execution.attempt.environment import Invocation
 from testrunner.execution.tasks import Ending, Slot, Task
 from testrunner.model import Job, Settings, Source, Value
 
@@ -8,7 +8,7 @@ from testrunner.model import Job, Settings, Source, Value
 TOPIC = "testrunner"
 
 
-class Original(Value, frozen=True):
+class Environment(Value, frozen=True):
     """The runner's checkout and environment, which a worker's must equal."""
 
     root: str
@@ -22,7 +22,7 @@ class Original(Value, frozen=True):
 
 
 class Invitation(Value, frozen=True):
-    original: Original
+    original: Environment
     env: dict[str, bytes]
     invocation: Invocation
     defaults: Settings

@@ -1,0 +1,82 @@
+"""Reading the list of cases that run, but cannot fail the run."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from testrunner.app.steps import run_history
+from testrunner.errors import UsageError
+from testrunner.files import read_text
+from testrunner.masking import Masker
+from testrunner.protocol.case_ids import lies_under
+
+_PYTORCH_NAME = re.compile(r"(\S+) \((?:\w+\.)*(\w+)\)")
+_PYTORCH_PLATFORMS = {"win": "windows", "mac": "macos"}
+_GLOB_PARTS = {"*": ".*", "?": ".", r"\*": r"\*", r"\?": r"\?"}
+
+
+def load(path: Path | None, platforms: Sequence[str], masker: Masker) -> Callable[[str], bool]:
+    """Whether a case is quarantined: by a node id or glob on a line, or by PyTorch's JSON."""
+    if path is None:
+        return lambda _: False
+    text = read_text(path, "the quarantine file")
+    listed = _by_json(text, path, platforms) if is_json(text) else _by_lines(text, path)
+    # A line may spell a parameter out, where the id has a placeholder because some secret has the same value.
+    return lambda case: listed(case) or ("${" in case and any(map(listed, masker.pytest_ids(case))))
+
+
+def is_json(text: str) -> bool:
+    """Also below a comment or a Markdown fence: taken for lines of ids, it would silently match nothing."""
+    return bool(re.search(r'(?m)^[ \t]*\{[ \t]*(["}]|\r?$)', text))
+
+
+def line_for(case: str) -> str:
+    """The line that quarantines this case. Its own `*` and `?` must not match other cases."""
+    path, separator, name = case.partition("::")
+    line = path + separator + re.sub(r"[*?]", r"\\\g<0>", name)
+    # A line cannot hold a control character or start with #, so the glob ? stands in for those.
+    return "".join(letter if letter.isprintable() else "?" for letter in re.sub(r"^[#\s]|\s$", "?", line))
+
+
+def _by_json(text: str, path: Path, platforms: Sequence[str]) -> Callable[[str], bool]:
+    names = _pytorch_names(text, path, platforms)
+    return lambda case: case.partition("::")[2] in names
+
+
+def _by_lines(text: str, path: Path) -> Callable[[str], bool]:
+    lines = [line.strip() for line in text.splitlines()]
+    ids = {_tidy(line) for line in lines if line and not line.startswith("#")}
+    # Earlier releases wrote *** for a secret in an id. As a glob, that would hide all the function's cases.
+    masked = {name for name in ids if "***" in name.partition("[")[2]}
+    for name in sorted(masked):
+        run_history.warn(
+            f"{path} has *** in {name}, which is no glob. Write the id that a run shows, or one *."
+        )
+    globs = [_pattern(name) for name in ids - masked if "*" in name or "?" in name]
+    matches = re.compile("|".join(globs) or "(?!)", re.DOTALL).fullmatch
+    return lambda case: lies_under(case, ids) or bool(matches(case) or matches(case.partition("::")[0]))
+
+
+def _pattern(glob: str) -> str:
+    return "".join(_GLOB_PARTS.get(part) or re.escape(part) for part in re.findall(r"\\[*?]|.", glob))
+
+
+def _tidy(line: str) -> str:
+    path, separator, name = re.sub(r"\s+# [^\]]*$", "", line).partition("::")
+    return path.replace("\\", "/").removeprefix("./") + separator + name
+
+
+def _pytorch_names(text: str, path: Path, platforms: Sequence[str]) -> set[str]:
+    try:
+        table = msgspec.json.decode(text, type=dict[str, tuple[str | int, str, list[str]]])
+    except (ValueError, RecursionError) as error:
+        shape = '{"test (__main__.Class)": [issue, url, [platforms]]}'
+        raise UsageError(f"the quarantine file {path} is damaged: {error}. Expected {shape}.") from error
+    names = set()
+    for key, (_, _, where) in table.items():
+        here = not where or any(_PYTORCH_PLATFORMS.get(name, name) in platforms for name in where)
+        if here and (match := _PYTORCH_NAME.match(key.strip())):
+            names.add(f"{match[2]}::{match[1]}")
+    return names

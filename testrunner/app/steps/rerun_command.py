@@ -1,0 +1,42 @@
+"""The shell command that runs one failed case again."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from testrunner.cli.options import Options
+from testrunner.masking import Masker
+from testrunner.model import CaseResult, Job
+from testrunner.protocol.secret_values import PLACEHOLDER
+
+
+def rerun_command(root: Path, options: Options, masker: Masker) -> Callable[[Job, CaseResult], str]:
+    name = os.path.basename(sys.argv[0])
+    program = {"__main__.py": ["python", "-m", "testrunner"], "run_tests.py": ["python", sys.argv[0]]}.get(
+        name, [name]
+    )
+    flags = ["-pt"] * options.pytest + (["--isolation", options.isolation] if options.isolation else [])
+    flags += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
+    passthrough = ["--", *options.passthrough] if options.passthrough else []
+
+    def command(job: Job, case: CaseResult) -> str:
+        path, separator, rest = case.id.partition("::")
+        selector = Path(os.path.relpath(root / path)).as_posix() + separator + rest
+        backend = ["--backend", job.settings.backend] if job.settings.backend else []
+        own = shlex.join([*program, selector, *backend, *flags])
+        return " ".join([own, *(_quoted(argument, masker) for argument in passthrough)])
+
+    return command
+
+
+def _quoted(argument: str, masker: Masker) -> str:
+    """A secret that is a variable's value is left for the shell to fill in, so that the command still works."""
+    hidden = masker.with_placeholders(argument)
+    if hidden == argument or PLACEHOLDER.sub(lambda match: os.environ.get(match[1], ""), hidden) != argument:
+        return shlex.quote(masker.value(argument))
+    parts = enumerate(PLACEHOLDER.split(hidden))  # every second one is the name of a variable
+    return "".join(
+        f'"${part}"' if place % 2 else shlex.quote(masker.value(part)) for place, part in parts if part
+    )

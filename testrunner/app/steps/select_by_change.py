@@ -1,0 +1,135 @@
+"""Selecting jobs by change: gathering the evidence, asking the question, and wording the answer."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from testrunner import files
+from testrunner.app.steps import run_history, stored_traces
+from testrunner.app.workspace import Workspace
+from testrunner.cli.options import Options
+from testrunner.errors import RunnerError
+from testrunner.history.store import StoreError
+from testrunner.impact import changed_files
+from testrunner.impact.decisions import Decider, Decision
+from testrunner.impact.file_kinds import Kind
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.impact.traces import stored_form, validity
+from testrunner.impact.traces.stored_form import Knowledge
+from testrunner.model import Evidence, Omission, Selection, Source
+from testrunner.project.file_tree import Tree, is_clutter, is_within, state_of
+
+_tree = cache(Tree)
+
+
+@cache
+def _listed(path: Path) -> str:
+    """Standard input can be read only once."""
+    return files.read_text(path, "the --determine-from list")
+
+
+def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
+    tree = _tree(workspace.root)
+    base = changed_files.merge_base(tree, options.changed_since) if options.changed_since else ""
+    notes: list[str] = []
+    sets = (
+        []
+        if shared
+        else stored_traces.StoredTraces(run_history.local_store(workspace), workspace, notes.append).sets
+    )
+    try:
+        if store := run_history.shared_store(workspace):
+            sets += stored_traces.StoredTraces(store, workspace, notes.append).sets
+    except StoreError as error:
+        if shared:
+            raise
+        notes.append(f"Selecting without the shared traces: {error}")
+    traces, outputs = stored_form.join(sets), stored_traces.outputs(workspace, options, tree)
+    accesses = {access for recording in traces.recordings for access in recording.touched} if shared else ()
+    loose = sorted(access for access in accesses if access.partition(":")[2] not in tree.tracked)
+    knowledge = Knowledge(
+        stored_form.compact(traces),
+        validity.packages(tree.top) if traces.recordings else "",
+        {access: state_of(tree, access, outputs) for access in loose},
+        validity.switches(traces.outlines.values()),
+        tuple(notes),
+    )
+    return Evidence(base, msgspec.msgpack.encode(knowledge))
+
+
+def apply(
+    workspace: Workspace,
+    options: Options,
+    selection: Selection,
+    sources: Mapping[str, Source],
+    evidence: Evidence,
+) -> Selection:
+    knowledge = _knowledge(evidence)
+    question = _question(workspace, options, selection, sources, evidence.merge_base)
+    decider = Decider(question, knowledge)
+    notes = (*selection.notes, *knowledge.notes)
+    if why := decider.why_everything():
+        reasons = {job.key: Ground.EVERYTHING.because(why) for job in selection.jobs}
+        return replace(selection, reasons=reasons, notes=(*notes, f"Everything runs: {why}."))
+    decisions = decider.decisions()
+    notes += (_account(question, decisions, options.audit),)
+    skipped = {key: decision.reason for key, decision in decisions.items() if not decision.runs}
+    reasons = {key: decision.reason for key, decision in decisions.items() if decision.runs}
+    if options.audit:
+        reasons |= {key: Ground.AUDIT.because(reason) for key, reason in skipped.items()}
+        return replace(selection, reasons=reasons, notes=notes)
+    jobs = tuple(job for job in selection.jobs if job.key in reasons)
+    omissions = (Omission(key, "impact", reason) for key, reason in skipped.items())
+    return Selection(jobs, (*selection.omissions, *omissions), reasons, notes)
+
+
+def _knowledge(evidence: Evidence) -> Knowledge:
+    try:
+        knowledge = msgspec.msgpack.decode(evidence.traces, type=Knowledge)
+    except msgspec.DecodeError as error:
+        raise RunnerError(
+            f"the traces that the shards share cannot be read: {error}. Give all shards the same testrunner."
+        ) from error
+    return replace(knowledge, traces=stored_form.expand(knowledge.traces))
+
+
+def _question(
+    workspace: Workspace, options: Options, selection: Selection, sources: Mapping[str, Source], base: str
+) -> Question:
+    tree = _tree(workspace.root)
+    if options.determine_from:
+        paths = changed_files.parse_list(_listed(options.determine_from), tree)
+        paths += changed_files.former_names(tree, paths)
+    else:
+        paths = changed_files.since(tree, base)
+    outputs = stored_traces.outputs(workspace, options, tree)
+    # What running tests leaves behind is no change, so it cannot make an empty diff look like a real one.
+    paths = [
+        path
+        for path in paths
+        if not is_clutter(path) and (path in tree.tracked or not is_within(path, outputs))
+    ]
+    ignore, arguments = workspace.config.ignore_changes, stored_traces.arguments(options)
+    return Question(tree, workspace.state, selection.jobs, sources, paths, base, ignore, arguments, outputs)
+
+
+def _account(question: Question, decisions: dict[str, Decision], audit: bool) -> str:
+    """How much is skipped, and on what basis."""
+    counted = [path for path in question.changed if not question.ignores(path)]
+    if not counted:
+        subject = "Every changed file is ignored"
+    elif all(question.kind(path) is Kind.DOCUMENTATION for path in counted):
+        subject = "Only documentation changed"
+    else:
+        subject = f"{len(counted)} {'file' if len(counted) == 1 else 'files'} changed"
+    skipped = Counter(decision.traced for decision in decisions.values() if not decision.runs)
+    basis = f": {skipped[True]} by their traces, {skipped[False]} by the import graph" if skipped else ""
+    verb = "would skip" if audit else "skips"
+    untraced = sum(not decision.traced for decision in decisions.values() if decision.runs)
+    hint = f" {untraced} of those that run have no valid trace; --record makes them." if untraced else ""
+    return f"{subject}. Selection {verb} {skipped.total()} of {len(decisions)} jobs{basis}.{hint}"

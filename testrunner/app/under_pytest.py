@@ -1,0 +1,111 @@
+"""Running a marked case on real ranks for a plain pytest session, and reporting it there as one case."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal, cast
+
+import pytest
+from msgspec.structs import replace
+
+from testrunner import system
+from testrunner.errors import RunnerError
+from testrunner.execution.attempt.environment import Invocation
+from testrunner.execution.host import Host
+from testrunner.execution.tasks import Finished, Progress, Slot, Stop, Task
+from testrunner.model import Backend, CaseResult, Job, Outcome, Settings
+from testrunner.planning import backends
+from testrunner.project.source_index import SourceIndex
+from testrunner.worker.plugin import marker
+
+# Ranks have no terminal for a debugger, and only the session itself may report to an editor.
+_SESSION_ONLY = re.compile(r"\0(--pdb|--trace|-p\0?vscode_pytest)(?=\0|$)")
+_Phase = Literal["setup", "call"]
+
+
+class RankedCases:
+    """The ranks get the session's own arguments. No rule and no history of the runner has a part in it."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        config = session.config
+        self._session, self._root = session, config.rootpath
+        cwd = os.path.relpath(config.invocation_params.dir, self._root)
+        self._settings = Settings(cwd="" if cwd == "." else cwd)
+        files = {target: target.partition("::")[0] for target in config.args}  # each job selects its own case
+        given = [files.get(arg, arg) for arg in config.invocation_params.args]
+        args = _SESSION_ONLY.sub("", "".join(f"\0{arg}" for arg in given))
+        invocation = Invocation(
+            passthrough=tuple(args.split("\0")[1:]), no_capture=config.getoption("capture") == "no"
+        )
+        cache = Path(tempfile.mkdtemp(prefix="testrunner-"))
+        sources = SourceIndex(self._root, cache)
+        self._host = Host(self._root, cache, invocation, self._settings, sources, system.usable_cores())
+        self._prepared = False
+        config.add_cleanup(lambda: shutil.rmtree(cache))
+        config.add_cleanup(self._host.close)
+
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        hook = item.ihook
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        try:
+            result = self._result(item)
+        except (RunnerError, pytest.fail.Exception) as error:  # the second is how pytest-timeout ends a case
+            result = CaseResult(item.nodeid, Outcome.ERRORED, reason=str(error))
+        if result.outcome is not Outcome.ERRORED:
+            hook.pytest_runtest_logreport(report=_report(item, CaseResult("", Outcome.PASSED), "setup"))
+        when: _Phase = "setup" if result.outcome is Outcome.ERRORED else "call"
+        hook.pytest_runtest_logreport(report=_report(item, result, when))
+        # The wider fixtures of earlier cases may have been waiting for this one to end.
+        teardown = pytest.CallInfo.from_call(
+            lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", KeyboardInterrupt
+        )
+        hook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, teardown))
+        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def _result(self, item: pytest.Item) -> CaseResult:
+        if not self._prepared:
+            self._host.survey()
+            jobs = [self._job(each) for each in self._session.items if marker.ranks_wanted(each)]
+            self._host.focus([job.module for job in jobs])
+            self._host.prepare(jobs)
+            self._prepared = True
+        job, hardware = self._job(item), self._host.hardware
+        if fault := backends.fault(job.settings, hardware):
+            return CaseResult(item.nodeid, Outcome.ERRORED, reason=fault)
+        settings, reason = backends.fit(job.settings, hardware)
+        if reason:
+            return CaseResult(item.nodeid, Outcome.SKIPPED, reason=reason)
+        news: list[Progress] = []
+        slot = Slot("", (0,), hardware.gpus[: settings.gpus])
+        self._host.run(Task(job, settings, purpose="ranked", marked=True), slot, news.append, Stop())
+        results = [result for each in news if isinstance(each, Finished) for result in each.results]
+        lost = CaseResult(
+            item.nodeid, Outcome.ERRORED, reason="its ranks did not collect it. Is its id stable?"
+        )
+        return min(results, key=lambda result: result.outcome.is_green, default=lost)
+
+    def _job(self, item: pytest.Item) -> Job:
+        backend, world_size = cast(tuple[Backend, int], marker.ranks_wanted(item))
+        module = Path(os.path.relpath(item.path, self._root)).as_posix()
+        settings = replace(self._settings, launch="ranks", backend=backend, world_size=world_size)
+        return Job(module, settings=settings, select=(f"{module}::{item.nodeid.partition('::')[2]}",))
+
+
+def _report(item: pytest.Item, result: CaseResult, when: _Phase) -> pytest.TestReport:
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
+    report = pytest.TestReport(
+        item.nodeid, item.location, keywords, "passed", None, when, duration=result.seconds
+    )
+    if result.outcome is Outcome.SKIPPED:
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {result.reason}")
+    elif result.outcome is Outcome.XFAILED:
+        report.outcome, report.wasxfail = "skipped", result.reason
+    elif result.outcome is not Outcome.PASSED:
+        ranks = [f"rank {rank.rank}: {rank.outcome}\n{rank.detail}" for rank in result.ranks]
+        report.outcome, report.longrepr = "failed", "\n\n".join([result.reason, *(ranks or [result.detail])])
+        outputs = {f"rank {rank.rank}": rank.output for rank in result.ranks} or {"its rank": result.output}
+        report.sections += [(f"Captured stdout of {name}", text) for name, text in outputs.items() if text]
+    return report

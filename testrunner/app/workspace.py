@@ -1,0 +1,89 @@
+"""The project that a command works on, with flags, variables and the file resolved into one view."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from testrunner.errors import RunnerError
+from testrunner.model import Platform
+from testrunner.project import config, git
+
+
+def history_key_of_job(job: str) -> str:
+    """The shards and stages of one CircleCI configuration share their history."""
+    return re.sub(r"(_slow_test|_test|_build)?\d*$", "", job, count=1)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    config: config.Config
+
+    @classmethod
+    def open(cls, **flags: object) -> "Workspace":
+        """The project that holds the current directory. `flags` override the settings of the same name."""
+        root = config.find_root(Path.cwd())
+        given = {name: value for name, value in flags.items() if value is not None}
+        return cls(root, replace(config.load(root, os.environ), **given))
+
+    @cached_property
+    def state(self) -> Path:
+        """`.testrunner/`, which holds the local history, caches and reports, and which git ignores."""
+        folder = self.root / ".testrunner"
+        try:
+            folder.mkdir(exist_ok=True)
+            with suppress(FileExistsError), (folder / ".gitignore").open("x") as ignore:
+                ignore.write("*\n")
+        except OSError as error:
+            raise RunnerError(f"cannot create {folder}: {error.strerror}. It must be writable.") from error
+        return folder
+
+    @cached_property
+    def checkout(self) -> git.Checkout:
+        return git.checkout(self.root, os.environ)
+
+    @cached_property
+    def base(self) -> str:
+        return self.config.base or git.default_base(self.root)
+
+    @cached_property
+    def feeds_history(self) -> bool:
+        """Whether others may rely on this checkout's timings and traces."""
+        branch = self.config.history_branch or self.base.removeprefix("origin/")
+        return self.checkout.clean and bool(branch) and self.checkout.branch == branch
+
+    @cached_property
+    def torch_build(self) -> str:
+        """torch's version with its build, such as 2.13.0+cpu, read without importing it."""
+        from importlib.util import find_spec
+
+        spec = find_spec("torch")
+        path = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+        if path is None or not path.is_file():
+            return ""
+        text = path.read_text("utf-8")
+        version = re.search(r"""^__version__ = ['"](.+?)(?:\+git\w+)?['"]""", text, re.MULTILINE)
+        on_rocm = re.search(r"""^hip\b.*= ['"]""", text, re.MULTILINE)
+        build = version[1] if version else ""
+        return f"{build}+rocm" if on_rocm and "rocm" not in build else build
+
+    @cached_property
+    def platforms(self) -> tuple[Platform, ...]:
+        names: dict[str, Platform] = {"win32": "windows", "darwin": "macos"}
+        system = names.get(sys.platform, "linux")
+        return (system, "rocm") if "rocm" in self.torch_build else (system,)
+
+    @cached_property
+    def history_key(self) -> str:
+        if self.config.history_key:
+            return self.config.history_key
+        if job := os.environ.get("CIRCLE_JOB"):
+            return history_key_of_job(job)
+        key = f"{self.platforms[0]}-py{sys.version_info.major}.{sys.version_info.minor}"
+        return f"{key}-torch{self.torch_build}" if self.torch_build else key

@@ -1,0 +1,84 @@
+"""Joining the ranks' views of a case into one verdict, with the rank that went wrong first. Pure."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from testrunner.execution.attempt.journals import ProcessResult
+from testrunner.model import CaseResult, Outcome, RankReport
+
+# How gloo, NCCL, torch's stores and MPI tell a rank that another one has gone or never came.
+_ECHO = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Timed out waiting \d+ms for|DistNetworkError|DistStoreError"
+    r"|remote process exited|NCCL communicator was aborted|MPI_ERR_PROC_\w+|gloo.*(Read error|Broken pipe)"
+)
+_WAITS = re.compile(
+    r"torch[/\\]distributed[/\\]"
+    r"|\b(barrier|(all_?)?(reduce|gather|scatter)\w*|all_?to_?all\w*|bcast|broadcast\w*|recv|wait\w*)\(",
+    re.IGNORECASE,
+)
+_INNERMOST = re.compile(r"most recent call first\):(\n  File .*(?:\n    .*)?)?")
+_STRICT_XPASS = "[XPASS(strict)]"
+
+
+def combine(views: Sequence[ProcessResult]) -> CaseResult:
+    """The verdict on a case, from that of each rank."""
+    result = _last_try(views)
+    for view in views:
+        if view.earlier:
+            return replace(result, earlier=tuple(_last_try([each]) for each in view.earlier))
+    return result
+
+
+def _last_try(views: Sequence[ProcessResult]) -> CaseResult:
+    first = views[0]
+    seconds, line = max(view.seconds for view in views), max(view.line for view in views)
+    if len(views) == 1:
+        return CaseResult(first.id, first.outcome, seconds, first.reason, first.detail, first.output, line)
+    if agreed := _green(views):
+        return CaseResult(agreed.id, agreed.outcome, seconds, agreed.reason, line=line)
+    order = sorted(range(len(views)), key=lambda rank: (_suspicion(views[rank]), views[rank].at))
+    rank, culprit = order[0], views[order[0]]
+    alike = len({(_suspicion(view), _shape(view)) for view in views}) == 1
+    outcome, reason = culprit.outcome, f"{'every rank' if alike else f'rank {rank}'}: {culprit.reason}"
+    if outcome.is_green:
+        did = f"rank {rank} {outcome.value} while others did not"
+        outcome, reason = Outcome.FAILED, f"{did}: {culprit.reason}" if culprit.reason else did
+    ranks = tuple(
+        RankReport(r, views[r].outcome, views[r].detail or views[r].reason, views[r].output) for r in order
+    )
+    return CaseResult(culprit.id, outcome, seconds, reason, culprit.detail, culprit.output, line, ranks=ranks)
+
+
+def _green(views: Sequence[ProcessResult]) -> ProcessResult | None:
+    """The view that stands for all. One rank that fails as expected is enough for an expected failure."""
+    expected = next((view for view in views if view.outcome is Outcome.XFAILED), None)
+    if expected and all(not view.outcome.is_failure or _STRICT_XPASS in view.reason for view in views):
+        return expected
+    same = views[0].outcome.is_green and all(view.outcome is views[0].outcome for view in views)
+    return views[0] if same else None
+
+
+def _shape(view: ProcessResult) -> str:
+    return "" if view.outcome is Outcome.TIMED_OUT else view.reason  # the seconds may differ
+
+
+def _suspicion(view: ProcessResult) -> int:
+    """Lowest for a cause, highest for a bystander. Times alone mislead, as an echo may be reported sooner."""
+    match view.outcome:
+        case Outcome.CRASHED:  # backends abort when they lose a peer
+            return 2 if "SIGABRT" in view.reason else 0
+        case Outcome.FAILED | Outcome.ERRORED:
+            return 5 if _ECHO.search(view.reason) else 1
+        case Outcome.SKIPPED | Outcome.XFAILED:
+            return 3
+        case Outcome.TIMED_OUT | Outcome.NOT_RUN:
+            return (4 if view.outcome is Outcome.TIMED_OUT else 6) if _is_busy(view.detail) else 7
+    return 8
+
+
+def _is_busy(stacks: str) -> bool:
+    """Whether the main thread, which comes last, was in the code under test, and waiting for no other rank."""
+    frame = "".join(_INNERMOST.findall(stacks)[-1:])
+    return bool(frame) and not _WAITS.search(frame)

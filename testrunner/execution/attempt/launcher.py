@@ -1,0 +1,155 @@
+"""Starting an interpreter or a command, and ending it with all that it started."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import testrunner
+from testrunner import system
+from testrunner.protocol import messages
+from testrunner.protocol.requests import Boot
+
+# The checkout need not be installed, and the project's folder must not shadow what the worker imports.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import testrunner; del sys.path[0]; "
+    "from testrunner.worker.{} import main; main()"
+)
+
+
+class Process:
+    """A running job, seen through its keeper."""
+
+    def __init__(self, control: socket.socket, release: Callable[[bool], None]) -> None:
+        """`release` takes the keeper back when the job is over, and is told whether it is still alive."""
+        self.pid = 0  # stays 0 if the server died before it could fork
+        self.status: int | None = None
+        self.leftovers: list[str] = []
+        self._control = control
+        self._release = release
+        self._kept = True
+
+    def fileno(self) -> int:
+        return self._control.fileno()
+
+    def poll(self) -> int | None:
+        while self.status is None and readable([self], 0):
+            self._listen()
+        return self.status
+
+    def _listen(self) -> None:
+        message = messages.receive(self._control)
+        if message is None:  # the keeper was killed, and the job with it
+            self._kept = False
+            self.signal(signal.SIGKILL)
+            message = {"status": -signal.SIGKILL}
+        self.pid = message.get("pid", self.pid)
+        self.status = message.get("status")
+        self.leftovers = message.get("leftovers", [])
+
+    def signal(self, number: int) -> None:
+        if self.pid:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def kill(self) -> None:
+        """Ask for its end. `close` waits for it."""
+        if self.status is None:
+            with suppress(OSError):
+                messages.send(self._control, {})
+
+    def close(self) -> None:
+        self.kill()
+        while self.status is None:
+            self._listen()
+        self._release(self._kept)
+
+
+class UnkeptProcess(Process):
+    """On Windows there is no keeper, so the descendants are looked up when the job is killed."""
+
+    def __init__(self, child: "subprocess.Popen[bytes]") -> None:
+        self.pid, self.status, self.leftovers = child.pid, None, []
+        self._child = child
+
+    def poll(self) -> int | None:
+        self.status = self._child.poll()
+        return self.status
+
+    def signal(self, number: int) -> None:
+        """Nothing: the console has sent Ctrl-C to every process."""
+
+    def kill(self) -> None:
+        import psutil
+
+        if self.poll() is None:
+            with suppress(psutil.Error):
+                parent = psutil.Process(self.pid)
+                for process in [*parent.children(recursive=True), parent]:
+                    with suppress(psutil.Error):
+                        process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self.status = self._child.wait()
+
+
+def readable(channels: Sequence[Process | socket.socket], seconds: float) -> bool:
+    """Wait until one of them has something to say."""
+    if not system.POSIX:
+        time.sleep(seconds)
+        return False
+    poller = select.poll()
+    for channel in channels:
+        poller.register(channel, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
+
+
+def python_command(boot: Boot) -> list[str]:
+    descriptor, path = tempfile.mkstemp(".json", "boot-", boot.scratch)
+    with open(descriptor, "w", encoding="utf-8") as stream:
+        json.dump(vars(boot), stream)
+    return [*entry_command("main"), path]
+
+
+def entry_command(module: str) -> list[str]:
+    """Starts an interpreter at the `main` of one of the worker's modules."""
+    return [sys.executable, "-c", _BOOTSTRAP.format(module), str(Path(testrunner.__file__).parent.parent)]
+
+
+def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:
+    """An interactive process has the runner's own streams. Any other writes to `log` and reads nothing."""
+    with ExitStack() as stack:
+        output = None if boot.interactive else stack.enter_context(open(log, "ab"))
+        stdin = None if boot.interactive else subprocess.DEVNULL
+        if not system.POSIX:
+            command = boot.command or python_command(boot)
+            child = subprocess.Popen(command, cwd=cwd, env=env, stdin=stdin, stdout=output, stderr=output)
+            return UnkeptProcess(child)
+        ours, theirs = socket.socketpair()
+        stack.enter_context(theirs)
+        keeper = subprocess.Popen(
+            python_command(replace(boot, control=theirs.fileno())),
+            cwd=cwd,
+            env=env,
+            stdin=stdin,
+            stdout=output,
+            stderr=output,
+            pass_fds=[descriptor for descriptor in (theirs.fileno(), boot.requests) if descriptor >= 0],
+            start_new_session=True,
+        )
+
+    def release(_: bool) -> None:
+        ours.close()
+        keeper.wait()
+
+    return Process(ours, release)

@@ -1,0 +1,1 @@
+"""The runner's side of the warm servers: what they should import, and which one a process forks from."""

@@ -1,0 +1,129 @@
+"""The runner's side of the warm servers that descend from one interpreter.
+
+A server never changes. To import more it forks, and the fork becomes a further server. So an import that
+proves unsafe costs only that fork, and a job can always go back to a server that has imported less.
+"""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from testrunner.execution.attempt import launcher
+from testrunner.execution.attempt.launcher import Process
+from testrunner.protocol import messages
+from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Boot, Extension, Loaded, Order, Preload
+
+_LONGEST_IMPORT = 300.0
+
+
+@dataclass(frozen=True, eq=False)
+class Server:
+    requests: socket.socket
+    labels: frozenset[str] = frozenset()  # of all steps that it has taken
+    reads: Mapping[str, str | None] = field(default_factory=dict)
+    idle: list[socket.socket] = field(default_factory=list)  # its keepers that are between jobs
+
+    def clash(self, env: Mapping[str, str]) -> str:
+        """A variable of a job that the server's conftests saw with another value, if there is one."""
+        copied = WHOLE_ENVIRONMENT in self.reads
+        return next(
+            (name for name, value in env.items() if copied or self.reads.get(name, value) != value), ""
+        )
+
+
+class Interpreter:
+    def __init__(self, boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> None:
+        """Starts the first server without waiting for it. Requests queue up in its socket meanwhile."""
+        self.abandoned = False
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = launcher.start(replace(boot, requests=theirs.fileno()), cwd, env, log)
+        self.servers = [Server(ours)]
+        self._sockets = threading.Lock()
+
+    def _connect(self, server: Server) -> socket.socket:
+        """The socket to a new fork. If the server is dead, that socket is at its end."""
+        ours, theirs = socket.socketpair()
+        with self._sockets, theirs, suppress(OSError):
+            socket.send_fds(server.requests, [b"."], [theirs.fileno()])
+        return ours
+
+    def fork(self, server: Server, order: Order) -> Process:
+        with self._sockets:
+            idle = server.idle.pop() if server.idle else None
+        channel = idle or self._connect(server)
+
+        def release(alive: bool) -> None:
+            with self._sockets:
+                if alive and server.requests.fileno() >= 0:
+                    server.idle.append(channel)
+                else:
+                    channel.close()
+
+        _send(channel, {"order": vars(order)})
+        return Process(channel, release)
+
+    def extend(
+        self, server: Server, request: Extension, timeout: float
+    ) -> tuple[Loaded, Server | None] | None:
+        """The answer, with the new server unless a step was unsafe. None if `server` itself has died."""
+        channel = self._connect(server)
+        _send(channel, vars(request))
+        loaded = self._await(channel, timeout, request)
+        if loaded is None or loaded.hazard:
+            channel.close()
+            return (loaded, None) if loaded else None
+        labels = (Preload(request.kind, step).label for step in request.steps[: loaded.done])
+        new = Server(channel, server.labels.union(labels), {**loaded.reads, **server.reads})
+        with self._sockets:
+            self.servers.append(new)
+        return loaded, new
+
+    def _await(self, channel: socket.socket, timeout: float, request: Extension) -> Loaded | None:
+        """None if the fork ended before any step could be to blame."""
+        step, pid, since = 0, 0, time.monotonic()
+        fate = "takes too long"
+        while time.monotonic() - since < min(timeout, _LONGEST_IMPORT) and not self.abandoned:
+            if launcher.readable([channel], 0.1):
+                message = messages.receive(channel)
+                if message is None:
+                    fate = "ends the process"
+                    break
+                if "step" not in message:
+                    return Loaded(**message)
+                step, pid, since = message["step"], message["pid"], time.monotonic()
+        if not pid:
+            return None
+        if fate != "ends the process":
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return Loaded(step, hazard=f"{Preload(request.kind, request.steps[step]).subject} {fate}")
+
+    def retire(self) -> None:
+        """Let the servers exit. The jobs that they forked go on."""
+        self.abandoned = True
+        with self._sockets:
+            for server in self.servers:
+                server.requests.close()
+                while server.idle:
+                    server.idle.pop().close()
+
+    def kill(self) -> None:
+        self.abandoned = True
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self.retire()
+        self._process.close()
+
+
+def _send(channel: socket.socket, request: dict[str, object]) -> None:
+    with suppress(OSError):  # reading from the channel will show that it has ended
+        messages.send(channel, request)

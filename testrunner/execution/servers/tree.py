@@ -1,0 +1,253 @@
+"""The tree of warm servers as a value: where a job belongs in it, and what it should grow next.
+
+Each branch takes one step that all of its jobs would take next: starting pytest, loading a conftest, or one
+import of the project's code. Libraries are added to a branch for whichever of its jobs want them.
+"""
+
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from testrunner.execution.servers.hints import Needs
+from testrunner.execution.servers.interpreter import Server
+from testrunner.protocol.requests import Loaded, Preload, package_of
+
+HEAVY = 30  # an import that brings in this many modules is worth waiting for
+USUAL_PYTEST = Preload("pytest", "")  # with the conftests that all of the run's arguments share
+_MAIN_SHARE = 0.8  # of a branch's jobs
+
+
+@dataclass(eq=False)
+class Branch:
+    step: Preload | None
+    parent: "Branch | None" = None
+    before_pytest: bool = False
+    imports_early: bool = True  # libraries may be imported ahead of the project's code that imports them
+    servers: list[Server] = field(default_factory=list)  # each has more libraries than the one before
+    children: dict[Preload, "Branch"] = field(default_factory=dict)
+    problem: str = ""  # why it has no server
+    avoid: dict[Preload, set[str]] = field(default_factory=dict)  # the labels that a child must not inherit
+    slow: set[Preload] = field(default_factory=set)  # steps after which a job took long to collect
+    size: int = 0  # the most processes that it was to start
+    main: Preload | None = None  # the next step of most of them
+    asked: set[str] = field(default_factory=set)
+    imported: set[str] = field(default_factory=set)
+    libraries: set[str] = field(default_factory=set)
+    conftests: set[str] = field(default_factory=set)
+    early_hook: str = ""
+    refused: set[str] = field(default_factory=set)  # library steps that must not be taken here
+    rescued: dict[str, None] = field(default_factory=dict)  # libraries that a refused step had imported
+    # The libraries that its jobs were seen to import, and whether the others should wait for each.
+    extra: dict[str, bool] = field(default_factory=dict)
+
+    def hear(self, questions: Iterable[str], loaded: Loaded) -> None:
+        self.asked.update(questions)
+        self.imported.update(loaded.imported)
+        self.libraries.update(loaded.libraries)
+        self.conftests.update(loaded.conftests)
+        self.early_hook = self.early_hook or loaded.early_hook
+
+    def add_child(self, step: Preload, server: Server) -> "Branch":
+        child = self.children[step] = Branch(step, self, servers=[server])
+        child.imports_early = self.imports_early and step not in self.avoid
+        child.hear(self.imported, Loaded(imported=[*self.imported], conftests=[*self.conftests]))
+        if step.kind == "conftest":
+            child.conftests.add(step.name)  # also where pytest's options say not to load it
+        return child
+
+    def next_step(self, needs: Needs | None) -> Preload | None:
+        if needs is None:
+            return USUAL_PYTEST if self.before_pytest else None
+        if self.before_pytest:
+            usual = self.children.get(USUAL_PYTEST)
+            if usual and usual.servers and not all(needs.folder.startswith(f"{f}/") for f in usual.conftests):
+                return Preload("pytest", needs.conftests[-1] if needs.conftests else os.sep)
+            return USUAL_PYTEST
+        if folder := next((folder for folder in needs.conftests if folder not in self.conftests), None):
+            return Preload("conftest", folder)
+        for step in () if self.early_hook else needs.prefix:
+            is_library = not step.home and package_of(step.name) in self.libraries
+            if step.name not in self.imported and not is_library:
+                return step
+        return None
+
+    def way_of(self, needs: Needs | None) -> list["Branch"]:
+        """This branch and those below it that the job would pass through. Only the last may lack a server."""
+        step = self.next_step(needs) if self.servers else None
+        child = self.children.get(step) if step else None
+        return [self, *(child.way_of(needs) if child else ())]
+
+    def server_for(self, step: Preload | None) -> Server:
+        """The one from which the child of this step is made."""
+        avoid = self.avoid.get(step, ()) if step else ()
+        return next(server for server in reversed(self.servers) if server.labels.isdisjoint(avoid))
+
+    def remake_without(self, step: Preload, label: str) -> bool:
+        """The step needs a library imported in its own time. Returns whether a server without it can be had."""
+        if label not in self.servers[0].labels:
+            self.avoid.setdefault(step, set()).add(label)
+            self.children.pop(step, None)
+            return True
+        return bool(self.parent and self.step and self.parent.remake_without(self.step, label))
+
+
+@dataclass(frozen=True, eq=False)
+class PendingJob:
+    """A job that has not started."""
+
+    needs: Needs
+    processes: int
+    learned: Mapping[str, int]  # what it imported in earlier runs, with how many modules each brought in
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One request to a branch's newest server. With neither a child nor libraries, it only asks questions."""
+
+    branch: Branch
+    child: Preload | None = None
+    libraries: tuple[str, ...] = ()
+    questions: tuple[str, ...] = ()
+    waiting: Collection[str] = ()  # the members that should not start before it is done
+    for_most: bool = False  # so there is no other job to run meanwhile
+
+
+Members = Mapping[str, PendingJob]
+
+
+def with_unusual_libraries(members: Members) -> set[str]:
+    """The members that are likely to import a large library, other than those which most members name."""
+    named = {
+        key: set(map(package_of, member.needs.libraries)) - sys.stdlib_module_names
+        for key, member in members.items()
+    }
+    counts = Counter(package for packages in named.values() for package in packages)
+    return {
+        key
+        for key, member in members.items()
+        if member.needs.lazy
+        or any(size >= HEAVY for size in member.learned.values())
+        or any(2 * counts[package] < len(members) for package in named[key])
+    }
+
+
+def plan(branch: Branch, members: Members) -> Iterator[Work]:
+    """What is worth doing in and below this branch, the most urgent first."""
+
+    def weight(keys: Iterable[str]) -> int:
+        return sum(members[key].processes for key in keys)
+
+    total = weight(members)
+    if total < 2 or not branch.servers:
+        return
+    branch.size = max(branch.size, total)
+    groups = _by_next_step(branch, members)
+    left = (
+        members.keys() - {key for keys in groups.values() for key in keys}
+        if branch.before_pytest
+        else members
+    )
+    if questions := _questions(members, left, branch.asked):
+        yield Work(branch, questions=questions, waiting=members, for_most=True)
+        return
+    branch.main = main = branch.main or next(
+        (s for s, keys in groups.items() if weight(keys) >= _MAIN_SHARE * branch.size), None
+    )
+    main = main if main in groups else None
+    # The libraries that turn up later are imported in each branch anew, so a side branch has to earn its keep.
+    groups = {
+        step: keys
+        for step, keys in groups.items()
+        if step in (main, *branch.children)
+        or (weight(keys) > 1 and (step.kind == "pytest" or step in branch.slow))
+    }
+    child_of = {key: step for step, keys in groups.items() for key in keys}
+    in_main = set(groups[main] if main else ())
+    # torch comes before the project's first import, so that it is not lost if that proves unsafe. It comes
+    # after a conftest, which may well set a variable that torch reads.
+    comes_first = main and main.kind == "project" and main not in branch.children and branch.imports_early
+
+    first = {step: None for step in branch.rescued if _is_lacking(branch, step)}
+    later: list[Work] = []
+    for kind, steps, users in _wanted_libraries(branch, members, left):
+        others = users - in_main
+        children = {child_of.get(key) for key in users}
+        is_left_to_a_child = len(children) == 1 and None not in children
+        # A library that is imported before the children are made is imported only once.
+        is_early = (comes_first or not is_left_to_a_child) if kind == "named" else len(children) > 1
+        if is_early and 2 * weight(users) >= total:
+            first |= dict.fromkeys(steps)
+        elif weight(others) > 1 and not is_left_to_a_child:
+            later.append(Work(branch, libraries=steps, waiting=() if kind == "light" else others))
+    if first:
+        yield Work(branch, libraries=tuple(first), waiting=members, for_most=True)
+
+    def below(step: Preload) -> Iterator[Work]:
+        theirs = {key: members[key] for key in groups[step]}
+        if step in branch.children:
+            yield from plan(branch.children[step], theirs)
+        else:
+            questions = _questions(theirs, theirs, branch.imported)
+            yield Work(branch, step, questions=questions, waiting=theirs, for_most=step == main)
+
+    if main:
+        yield from below(main)
+    for step in (step for step in groups if step != main):
+        yield from (work for work in later if not set(work.waiting).isdisjoint(groups[step]))
+        later = [work for work in later if set(work.waiting).isdisjoint(groups[step])]
+        yield from below(step)
+    yield from later
+    if extra := tuple(step for step in branch.extra if _is_lacking(branch, step)):
+        waiting = members.keys() - child_of.keys() if any(branch.extra[step] for step in extra) else ()
+        yield Work(branch, libraries=extra, waiting=waiting)
+
+
+def _by_next_step(branch: Branch, members: Members) -> dict[Preload, list[str]]:
+    groups = defaultdict(list)
+    for key, member in members.items():
+        step = branch.next_step(member.needs)
+        if step and not (step in branch.children and branch.children[step].problem):
+            groups[step].append(key)
+    return groups
+
+
+def _questions(members: Members, keys: Iterable[str], known: set[str]) -> tuple[str, ...]:
+    """The imports of which only a server can tell whether they are libraries, and whether they are done."""
+    names = {step.name for key in keys for step in members[key].needs.prefix}
+    names.update(step for key in keys for step in (*members[key].needs.libraries, *members[key].needs.lazy))
+    return tuple(names - known)
+
+
+def _is_lacking(branch: Branch, step: str) -> bool:
+    taken = Preload("libraries", step).label in branch.servers[-1].labels
+    return not taken and step not in branch.imported and step not in branch.refused
+
+
+def _wanted_libraries(
+    branch: Branch, members: Members, keys: Collection[str]
+) -> Iterator[tuple[str, tuple[str, ...], set[str]]]:
+    """Steps that go together, with their users, for the earliest job first.
+
+    The source names the steps of a "named" package. Cases import a "heavy" one, or all the "light" ones.
+    """
+    steps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    users: dict[tuple[str, str], set[str]] = defaultdict(set)
+    light: dict[str, int] = defaultdict(int)
+    for key, member in members.items():
+        needs = member.needs
+        named = [step for step in needs.libraries if package_of(step) in branch.libraries]
+        lazy = {
+            **member.learned,
+            **{name: HEAVY for name in needs.lazy if package_of(name) in branch.libraries},
+        }
+        wanted = [(("named", package_of(step)), step) for step in named]
+        wanted += [(("heavy", name) if size >= HEAVY else ("light", ""), name) for name, size in lazy.items()]
+        for group, step in wanted if key in keys else ():
+            light[step] += 1
+            if _is_lacking(branch, step) and (group[0] != "light" or light[step] > 1):
+                steps[group][step] = None
+                users[group].add(key)
+    for group in sorted(steps, key=lambda group: (group[0] != "light", len(users[group]) < 3)):
+        yield group[0], tuple(steps[group]), users[group]

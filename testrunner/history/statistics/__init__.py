@@ -1,0 +1,1 @@
+"""The pandas tables and queries behind `stats`."""

@@ -1,0 +1,1 @@
+"""Reading and writing timing files: ours, and those of other tools."""

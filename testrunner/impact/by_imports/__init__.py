@@ -1,0 +1,1 @@
+"""Selecting jobs that have no trace, by the import graph."""

@@ -1,0 +1,157 @@
+"""Judging jobs by the import graph, where no trace can."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from posixpath import basename
+
+from testrunner.impact import changed_files as changed_files
+from testrunner.impact.by_imports.borrowers import borrowers
+from testrunner.impact.file_kinds import Kind, builds_the_manual
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.model import Job
+from testrunner.project import git
+from testrunner.project.import_resolver import INIT, folders_above, stem
+from testrunner.project.scanning import scan
+
+_PLUGIN = re.compile(r"""(?:(?<![\w-])-p|SETTINGS_MODULE|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
+_ENTRY_POINTS = re.compile(r"pytest11\W*((?:.*=.*\n)+)")
+
+
+class ImportRules:
+    def __init__(self, question: Question, changed: Sequence[str]) -> None:
+        self._question = question
+        self._changed = changed
+
+    def reason(self, job: Job) -> str:
+        """Why the changes may affect the job; nothing if they cannot."""
+        own = self._question.paths_of(job)
+        for path in own:
+            if path in self._meaningful:
+                return Ground.OWN.because(path)
+        chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
+        if not chains:
+            lost = (
+                self._question.borrowing.named_by(job) & self._no_longer_lent if self._no_longer_lent else ()
+            )
+            return Ground.USES.because(f"{min(lost)}, which no test module imports any more") if lost else ""
+        chain = min(chains, key=len)
+        return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
+
+    def unknown(self, path: str) -> str:
+        """Why a changed Python file that no trace holds may affect tests in a way that no import shows."""
+        question, graph = self._question, self._question.graph
+        if stem(path) in sys.stdlib_module_names and not question.modules.packages_above(path):
+            return f"{path} changed, and may hide a module of the standard library"
+        if path not in self._meaningful or question.is_declared(path) or path in self._imported_by_tests:
+            return ""
+        if path in question.gone:
+            existed = question.merge_base or git.ask(
+                question.tree.top, "rev-list", "-1", "HEAD", "--", f":(literal){path}"
+            )
+            return "" if existed else f"{path} is listed, but is no file of this checkout or its history"
+        if question.is_among_tests(path):
+            return ""
+        chains = graph.reaching({path: ()}, computed=False)
+        for file in sorted(chains):
+            user = file if file in question.configuration else question.configuration_naming(file)
+            if user:
+                return f"{path} changed, and {user} may use it"
+        return ""
+
+    @cached_property
+    def _imported_by_tests(self) -> set[str]:
+        roots = {root for job in self._question.jobs for root in self._roots(job)}
+        return self._question.graph.reached_from(roots, computed=False)
+
+    @cached_property
+    def _meaningful(self) -> set[str]:
+        """The changed modules, less those where only comments or formatting differ from the merge base."""
+        from testrunner.impact.outlines.outline import outline, same_meaning
+
+        tree, old = self._question.tree, self._old
+        kept = old.keys() & tree.sources.keys()
+        return self._modules - {p for p in kept if same_meaning(outline(old[p]), outline(tree.read(p)))}
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return self._question.graph.modules.paths.intersection(self._changed)
+
+    @cached_property
+    def _old(self) -> dict[str, bytes]:
+        """The changed modules at the merge base, if there is one."""
+        tree, base = self._question.tree, self._question.merge_base
+        return changed_files.contents_at(tree, base, sorted(self._modules)) if base else {}
+
+    @cached_property
+    def _no_longer_lent(self) -> set[str]:
+        """Dotted names, those of libraries too, that only the old text of a test module imports."""
+        tests = (path for path in self._meaningful & self._old.keys() if self._question.is_among_tests(path))
+        names = {name for path in tests for name in scan(self._old[path]).imports.split() if "." in name}
+        return names and names - self._question.borrowing.lent
+
+    def _formerly_imported(self, path: str) -> set[str]:
+        """Any file, where nothing shows what this one was."""
+        modules = self._question.modules
+        if not self._question.merge_base:
+            return modules.paths
+        names = scan(self._old.get(path, b"")).imports.split()
+        return {file for name in names for file in modules.holding(name, path)}
+
+    @cached_property
+    def _chains(self) -> dict[str, tuple[str, ...]]:
+        question = self._question
+        starts: dict[str, tuple[str, ...]] = {}
+        for path in self._changed:
+            kind = question.kind(path)
+            named = question.graph.naming(path, loosely=kind is not Kind.PYTHON)
+            for file in () if basename(path) == INIT else named:
+                is_aside = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
+                if not is_aside or file in self._imported_by_tests:
+                    starts.setdefault(file, (f"{path}, named in {file}",))
+        borrowed = borrowers(question) if starts or self._meaningful else {}
+        for path in sorted(self._meaningful) if borrowed else ():
+            for submodule in sorted(borrowed.keys() & self._formerly_imported(path)):
+                for file in borrowed[submodule]:
+                    starts.setdefault(file, (path, f"{submodule}, which it may have imported", file))
+        return question.graph.reaching(
+            starts | {path: (path,) for path in self._meaningful}, further=borrowed
+        )
+
+    def _roots(self, job: Job) -> list[str]:
+        """The files that are loaded for a job without any import."""
+        own, rules = self._question.paths_of(job), job.settings
+        conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
+        packages = [init for path in own for init in self._question.modules.packages_above(path)]
+        named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
+        return [*own, *conftests, *packages, *named, *self._plugins]
+
+    @cached_property
+    def _plugins(self) -> list[str]:
+        question = self._question
+        texts = [
+            text.decode(errors="replace")
+            for path, text in question.configuration.items()
+            if path.count("/") <= question.tree.prefix.count("/")
+        ]
+        texts += [
+            " ".join(question.arguments),
+            *(
+                f"{name}={value}"
+                for name, value in os.environ.items()
+                if name.startswith(("PYTEST_PLUGINS", "DJANGO_"))
+            ),
+        ]
+        found = [
+            match for text in texts for pattern in (_PLUGIN, _ENTRY_POINTS) for match in pattern.findall(text)
+        ]
+        values = [re.sub(r"[\w.-]+\s*=", " ", match) for match in found]
+        conftests = filter(question.has_session_hooks, question.tree.sources)
+        return [*self._named_in(re.findall(r"[\w.]+", " ".join(values))), *conftests]
+
+    def _named_in(self, words: Iterable[str]) -> list[str]:
+        names = (word.rpartition("=")[2].removesuffix(".py").replace("/", ".").strip(".") for word in words)
+        return [path for name in names if name for path in self._question.modules.holding(name, "")]

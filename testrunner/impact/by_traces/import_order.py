@@ -1,0 +1,132 @@
+"""Which files an import statement loads, in which order, and who loads them without it."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+from itertools import takewhile
+
+from testrunner.impact.by_traces.name_links import NameLinks
+from testrunner.impact.by_traces.program import Program
+from testrunner.impact.traces.stored_form import Part, Role
+from testrunner.project.import_resolver import stem
+
+# Importing these does nothing, so the runner can ask them whether a name exists.
+_PLAIN_MODULES = {
+    *("__future__", "abc", "bisect", "collections", "collections.abc", "contextlib", "copy", "dataclasses"),
+    *("datetime", "decimal", "enum", "fractions", "functools", "heapq", "inspect", "io", "itertools", "json"),
+    *("math", "numbers", "operator", "os", "os.path", "pathlib", "random", "re", "shutil", "string"),
+    *("subprocess", "sys", "textwrap", "threading", "time", "types", "typing", "warnings", "weakref"),
+}
+
+
+class ImportOrder:
+    def __init__(self, program: Program, links: NameLinks) -> None:
+        self._program, self._links = program, links
+        self._above = cache(program.modules.packages_above)
+        self._imported_by = cache(lambda path: self._loads(path, *program.new(path)))
+        self._surely_imported_by = cache(lambda path: self._loads(path, *certain_imports(program.new(path))))
+
+    def closes_a_cycle(self, path: str, part: Part) -> bool:
+        """Whether a new import loads a file that may need `path`, which is then only half loaded."""
+        program, started = self._program, {path, *self._above(path)}
+        earlier = certain_imports(takewhile(lambda each: each is not part, program.new(path)))
+        started |= _closure(self._loads(path, *earlier), self._surely_imported_by, started)
+        files = self._loads(path, part) - started
+        # A new module's own imports are judged by themselves, but not those that it brings forward.
+        new = {file for file in files if self._is_new_in(path, file)}
+        files |= {further for file in new for further in self._imported_by(file) - {*self._above(file)}}
+        return any(self._leads_to(file, path) for file in files - new - started)
+
+    def may_lack(self, origin: str, name: str, path: str) -> bool:
+        """Whether `origin` may be loading still, and without this name yet, when `path` imports from it."""
+        if origin not in self._above(path):
+            return not self._is_new_in(path, origin) and self._leads_to(origin, path)
+        for part in self._program.new(origin):  # a package starts loading before any of its modules
+            if not part.only_binds or any(
+                f == path or self._leads_to(f, path) for f in self._loads(origin, part)
+            ):
+                break
+            if part.name == name != "*" and part.role not in (Role.DOCSTRING, Role.EXPORT):
+                return part.conditional
+        return True
+
+    def borrowers(self, target: str) -> int:
+        """The jobs that used a submodule, though no code of theirs imports it."""
+        program = self._program
+        jobs = program.loaders(target) if self._above(target) else 0
+        for site in program.mentioning(stem(target)):
+            imports = site.path != target and target in self._loads(site.path, site.part)
+            if imports or f"@{stem(target)}" in site.part.uses.split():
+                jobs &= ~program.runners(site)
+        return jobs
+
+    def other_loaders(self, target: str, path: str) -> int:
+        """The jobs in which `target` is still imported, by a file that is neither `path` nor loaded for it."""
+        jobs = 0
+        for site in self._program.mentioning(stem(target)):
+            is_certain = site.part.role is Role.IMPORT and not site.part.conditional
+            if (
+                is_certain
+                and site.path not in (path, target)
+                and target in self._links.targets(site.path, site.part)
+            ):
+                loaders = self._program.loaders(site.path)
+                jobs |= loaders if loaders & ~jobs and not self._leads_to(target, site.path) else 0
+        return jobs
+
+    def only_adds_a_name(self, path: str, part: Part) -> bool:
+        """Whether the file loads the same modules with and without this import."""
+        program, files, origin = self._program, self._links.origins(path, part), _origin(part)
+        is_lazy = any(each.name == "__getattr__" for file in files for each in program.new(file))
+        if is_lazy or not (files or origin in _PLAIN_MODULES) or self._links.submodules(path, part):
+            return False
+        return all(
+            origin in map(_origin, certain_imports(parts)) for parts in (program.old(path), program.new(path))
+        )
+
+    def proven_importers(self, part: Part) -> int:
+        """The jobs in which this import of a library is known to load nothing new."""
+        origin, _, symbol = part.calls.partition(" ")
+        if origin in _PLAIN_MODULES:
+            return -1 if not symbol or hasattr(import_module(origin), symbol) else 0
+        may_be_module = symbol.islower()
+        jobs = 0
+        for site in self._program.mentioning(symbol if may_be_module else origin):
+            other = site.part
+            same = other.calls == part.calls or (_origin(other) == origin and not may_be_module)
+            used = other.role is not Role.BODY and f"{origin}:{symbol}" in other.uses.split()
+            if ((same and other.role is Role.IMPORT) or used) and not other.conditional:
+                jobs |= self._program.loaders(site.path)
+        return jobs
+
+    def _is_new_in(self, package: str, path: str) -> bool:
+        return package in self._above(path) and not self._program.loaders(path)
+
+    def _loads(self, path: str, *parts: Part) -> set[str]:
+        """The files that statements may start to load: those that they import, and the packages on the way."""
+        imports = (part for part in parts if part.role is Role.IMPORT)
+        targets = {target for part in imports for target in self._links.targets(path, part)}
+        packages = {init for target in targets for init in self._above(target)}
+        return targets | (packages - {path, *self._above(path)})
+
+    def _leads_to(self, start: str, path: str) -> bool:
+        """Whether loading `start` may need `path`, other than through the packages that hold `path`."""
+        return path in _closure(self._imported_by(start), self._imported_by, {*self._above(path)})
+
+
+def _closure(files: set[str], imported_by: Callable[[str], set[str]], barred: set[str]) -> set[str]:
+    found = files - barred
+    queue = list(found)
+    while queue:
+        further = imported_by(queue.pop()) - found - barred
+        found |= further
+        queue += further
+    return found
+
+
+def certain_imports(parts: Iterable[Part]) -> list[Part]:
+    return [part for part in parts if part.role is Role.IMPORT and not part.conditional]
+
+
+def _origin(part: Part) -> str:
+    return part.calls.partition(" ")[0]

@@ -1,0 +1,176 @@
+"""Deciding whether the changes can affect each job: by its trace where that is valid, else by imports."""
+
+from collections.abc import Sequence
+from itertools import filterfalse
+from typing import NamedTuple
+
+from testrunner.impact.by_imports.rules import ImportRules
+from testrunner.impact.by_traces.edits import Versions
+from testrunner.impact.by_traces.reach import Reach
+from testrunner.impact.by_traces.rules import TraceRules
+from testrunner.impact.file_kinds import Kind, example_folder, is_housekeeping
+from testrunner.impact.question import Question
+from testrunner.impact.reasons import Ground
+from testrunner.impact.traces.combining import fuse
+from testrunner.impact.traces.stored_form import Knowledge, Trace
+from testrunner.impact.traces.validity import trace_id
+from testrunner.model import Job
+
+
+class Decision(NamedTuple):
+    runs: bool
+    reason: str
+    traced: bool = False  # a valid trace was the basis
+
+
+class _TraceEntry(NamedTuple):
+    """Where a job's trace, or one piece's, is."""
+
+    traced: TraceRules
+    position: int
+    trace: Trace
+
+
+class Decider:
+    def __init__(self, question: Question, knowledge: Knowledge) -> None:
+        self._question, self._knowledge = question, knowledge
+        self._changed = [path for path in question.changed if not question.ignores(path)]
+        self._static = ImportRules(question, self._changed)
+        versions = Versions(question.tree, knowledge.traces.outlines)
+        self._recordings = [
+            TraceRules(question, each, versions) for each in fuse(knowledge.traces.recordings)
+        ]
+        entries: dict[str, list[_TraceEntry]] = {}
+        for traced in self._recordings:
+            for position, trace in enumerate(traced.recording.traces):
+                entries.setdefault(trace.id, []).append(_TraceEntry(traced, position, trace))
+        self._entries = {job.key: entries.get(trace_id(job, question.arguments), []) for job in question.jobs}
+        self._drift: dict[TraceRules, str] = {}
+
+    def why_everything(self) -> str:
+        """The reason that no job can be skipped, if there is one."""
+        if not self._question.changed:
+            if self._question.merge_base:
+                return "nothing differs from the merge base, as on the base branch itself"
+            return "the list of changed files is empty, as when the command that makes it fails"
+        for path in self._changed:
+            is_linting = any(traced.differs_in_linting(path) for traced in self._recordings)
+            if not is_linting and (reason := self._unknown(path)):
+                return reason
+        untraced = (
+            path
+            for path in self._changed
+            if self._question.kind(path) is Kind.PYTHON and not self._is_traced(path)
+        )
+        return next(filter(None, map(self._static.unknown, untraced)), "")
+
+    def decisions(self) -> dict[str, Decision]:
+        """By job key."""
+        reaches = self._reaches()
+        canaries = self._canaries({path for reach in reaches.values() for path in reach.disturbed})
+        decisions = {}
+        for job in self._question.jobs:
+            found = (reaches[each.traced].reasons.get(each.position) for each in self._entries[job.key])
+            decisions[job.key] = self._decide(job, next(filter(None, found), ""), canaries.get(job.key, ""))
+        return decisions
+
+    def _decide(self, job: Job, by_trace: str, canary: str) -> Decision:
+        question, entries = self._question, self._entries[job.key]
+        if (question.tree.top / question.paths_of(job)[0]).is_dir():
+            return Decision(True, Ground.LOADS.because(f"{job.module} has a conftest that fails"))
+        flaw = self._flaw(entries)
+        own = (
+            path for path in question.paths_of(job) for each in entries if each.traced.edited_meaning(path)
+        )
+        reason = (
+            next(map(Ground.OWN.because, own), "")
+            or by_trace
+            or self._by_inputs(job)
+            or (self._without_trace(job, flaw) if flaw else "")
+            or canary
+            or (Ground.ALWAYS.because() if job.settings.always_run else "")
+        )
+        if reason:
+            return Decision(True, reason, not flaw)
+        if flaw:
+            return Decision(False, f"nothing that it imports or names has changed ({flaw})")
+        commit = entries[0].traced.recording.commit
+        trace = f"its trace at {commit[:10]}" if commit else "its trace"
+        return Decision(False, f"nothing that it ran, loaded or read has changed since {trace}", True)
+
+    def _by_inputs(self, job: Job) -> str:
+        if not job.settings.inputs:
+            return ""
+        drifted = (path for entry in self._entries[job.key] for path in entry.traced.differing)
+        inputs = (p for p in (*self._changed, *drifted) if self._question.matches(job.settings.inputs, p))
+        return next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
+
+    def _without_trace(self, job: Job, flaw: str) -> str:
+        if reason := self._static.reason(job):
+            return f"{reason} ({flaw})"
+        question = self._question
+        data = (
+            path
+            for path in self._changed
+            if question.kind(path) is Kind.CONFIGURATION
+            or (question.kind(path) is Kind.DATA and not question.is_declared(path))
+        )
+        return next((Ground.READ.because(f"it may read {path} ({flaw})") for path in data), "")
+
+    def _flaw(self, entries: Sequence[_TraceEntry]) -> str:
+        """Why these traces cannot be the only basis for skipping their job."""
+        if not entries:
+            return "it has no trace"
+        if len(entries) != entries[0].trace.piece[2]:
+            return "only some of its pieces have a trace"
+        for traced, _, trace in entries:
+            if trace.flaw:
+                return f"its trace is not used: {trace.flaw}"
+            if traced.recording.packages != self._knowledge.packages:
+                return "the installed packages differ from those of its trace"
+            if traced not in self._drift:
+                drifted = filterfalse(traced.differs_in_linting, traced.differing)
+                self._drift[traced] = next(filter(self._unknown, drifted), "")
+            if self._drift[traced]:
+                return f"{self._drift[traced]} has changed since its trace"
+        return ""
+
+    def _unknown(self, path: str) -> str:
+        """Why a change to this file may affect any job, unless it is Python code."""
+        question, kind = self._question, self._question.kind(path)
+        if kind is Kind.CONFIGURATION:
+            return f"{path} changed, which can affect any test"
+        if kind in (Kind.PYTHON, Kind.DOCUMENTATION) or question.is_declared(path):
+            return ""
+        is_folder = (question.tree.top / path).is_dir()  # a submodule, or a link
+        is_aside = self._recordings and (is_housekeeping(path) or example_folder(path, question.tree.prefix))
+        if kind is Kind.NATIVE or is_folder or not (is_aside or self._is_traced(path)):
+            return f"{path} changed, and nothing shows which tests depend on it"
+        user = question.configuration_naming(path)
+        return f"{path} changed, and {user} may use it" if user else ""
+
+    def _is_traced(self, path: str) -> bool:
+        return any(traced.explains(path) for traced in self._recordings)
+
+    def _reaches(self) -> dict[TraceRules, Reach]:
+        """A flawed trace cannot clear a job, but what it does show still counts."""
+        wanted: dict[TraceRules, int] = {}
+        for entries in self._entries.values():
+            for traced, position, _ in entries:
+                wanted[traced] = wanted.get(traced, 0) | 1 << position
+        return {traced: traced.reach(jobs, self._changed, self._knowledge) for traced, jobs in wanted.items()}
+
+    def _canaries(self, disturbed: set[str]) -> dict[str, str]:
+        """However harmless a top-level change looks, the quickest job that loads the file runs."""
+        entries = [(entry, key) for key, entries in self._entries.items() for entry in entries]
+        entries.sort(key=lambda each: (bool(each[0].trace.flaw), each[0].trace.seconds, each[1]))
+        canaries: dict[str, str] = {}
+        for path in sorted(disturbed):
+            loading = (
+                key
+                for surely in (True, False)
+                for (traced, position, _), key in entries
+                if traced.loaders(path, surely=surely) >> position & 1
+            )
+            canaries.setdefault(next(loading, ""), Ground.CANARY.because(path))
+        return canaries

@@ -1,0 +1,63 @@
+"""The part that stands for a function's body, and for the functions nested in it."""
+
+import ast
+from collections.abc import Sequence
+
+from testrunner.impact.outlines.used_names import DOCS, Aliases, Walk, fingerprint, joined, last_name
+from testrunner.impact.traces.stored_form import Part, Role
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def body_part(name: str, node: Function, body: Sequence[ast.stmt], aliases: Aliases) -> tuple[Part, bool]:
+    """Also whether it is a generator. `body` lacks the docstring, and loses the bodies nested in it."""
+    walk, start = Walk([body], aliases, node.args), _first_line(node)
+    if DOCS in walk.words and not _reads_docs(body):
+        walk.words.discard(DOCS)
+    layers = _hollow(start, body) if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape else []
+    part = Part(
+        *(Role.BODY, name, fingerprint((name, walk.shape)), start, joined(walk.words), node.end_lineno or 0),
+        layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
+    )
+    return part, _yields(layers[0][1] if layers else walk)
+
+
+def _first_line(node: Function) -> int:
+    """As its code object has it."""
+    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+
+
+def _yields(walk: Walk) -> bool:
+    """A call alone does not start a generator, so becoming one also concerns those who never ran the body."""
+    return "Yield" in walk.shape or "YieldFrom" in walk.shape
+
+
+def _hollow(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
+    """Take the body out of each nested function. Gives what remains of `body`, then those, by first line."""
+    nodes = [node for statement in body for node in ast.walk(statement) if isinstance(node, Function)]
+    layers = []
+    for node in reversed(nodes):  # the innermost first
+        layers.append((_first_line(node), walk := Walk([node.body], {})))
+        node.body = [*filter(is_text, node.body[:1]), *[ast.Pass()] * _yields(walk)]
+    return [(line, Walk([body], {})), *layers]
+
+
+def is_text(node: ast.stmt) -> bool:
+    return (
+        isinstance(node, ast.Expr)
+        and isinstance(node.value, ast.Constant)
+        and isinstance(node.value.value, str)
+    )
+
+
+def _reads_docs(body: Sequence[ast.stmt]) -> bool:
+    """Whether a function does more with docstrings than copy them, as in `wrapper.__doc__ = f.__doc__`."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    copies = [
+        node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute)
+    ]
+    copying = {inner for copy in copies if "doc" in last_name(copy.targets[0]) for inner in ast.walk(copy)}
+    leaves = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Constant))
+    return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying) or any(
+        isinstance(node, ast.Call) and last_name(node) == "help" for node in nodes
+    )

@@ -1,0 +1,290 @@
+"""Cutting a Python file into parts, each with a digest of its meaning and the names that it uses."""
+
+import ast
+import builtins
+import warnings
+from collections.abc import Iterable, Sequence
+from inspect import cleandoc
+from typing import Any
+
+from msgspec.structs import replace
+
+from testrunner.impact.outlines.function_bodies import Function, body_part, is_text
+from testrunner.impact.outlines.side_effects import KnownNames
+from testrunner.impact.outlines.used_names import Walk, aliases_of, fingerprint, joined, last_name
+from testrunner.impact.traces.stored_form import Outline, Part, Role
+
+_PREDEFINED = {*vars(builtins), "__file__", "__path__", "__qualname__", "__module__", "__builtins__"}
+_WARNING = Part(Role.STATEMENT, "", 0, 1, only_binds=False)
+
+
+def outline(source: bytes, *, check: bool = False) -> Outline | None:
+    """None for a file that does not parse or, with `check`, that has an error which only compiling finds."""
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            module = ast.parse(source)
+            warns = bool(caught)
+            if check:
+                compile(source, "", "exec", dont_inherit=True)
+        # Under `-W error`, a bad escape in a function that nobody calls still breaks the import.
+        return (*_Cutter(module).parts(), *[_WARNING] * warns)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def same_meaning(old: Outline | None, new: Outline | None) -> bool:
+    return old is not None and new is not None and [p.digest for p in old] == [p.digest for p in new]
+
+
+class _Cutter:
+    def __init__(self, module: ast.Module) -> None:
+        self._module = module
+        self._parts: list[Part] = []
+        self._aliases: dict[str, tuple[str, str]] = {}
+        self._defined = set(_PREDEFINED)
+        self._own: set[str] = set()  # the top-level names that no import bound
+        self._scope = KnownNames(self._aliases, self._own)
+        self._starred = self._lazy_annotations = False
+        self._owner = ""  # the enclosing classes, as `Outer.Inner.`
+        self._place = 0  # digest of the enclosing statements
+        self._in_built_class = False  # a decorator builds something from the enclosing class's fields
+        self._bodies: list[tuple[int, Function, Sequence[ast.stmt]]] = []
+        self._exports: list[tuple[int, str, int]] = []
+
+    def parts(self) -> Outline:
+        self._block(self._module.body, documented=True)
+        # These two act only once the whole file has run.
+        for index, node, body in self._bodies:
+            definition = self._parts[index - 1]
+            self._parts[index], is_generator = body_part(definition.name, node, body, self._aliases)
+            if is_generator:
+                self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
+        for line, name, place in self._exports:
+            exists = self._starred or name in self._defined
+            self._parts.append(
+                Part(Role.EXPORT, name, fingerprint((name, exists, place)), line, only_binds=exists)
+            )
+        return tuple(self._parts)
+
+    def _block(self, body: Sequence[ast.stmt], documented: bool = False) -> None:
+        if documented and body and is_text(body[0]):
+            self._docstring(self._owner.rstrip("."), body[0])
+        for node in body:
+            match node:
+                case ast.FunctionDef() | ast.AsyncFunctionDef():
+                    self._function(node)
+                case ast.ClassDef():
+                    self._class(node)
+                case ast.Import() | ast.ImportFrom():
+                    self._import(node)
+                case ast.If(test=test) if last_name(test) == "TYPE_CHECKING" and not node.orelse:
+                    self._add(Role.STATEMENT, [], test.lineno, [test], [test], only_binds=True)
+                case (
+                    ast.If() | ast.Try() | ast.TryStar() | ast.With() | ast.For() | ast.While() | ast.Match()
+                ):
+                    self._compound(node)
+                case ast.Pass() | ast.Expr(ast.Constant()):
+                    pass
+                case _ if not self._owner and (exported := _exported(node)) is not None:
+                    self._exports += [(node.lineno, name, self._place) for name in exported]
+                    self._add(Role.EXPORT, ["__all__"], node.lineno, [], [], only_binds=True, unused=[node])
+                case _:
+                    self._statement(node)
+
+    def _add(
+        self,
+        role: Role,
+        names: Sequence[str],
+        line: int,
+        nodes: Iterable[Any],
+        evaluated: Iterable[ast.AST | None],
+        *,
+        only_binds: bool,
+        calls: str = "",
+        decorators: Sequence[ast.expr] = (),
+        needs: Iterable[ast.AST | None] = (),
+        unused: Iterable[Any] = (),
+    ) -> None:
+        """`evaluated` runs now and needs its names defined; `unused` has meaning but gives no `uses`."""
+        walk = Walk(nodes, self._aliases)
+        only_binds = only_binds and (
+            self._starred or all(_variables(node) <= self._defined for node in evaluated if node)
+        )
+        name = " ".join(self._owner + name for name in names) or self._owner
+        digest = fingerprint(
+            (role.value, name, walk.shape, Walk(unused, {}).shape, only_binds, calls, self._place)
+        )
+        given = {last_name(each) for decorator in decorators for each in _arguments(decorator)}
+        needed = Walk(needs, self._aliases).words
+        self._parts.append(
+            Part(
+                *(role, name, digest, line, joined(walk.words)),
+                only_binds=only_binds,
+                calls=calls,
+                given=joined(given),
+                needs=joined({word for word in needed - _PREDEFINED if word[0] != "="}),
+                conditional=bool(self._place),
+            )
+        )
+        self._defined.update(names)
+        self._own.update(() if self._owner or role is Role.IMPORT else names)
+
+    def _docstring(self, owner: str, node: ast.stmt) -> None:
+        self._parts.append(Part(Role.DOCSTRING, owner, fingerprint((owner, _text(node))), node.lineno))
+
+    def _function(self, node: Function) -> None:
+        arguments, body = node.args, node.body
+        every = [
+            *arguments.posonlyargs,
+            *arguments.args,
+            arguments.vararg,
+            *arguments.kwonlyargs,
+            arguments.kwarg,
+        ]
+        annotations = [*(argument.annotation for argument in every if argument), node.returns]
+        defaults = [*arguments.defaults, *arguments.kw_defaults]
+        scope = self._scope
+        active = [decorator for decorator in node.decorator_list if not scope.only_wraps(decorator)]
+        text = ""
+        if is_text(body[0]):
+            # Command lines and schemas are built from the docstrings of plain and decorated functions.
+            if active or not self._owner:
+                text = _text(body[0])
+            self._docstring(self._owner + node.name, body[0])
+            body = body[1:]
+        strict = [] if self._lazy_annotations or getattr(node, "type_params", None) else annotations
+        self._add(
+            Role.DEFINITION,
+            [node.name],
+            node.lineno,
+            [node.decorator_list, defaults, annotations if active else None],
+            [*node.decorator_list, *defaults, *strict],
+            only_binds=all(map(scope.has_no_effect, [*defaults, *strict]))
+            and all(map(scope.has_harmless_arguments, node.decorator_list)),
+            calls=" ".join(map(last_name, active)),
+            decorators=active,
+            needs=annotations,
+            unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text],
+        )
+        self._bodies.append((len(self._parts), node, body))
+        self._parts.append(Part(Role.BODY, self._owner + node.name, 0, 0))
+
+    def _class(self, node: ast.ClassDef) -> None:
+        makers = [*node.decorator_list, *(word.value for word in node.keywords if word.arg == "metaclass")]
+        scope = self._scope
+        active = [maker for maker in makers if not scope.only_wraps(maker)]
+        head = [*node.decorator_list, *node.bases, *node.keywords]
+        self._add(
+            Role.CLASS,
+            [node.name],
+            node.lineno,
+            [node.decorator_list, node.bases, node.keywords, getattr(node, "type_params", None)],
+            head,
+            only_binds=all(map(scope.has_no_effect, [*node.bases, *node.keywords]))
+            and all(map(scope.has_harmless_arguments, node.decorator_list)),
+            calls=" ".join([*map(last_name, node.bases), *(f"@{last_name(maker)}" for maker in active)]),
+            decorators=active,
+        )
+        outer = self._owner, self._defined, self._in_built_class
+        self._owner, self._defined = f"{self._owner}{node.name}.", self._defined - {node.name}
+        self._in_built_class = bool(node.decorator_list) or "NamedTuple" in map(last_name, node.bases)
+        self._block(node.body, documented=True)
+        self._owner, self._defined, self._in_built_class = outer
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        self._aliases.update(aliases_of(node))
+        for alias in node.names:
+            if isinstance(node, ast.ImportFrom):
+                origin, name = (
+                    f"{'.' * node.level}{node.module or ''} {alias.name}",
+                    alias.asname or alias.name,
+                )
+            else:
+                origin, name = alias.name, alias.asname or alias.name.partition(".")[0]
+            self._starred |= name == "*"
+            self._lazy_annotations |= origin == "__future__ annotations"
+            self._add(Role.IMPORT, [name], node.lineno, [], [], only_binds=not self._owner, calls=origin)
+
+    def _statement(self, node: ast.stmt) -> None:
+        targets: list[ast.expr] = []
+        values: list[ast.AST | None] = []
+        if isinstance(node, ast.Assign):
+            targets, values = node.targets, [node.value]
+        elif isinstance(node, ast.AnnAssign):
+            targets, values = [node.target], [node.value, None if self._lazy_annotations else node.annotation]
+        plain = bool(targets) and all(isinstance(target, ast.Name) for target in targets)
+        only_binds = plain and not self._in_built_class and all(map(self._scope.has_no_effect, values))
+        names = _bound(targets if plain else [node])
+        made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
+        calls = " ".join(map(last_name, made))
+        self._add(
+            Role.STATEMENT,
+            names,
+            node.lineno,
+            [node],
+            values,
+            only_binds=only_binds,
+            calls=calls,
+            decorators=made,
+        )
+
+    def _compound(self, node: ast.stmt) -> None:
+        """Its head stands for the choice of what runs; each statement within is a part of its own."""
+        heads: list[Any] = [type(node).__name__]
+        blocks: list[list[ast.stmt]] = []
+        for holder in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
+            for field, value in ast.iter_fields(holder):
+                if field in ("body", "orelse", "finalbody"):
+                    blocks.append(value)
+                elif field not in ("handlers", "cases"):
+                    heads.append(value)
+        self._add(Role.STATEMENT, _bound(heads), node.lineno, heads, [], only_binds=False)
+        outer, head = self._place, self._parts[-1].digest
+        for index, block in enumerate(blocks):
+            self._place = fingerprint((head, index))
+            self._block(block)
+        self._place = outer
+
+
+def _text(docstring: Any) -> str:
+    """Without the margins that formatters adjust."""
+    return cleandoc(docstring.value.value).strip()
+
+
+def _arguments(decorator: ast.expr) -> list[ast.AST]:
+    """The variables and attributes in a decorator, but for the one that is called."""
+    callee = decorator.func if isinstance(decorator, ast.Call) else decorator
+    inner = ast.walk(decorator)
+    return [each for each in inner if each is not callee and isinstance(each, ast.Name | ast.Attribute)]
+
+
+def _variables(node: ast.AST) -> set[str]:
+    inner = list(ast.walk(node))
+    parameters = {each.arg for each in inner if isinstance(each, ast.arg)}
+    return {each.id for each in inner if isinstance(each, ast.Name)} - parameters
+
+
+def _bound(nodes: Iterable[Any]) -> list[str]:
+    flat = [
+        node
+        for item in nodes
+        for node in (item if isinstance(item, list) else [item])
+        if isinstance(node, ast.AST)
+    ]
+    names = (each for node in flat for each in ast.walk(node) if isinstance(each, ast.Name))
+    return sorted({name.id for name in names if not isinstance(name.ctx, ast.Load)})
+
+
+def _exported(node: ast.stmt) -> list[str] | None:
+    """The names in `__all__ = [...]` or `__all__ += [...]`, where all are literal."""
+    match node:
+        case (
+            ast.Assign([ast.Name("__all__")], ast.List(items) | ast.Tuple(items))
+            | ast.AnnAssign(ast.Name("__all__"), _, ast.List(items) | ast.Tuple(items))
+            | ast.AugAssign(ast.Name("__all__"), ast.Add(), ast.List(items) | ast.Tuple(items))
+        ):
+            names = [
+                item.value for item in items if isinstance(item, ast.Constant) and isinstance(item.value, str)
+            ]
+            return sorted(names) if len(names) == len(items) else None
+    return None

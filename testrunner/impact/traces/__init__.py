@@ -1,0 +1,1 @@
+"""Making, storing and combining the traces that `--record` takes."""

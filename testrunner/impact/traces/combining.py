@@ -1,0 +1,61 @@
+"""Making one recording of several that saw the same checkout, as a run's shards do, to judge it only once."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from testrunner.impact.traces.stored_form import Recording
+
+Key = TypeVar("Key")
+_ByFile = dict[str, dict[int, str]]
+
+
+def fuse(recordings: Iterable[Recording]) -> list[Recording]:
+    fused: list[Recording] = []
+    for recording in recordings:
+        twin = next((i for i, other in enumerate(fused) if _agree(other, recording)), None)
+        if twin is None:
+            fused.append(recording)
+        else:
+            fused[twin] = _side_by_side(fused[twin], recording)
+    return fused
+
+
+def _agree(one: Recording, other: Recording) -> bool:
+    shared = one.touched.keys() & other.touched.keys()
+    return (
+        (one.version, one.commit, one.packages) == (other.version, other.commit, other.packages)
+        and one.switches == other.switches
+        and one.files == other.files
+        and all(one.touched[access][0] == other.touched[access][0] for access in shared)
+    )
+
+
+def _side_by_side(one: Recording, other: Recording) -> Recording:
+    def masks(low: Mapping[Key, str], high: Mapping[Key, str]) -> dict[Key, str]:
+        both = {
+            key: int(jobs, 16) << len(one.traces) | int(low.get(key, "0"), 16) for key, jobs in high.items()
+        }
+        return {**low, **{key: f"{jobs:x}" for key, jobs in both.items()}}
+
+    def by_file(low: _ByFile, high: _ByFile) -> _ByFile:
+        return low | {path: masks(low.get(path, {}), inner) for path, inner in high.items()}
+
+    touchers = masks(*({access: jobs for access, (_, jobs) in each.touched.items()} for each in (one, other)))
+    return replace(
+        one,
+        traces=one.traces + other.traces,
+        loaded=masks(one.loaded, other.loaded),
+        assumed=masks(one.assumed, other.assumed),
+        exposed=masks(one.exposed, other.exposed),
+        names=masks(one.names, other.names),
+        missing=masks(one.missing, other.missing),
+        borrowed=masks(one.borrowed, other.borrowed),
+        ran=by_file(one.ran, other.ran),
+        nested=by_file(one.nested, other.nested),
+        plain=one.plain | other.plain,
+        touched={
+            access: (state, touchers[access]) for access, (state, _) in (one.touched | other.touched).items()
+        },
+    )

@@ -1,0 +1,134 @@
+"""The files of the checkout as they are now, each with a fingerprint of its content.
+
+Throughout this package a path is POSIX and starts at the repository's top, which may lie above the project.
+"""
+
+import hashlib
+import os
+import stat
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+
+from testrunner.project import git
+
+ABSENT, FOLDER, PRESENT = "", "folder", "present"
+_LENGTH = 16  # of a fingerprint, in hex digits
+_LINK_MODE, _PROGRAM_MODE = "120000", "100755"
+_PROGRAM = "x"  # ends the fingerprint of an executable file
+_CLUTTER = {"__pycache__", ".git", ".testrunner", ".pytest_cache", ".hypothesis", ".DS_Store"}
+
+
+def digest(data: bytes) -> str:
+    """The start of git's name for this content, so that git's index spares us reading most files."""
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()[:_LENGTH]
+
+
+def is_clutter(path: str) -> bool:
+    """Whether running tests or tools leaves such a file behind."""
+    steps = path.split("/")
+    return not _CLUTTER.isdisjoint(steps) or steps[-1].startswith(".coverage.") or steps[-1] == ".coverage"
+
+
+def is_within(path: str, places: Collection[str]) -> bool:
+    return any(path == place or path.startswith(f"{place}/") for place in places)
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        top = git.ask(root, "rev-parse", "--show-toplevel")
+        self.in_git = bool(top)
+        self.top = Path(top or root).resolve()
+        self.prefix = "".join(f"{step}/" for step in root.resolve().relative_to(self.top).parts)
+        self._digests: dict[str, str] = {}
+
+    def path_of(self, module: str) -> str:
+        return os.path.normpath(self.prefix + module).replace(os.sep, "/")
+
+    @cached_property
+    def tracked(self) -> dict[str, str]:
+        """Fingerprints of the files that git tracks; of all files, where there is no repository."""
+        if not self.in_git:
+            return {path: self.content(path) for path in self._walk()}
+        files = {}
+        for entry in git.paths(self.top, "ls-files", "--stage"):
+            header, _, path = entry.partition("\t")
+            is_link = header.startswith(_LINK_MODE) and (self.top / path).is_file()
+            files[path] = (
+                self.content(path)
+                if is_link
+                else header[7 : 7 + _LENGTH] + _PROGRAM * header.startswith(_PROGRAM_MODE)
+            )
+        for path in git.paths(self.top, "ls-files", "--modified"):
+            files[path] = self.content(path)
+        return {path: value for path, value in files.items() if value != ABSENT}
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Fingerprints of the Python files that git tracks or would track."""
+        others = ("ls-files", "--others", "--exclude-standard", "--", "*.py")
+        untracked = git.paths(self.top, *others) if self.in_git else []
+        return {
+            **{path: value for path, value in self.tracked.items() if path.endswith(".py")},
+            **{path: self.content(path) for path in untracked if "/site-packages/" not in path},
+        }
+
+    def fingerprint(self, path: str) -> str:
+        return self.tracked.get(path) or self.content(path)
+
+    def content(self, path: str) -> str:
+        """The fingerprint of what is on disk. A file may be of any size."""
+        if path not in self._digests:
+            self._digests[path] = self._hash(self.top / path)
+        return self._digests[path]
+
+    def presence(self, path: str) -> str:
+        return PRESENT if os.path.exists(self.top / path) else ABSENT
+
+    def listing(self, path: str, ignoring: Collection[str] = ()) -> str:
+        try:
+            names = os.listdir(self.top / path)
+        except OSError:
+            return ABSENT
+        folder = "" if path == "." else f"{path}/"
+        kept = sorted(name for name in names if not is_clutter(name) and folder + name not in ignoring)
+        return digest(os.fsencode("/".join(kept)))
+
+    def read(self, path: str) -> bytes:
+        try:
+            return (self.top / path).read_bytes()
+        except OSError:
+            return b""
+
+    @staticmethod
+    def _hash(path: Path) -> str:
+        try:
+            if not path.is_file():
+                return FOLDER if path.is_dir() else ABSENT
+            with path.open("rb") as stream:
+                status = path.stat()
+                start = hashlib.sha1(b"blob %d\0" % status.st_size, usedforsecurity=False)
+                value = hashlib.file_digest(stream, lambda: start).hexdigest()[:_LENGTH]
+                return value + _PROGRAM * bool(status.st_mode & stat.S_IXUSR)
+        except (OSError, ValueError):
+            return ABSENT
+
+    def _walk(self) -> list[str]:
+        found = []
+        for folder, subfolders, names in os.walk(self.top):
+            if "pyvenv.cfg" in names and folder != str(self.top):
+                subfolders.clear()
+                continue
+            subfolders[:] = [name for name in subfolders if name not in _CLUTTER]
+            start = Path(folder).relative_to(self.top)
+            found += [(start / name).as_posix() for name in names]
+        return [path for path in found if not is_clutter(path)]
+
+
+def state_of(tree: Tree, access: str, outputs: Collection[str]) -> str:
+    """The fingerprint of what an access, `how:path`, would find. `outputs` are the runner's own files."""
+    how, _, path = access.partition(":")
+    if how == "listed":
+        return tree.listing(path, outputs)
+    # A look at a data file may be for its size, or come before a read in native code.
+    return tree.presence(path) if how == "looked" and path.endswith(".py") else tree.fingerprint(path)

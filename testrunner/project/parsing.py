@@ -1,0 +1,79 @@
+"""What a Python file's text says about its size and its imports. Pure."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from itertools import takewhile
+from math import prod
+
+from testrunner.model import Source
+from testrunner.worker.plugin.implicit_submodules import imports_of
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
+_USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
+_DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
+_FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
+_CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
+_ALIAS = re.compile(rb"(?m)^import ([\w.]+) as (\w+)")
+
+
+def read(text: bytes) -> Source:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return Source(cases=1)
+    statements = [statement for statement in tree.body if not _does_nothing(statement)]
+    imports = tuple(dict.fromkeys(imports_of(statements)))
+    return Source(
+        cases=sum(_count(function) for function in _functions(tree) if function.name.startswith("test")),
+        lines=text.count(b"\n"),
+        is_empty=not statements,
+        first_imports=tuple(dict.fromkeys(imports_of(takewhile(_only_imports, statements)))),
+        imports=imports,
+        lazy_imports=_DYNAMO if b"torch" in text and _USES_DYNAMO.search(text) else (),
+        reaches=_reached(text, {step.partition(":")[0] for step in imports}),
+        port=min(map(int, _FIXED_PORT.findall(text)), default=0),
+        ranked=b"mark.distributed" in text,
+    )
+
+
+def _does_nothing(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Constant()) | ast.Pass() | ast.ImportFrom("__future__"):
+            return True
+        case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(ast.Name("typing"), "TYPE_CHECKING"), _, []):
+            return True
+    return False
+
+
+def _only_imports(statement: ast.stmt) -> bool:
+    """An import statement that is not `lazy`, or a `pytest.importorskip("name")` with nothing else to decide."""
+    match statement:
+        case ast.Assign([ast.Name()], ast.Call(_, [_], [])) | ast.Expr(ast.Call(_, [_], [])):
+            return any(imports_of([statement]))
+    return isinstance(statement, ast.Import | ast.ImportFrom) and not getattr(statement, "is_lazy", False)
+
+
+def _reached(text: bytes, imported: set[str]) -> tuple[str, ...]:
+    tops = (name.partition(".")[0].encode() for name in imported)
+    packages = {top: top for top in tops} | {alias: name for name, alias in _ALIAS.findall(text)}
+    steps = (chain.partition(b".") for chain in set(_CHAIN.findall(text)))
+    chains = {(packages[start] + dot + rest).decode() for start, dot, rest in steps if start in packages}
+    return tuple(sorted(chains - imported))
+
+
+def _functions(node: ast.Module | ast.ClassDef) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
+    for statement in node.body:
+        if isinstance(statement, _FUNCTIONS):
+            yield statement
+        elif isinstance(statement, ast.ClassDef):
+            yield from _functions(statement)
+
+
+def _count(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
+    calls = [decorator for decorator in function.decorator_list if isinstance(decorator, ast.Call)]
+    marks = [call for call in calls if ast.unparse(call.func).endswith("parametrize") and len(call.args) > 1]
+    return prod(len(getattr(mark.args[1], "elts", "xx")) or 1 for mark in marks)

@@ -1,0 +1,38 @@
+"""What a traced process saw: written by the tracer, and read by the runner."""
+
+import marshal
+
+READ, LISTED, LOOKED = "read", "listed", "looked"
+STARTED = "started"  # a program that may use any file of the project, unseen
+PYPROJECT = "pyproject.toml"
+
+
+class Observations:
+    def __init__(self) -> None:
+        self.ran: set[tuple[str, int]] = set()  # the file and first line of each function that ran
+        self.loaded: set[str] = set()
+        self.preloaded: set[str] = set()  # before the process was a job's
+        self.used: set[str] = set()  # what counts for the job itself, unlike all that a server preloads
+        self.exposed: set[str] = set()  # modules that a library imported, and may use in any way
+        self.imports: set[tuple[str, str]] = set()  # seen in a server
+        self.accesses: set[tuple[str, str, tuple[str, ...]]] = set()  # how, path, files that it was for
+        self.names: set[str] = set()  # used by code that is no project file: doctests, `python -c`, exec
+        self.missing: set[str] = set()  # modules that an import did not find
+        self.foreign: set[str] = set()  # top-level names of the modules from outside the project
+        self.unrun: set[str] = set()  # extensions, and bytecode that names another file
+        # The classes that no hook saw being made: file, name and the packages of the bases.
+        self.plain: set[tuple[str, str, tuple[str, ...]]] = set()
+        self.seekers: set[str] = set()  # those of these packages that name `__subclasses__`
+        self.gaps: set[str] = set()  # why something may be missing
+
+    def take(self) -> bytes:
+        """Move all of it into bytes, which a fork can write without touching, and so copying, each object."""
+        # marshal would sort a set, which takes long.
+        data = marshal.dumps({name: list(values) for name, values in vars(self).items()})
+        for values in vars(self).values():
+            values.clear()
+        return data
+
+    def add(self, taken: bytes) -> None:
+        for name, values in marshal.loads(taken).items():
+            getattr(self, name).update(values)

@@ -1,0 +1,182 @@
+"""What the runner sends to test processes, and the files through which they answer."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# Asks a job for the stacks of its threads. Tests have uses for SIGUSR1 and SIGUSR2, but hardly for this one.
+STACKS_SIGNAL: int = (
+    getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
+)
+FREEZING = "gc.freeze"  # stands for a step that a job can find stale, although every server takes it
+WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
+# What may differ between two jobs of one server.
+JOB_VARIABLES = (
+    *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
+    *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+)
+MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of one process of an attempt."""
+
+    folder: str
+    rank: int = 0
+
+    def _path(self, name: str) -> str:
+        return f"{self.folder}{os.sep}{self.rank}.{name}"
+
+    @property
+    def journal(self) -> str:
+        return self._path("journal")
+
+    @property
+    def log(self) -> str:
+        return self._path("log")
+
+    @property
+    def stacks(self) -> str:
+        return self._path("stacks")
+
+    @property
+    def captures(self) -> tuple[str, str]:
+        """Where pytest's capture goes, so that the output of a case survives its crash."""
+        return self._path("stdout"), self._path("stderr")
+
+    @property
+    def steps(self) -> str:
+        return self._path("steps")
+
+    @property
+    def temp(self) -> str:
+        return self._path("tmp")
+
+
+@dataclass(frozen=True)
+class Order:
+    """One process's work. A forked and a spawned process take the same order."""
+
+    kind: Literal["pytest", "script", "survey", "probe"]
+    folder: str
+    modules: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)  # what the survey walked
+    first_imports: list[str] = field(default_factory=list)  # the module starts by importing these
+    own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
+    dotted_names: list[str] = field(default_factory=list)  # in its text, below packages that it imports
+    args: list[str] = field(default_factory=list)  # for a script, or for pytest where no server parsed them
+    env: dict[str, str] = field(default_factory=dict)
+    keyword: str = ""  # -k and -m for a script; pytest has them among its arguments
+    marker: str = ""
+    select: list[list[str]] = field(default_factory=list)  # a case must lie under some id of each list
+    deselect: list[str] = field(default_factory=list)
+    piece: list[str] | None = None
+    rest: bool = False
+    whole_classes: bool = False  # `piece` names classes, and a helper takes only whole ones
+    survey_errors: dict[str, str] = field(default_factory=dict)  # for those of `modules` that are folders
+    temp_name: str = ""  # of its folder for `tmp_path`; short, since the path of a socket must be
+    temp_note: str = ""  # the file that says where the run keeps those folders
+    only: dict[str, int] | None = None  # the cases to run, with their places in the earlier collection
+    expected: int = 0  # the size of that collection
+    limit: int | None = None  # run at most this many
+    claim: str = ""  # where it offers its unstarted cases to a helper
+    helps: str = ""  # the claim to take cases from
+    cut: int = 0  # the first of them to take
+    rank: int = 0
+    ranks: int = 1
+    marked: bool = False  # the ranks are there for cases with the `distributed` marker
+    thaw: bool = False  # the garbage collector must see what the server has imported
+    warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
+    artifacts: str = ""
+
+    @property
+    def files(self) -> Files:
+        return Files(self.folder, self.rank)
+
+
+@dataclass(frozen=True)
+class Boot:
+    """How a new interpreter starts: it carries out `order`, becomes `command`, or else is a warm server."""
+
+    root: str
+    scratch: str  # removed by the survivors when the runner is killed
+    order: dict[str, Any] | None = None
+    command: list[str] | None = None
+    imports_pytest: bool = False  # a server whose jobs all need it
+    control: int = -1  # the socket to its keeper
+    requests: int = -1  # the socket on which a server is asked to fork
+    hidden_env: list[str] = field(default_factory=list)  # variables meant only for the interpreter's start
+    under_mpi: bool = False
+    interactive: bool = False
+    instruments: list[str] = field(default_factory=list)
+    artifacts: str = ""
+
+
+PreloadKind = Literal["pytest", "conftest", "project", "libraries", "spawned"]
+
+
+class Preload(NamedTuple):
+    """One thing that a server can do ahead of its jobs.
+
+    For "pytest" and "conftest", the name is the folder whose conftests to load. Otherwise it is `module` or
+    `module:name`. "spawned" is as "libraries", for the children that tests start through multiprocessing.
+    """
+
+    kind: PreloadKind
+    name: str
+    home: str = ""  # a folder that will be on `sys.path` because the job's module is there
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    @property
+    def subject(self) -> str:
+        """How a message names it."""
+        return "a conftest or plugin" if self.kind in ("pytest", "conftest") else self.name.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A request for a further server that has also taken `steps`, which are names as in `Preload`."""
+
+    kind: PreloadKind
+    steps: list[str]
+    home: str = ""
+    questions: list[str] = field(default_factory=list)  # imports about which the answer should tell
+    varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
+    assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
+    before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
+    args: list[str] = field(default_factory=list)  # for pytest
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A server's answer when it is ready, or cannot be."""
+
+    done: int = 0  # how many of the steps are behind it
+    reads: dict[str, str | None] = field(default_factory=dict)  # the variables that its conftests saw
+    imported: list[str] = field(default_factory=list)  # the questions that would run no code in its jobs
+    libraries: list[str] = field(
+        default_factory=list
+    )  # their packages that are installed outside the project
+    conftests: list[str] = field(default_factory=list)  # the folders of those that it has loaded
+    early_hook: str = ""  # the project's code that runs in each job before its module is imported
+    hazard: str = ""  # why the next step makes it unsafe to fork; the server has then ended
+    stale: str = ""  # the label of an earlier step, if the fault is that this one needs it done anew
+    instead: list[str] = field(default_factory=list)  # the libraries that the step imported
+    expected: bool = False  # the hazard is no news to the user
+
+
+def package_of(step: str) -> str:
+    return step.partition(":")[0].partition(".")[0]
+
+
+def as_argument(target: str, cwd: str) -> str:
+    """pytest takes a bracket in a path for parameters, so it must not see one in the folders above the project.
+
+    A target that is no absolute path is a package name, under --pyargs.
+    """
+    return os.path.relpath(target, cwd) if os.path.isabs(target) and "[" in target else target

@@ -1,0 +1,81 @@
+"""What a job that spawns a child tells the runner and the warm process, and how they reach each other."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from testrunner import system
+from testrunner.worker.warm_spawn import SOCKET
+
+MOST_DESCRIPTORS = 250  # what one message can carry
+
+_INHERITED_STATUS = ("Uid", "Gid", "Groups", "SigIgn", "SigBlk", "Cpus_allowed", "Seccomp", "NoNewPrivs")
+
+
+@dataclass(frozen=True)
+class SpawnRequest:
+    """To the runner, which hands the connection on to the right warm process, or else closes it."""
+
+    needed: list[str]  # the modules that the child will import to unpickle its target, in order
+    files: dict[str, str]  # the caller's modules outside the standard library
+    callers: list[str]  # the files of the job's modules
+    path: list[str]
+    environment: dict[str, str]
+    cwd: str
+
+
+@dataclass(frozen=True)
+class ChildSetup:
+    """To the warm process. The descriptors follow: a handle on the job, then those for `numbers`."""
+
+    needed: list[str]
+    environment: dict[str, str]
+    cwd: str
+    traits: list[str]
+    umask: int
+    limits: list[tuple[int, int]]
+    numbers: list[int]  # where the child expects each descriptor
+    payload: int  # the numbers of three of them
+    sentinel: int
+    tracker: int
+    command: list[str]  # does the same in a fresh interpreter
+
+
+@contextmanager
+def address(scratch: str) -> Iterator[str]:
+    """The runner's socket, by a path that is short enough however deep the folder is."""
+    folder = os.open(scratch, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET}"
+    finally:
+        os.close(folder)
+
+
+def real_environment() -> dict[str, str]:
+    """What a new process would get, which includes what native code has set behind `os.environ`."""
+    import ctypes
+
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(system.libc(), "environ")
+    environment: dict[str, str] = {}
+    for entry in entries if entries else ():
+        if entry is None:
+            break
+        name, _, value = os.fsdecode(entry).partition("=")
+        environment.setdefault(name, value)
+    return environment
+
+
+def status() -> dict[str, str]:
+    with open("/proc/thread-self/status", encoding="utf-8", errors="replace") as stream:
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in stream)}
+
+
+def traits() -> list[str]:
+    """What a real child inherits, and a warm one must already have."""
+    fields = status()
+    places = [os.readlink(f"/proc/thread-self/{name}") for name in ("root", "ns/net", "ns/mnt", "ns/user")]
+    priority = str(os.getpriority(os.PRIO_PROCESS, 0))
+    return [*(fields.get(name, "") for name in _INHERITED_STATUS), *places, priority, sys.executable]

@@ -1,1 +1,0 @@
-"""What the text of test modules shows, without importing them."""

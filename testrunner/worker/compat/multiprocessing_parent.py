@@ -1,0 +1,141 @@
+"""The job's side of warm spawn: multiprocessing's own handle on a child, for one that comes from a warm process."""
+
+import io
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from multiprocessing import connection, context, popen_fork, reduction, resource_tracker, spawn, util
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from testrunner import system
+from testrunner.protocol import messages, origins, spawn_requests
+from testrunner.protocol.spawn_requests import ChildSetup, SpawnRequest
+
+# As multiprocessing's own command, but the payload is a file, so a warm child can still start over with it.
+_FRESH = (
+    "import sys; from multiprocessing import resource_tracker, spawn; "
+    "resource_tracker._resource_tracker._fd = {tracker}; sys.exit(spawn._main({payload}, {sentinel}))"
+)
+_LIMITS = range(16)  # every RLIMIT_ of Linux
+
+
+class _Pickler(reduction.ForkingPickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.modules: dict[str, None] = {}
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type | FunctionType | BuiltinFunctionType) and value.__module__ in sys.modules:
+            self.modules[value.__module__] = None
+        return NotImplemented
+
+
+class WarmPopen(popen_fork.Popen):
+    """Mixed into the `Popen` of the spawn method. Whatever stands in the way, the child is really spawned."""
+
+    job: int  # the process whose end is the end of every child
+    job_modules: list[str]
+    scratch: str
+    _fds: list[int]
+    _keeper: socket.socket | None = None  # tells the exit code of a warm child
+
+    def _launch(self, process_obj: Any) -> None:
+        tracker = resource_tracker.getfd()
+        assert tracker is not None
+        data, needed = self._pickle(process_obj)
+        with ExitStack() as ours:
+            payload = system.memory_file()
+            ours.callback(os.close, payload)
+            with open(payload, "wb", closefd=False) as stream:
+                stream.write(data.getbuffer())
+                stream.seek(0)
+            sentinel, alive = os.pipe()  # the child sees its parent's end as the end of this pipe
+            ours.callback(os.close, sentinel)
+            numbers = {"tracker": tracker, "payload": payload, "sentinel": sentinel}
+            command = spawn.get_command_line()
+            command[command.index("-c") + 1] = _FRESH.format(**numbers)
+            passed = list({*self._fds, *numbers.values()})
+            self._lock = threading.Lock()
+            with suppress(Exception):  # the test may have mocked or forbidden sockets
+                self._start_warm(needed, passed, numbers, [os.fsdecode(word) for word in command])
+            if self._keeper:
+                self.sentinel = os.dup(self._keeper.fileno())
+            else:
+                self.sentinel, living = os.pipe()
+                ours.callback(os.close, living)
+                self.pid = util.spawnv_passfds(spawn.get_executable(), command, [*passed, living])  # type: ignore[arg-type]
+        self.finalizer = util.Finalize(self, _close, (self._keeper, self.sentinel, alive))
+
+    def _pickle(self, process: Any) -> tuple[io.BytesIO, list[str]]:
+        preparation, data = spawn.get_preparation_data(process._name), io.BytesIO()
+        pickler = _Pickler(data)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            reduction.dump(preparation, data)
+            pickler.dump(process)
+        finally:
+            context.set_spawning_popen(None)
+        main = ["__main__"] if "init_main_from_path" in preparation else []
+        return data, list(dict.fromkeys([*main, *pickler.modules]))
+
+    def _start_warm(
+        self, needed: list[str], passed: list[int], named: dict[str, int], command: list[str]
+    ) -> None:
+        numbers = sorted({0, 1, 2, *passed})
+        if len(numbers) >= spawn_requests.MOST_DESCRIPTORS or command[0] != sys.executable:
+            return
+        environment, cwd = spawn_requests.real_environment(), os.getcwd()
+        files = _files(tuple(sys.modules))
+        request = SpawnRequest(needed, files, self.job_modules, list(map(str, sys.path)), environment, cwd)
+        setup = ChildSetup(
+            needed=needed,
+            environment=environment,
+            cwd=cwd,
+            traits=spawn_requests.traits(),
+            umask=int(spawn_requests.status()["Umask"], 8),
+            limits=[resource.getrlimit(kind) for kind in _LIMITS],
+            numbers=numbers,
+            command=command,
+            **named,
+        )
+        with ExitStack() as stack:
+            job = system.process_descriptor(self.job)
+            stack.callback(os.close, job)
+            channel = stack.enter_context(socket.socket(socket.AF_UNIX))
+            channel.settimeout(None)
+            with spawn_requests.address(self.scratch) as address:
+                channel.connect(address)
+            messages.send(channel, vars(request))
+            messages.send(channel, {"setup": vars(setup)})
+            socket.send_fds(channel, [b"."], [job, *numbers])
+            if answer := messages.receive(channel):
+                self.pid, self._keeper = answer["pid"], channel.dup()
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        if self._keeper is None:
+            return super().poll(flag)
+        if self.returncode is None and connection.wait([self.sentinel], 0 if flag == os.WNOHANG else None):
+            with self._lock:
+                if self.returncode is None:  # with no answer, the keeper was killed, and the child with it
+                    self.returncode = (messages.receive(self._keeper) or {"status": -signal.SIGKILL})[
+                        "status"
+                    ]
+        return self.returncode
+
+
+@lru_cache(maxsize=1)
+def _files(modules: tuple[str, ...]) -> dict[str, str]:
+    return {name: path for name in modules if not origins.is_standard(path := origins.file_of(name))}
+
+
+def _close(keeper: socket.socket | None, *descriptors: int) -> None:
+    if keeper:
+        keeper.close()
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,126 @@
+"""Loading the conftests that `python -m pytest MODULE` would load, and no others.
+
+pytest starts by loading those of all its arguments, which would let one folder's conftest into the jobs of
+another. It has no public way to choose them, so this file alone knows the private one.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.warnings import catch_warnings_for_item
+
+from testrunner.protocol import origins
+from testrunner.worker.server import collection_streams
+
+# They run between a server's fork and the import of the job's module.
+_EARLY_HOOKS = ("cmdline_main", "configure", "plugin_registered", "sessionstart", "collection")
+_COLLECTING_HOOKS = (
+    "collectstart",
+    "ignore_collect",
+    "collect_file",
+    "collect_directory",
+    "pycollect_makemodule",
+)
+# A hook that uses only these names can change nothing but markers, warning filters and variables.
+_HARMLESS_NAMES = {"addinivalue_line", "getoption", "getini", "option", "os", "environ", "setdefault", "get"}
+
+
+class Conftests:
+    """A pytest plugin."""
+
+    def __init__(self, folders: Sequence[str] | None) -> None:
+        """It starts with the conftests in and above `folders`. None stands for those that all arguments share."""
+        self.usual: list[str] = []  # where pytest would have looked
+        self._first = folders
+        self.config: Any = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+    ) -> None:
+        self.config = early_config
+        plugins: Any = early_config.pluginmanager
+        plain = plugins._set_initial_conftests
+
+        def choose(*arguments: Any, **keywords: Any) -> None:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(
+                    plugins, "_loadconftestmodules", lambda path, *_, **__: self.usual.append(str(path))
+                )
+                plain(*arguments, **keywords)
+            self._load(_shared(self.usual) if self._first is None else self._first)
+            # pytest cannot start without the conftest that defines an option in use, whosever it is.
+            for place in self.usual:
+                if (
+                    set(_folders_above(place)) - set(self.folders())
+                    and parser.parse_known_and_unknown_args(args)[1]
+                ):
+                    self._load([place])
+
+        plugins._set_initial_conftests = choose
+
+    def load(self, folders: Iterable[str]) -> None:
+        """As pytest loads its first conftests: before it is configured, under its capture and warning filters."""
+        config = self.config
+        with collection_streams.captured(config), ExitStack() as stack:
+            if config.pluginmanager.has_plugin("warnings"):
+                stack.enter_context(
+                    catch_warnings_for_item(config=config, ihook=config.hook, when="config", item=None)
+                )
+            self._load(folders)
+
+    def _load(self, folders: Iterable[str]) -> None:
+        config = self.config
+        for folder in folders:
+            config.pluginmanager._loadconftestmodules(
+                Path(folder),
+                config.known_args_namespace.importmode,
+                config.rootpath,
+                consider_namespace_packages=config.getini("consider_namespace_packages"),
+            )
+
+    def folders(self) -> list[str]:
+        """Those whose conftest is loaded."""
+        names = [name for name, _ in self.config.pluginmanager.list_name_plugin()]
+        return [os.path.dirname(name) for name in names if name.endswith("conftest.py")]
+
+    @property
+    def import_mode(self) -> str:
+        namespaces = self.config.getini("consider_namespace_packages")
+        return "namespaces" if namespaces else str(self.config.known_args_namespace.importmode)
+
+    def plugin_packages(self) -> set[str]:
+        """The likely names of the packages that the installed plugins belong to."""
+        plugins = self.config.pluginmanager.list_plugin_distinfo()
+        names = [
+            name for plugin, dist in plugins for name in (getattr(plugin, "__name__", ""), dist.project_name)
+        ]
+        return {name.partition(".")[0].lower().replace("-", "_") for name in names}
+
+    def early_hook(self, *, collecting: bool = False) -> str:
+        """A hook of the project's that may change anything before the module is imported, if there is one."""
+        for name in (*_EARLY_HOOKS, *(_COLLECTING_HOOKS if collecting else ())):
+            for hook in getattr(self.config.hook, f"pytest_{name}").get_hookimpls():
+                code = getattr(hook.function, "__code__", None)
+                if code and not origins.is_library(code.co_filename) and set(code.co_names) - _HARMLESS_NAMES:
+                    return f"pytest_{name}"
+        return ""
+
+
+def _folders_above(place: str) -> list[str]:
+    """Those that have a conftest, from the top down to `place` itself."""
+    path = Path(place)
+    return [str(folder) for folder in (*reversed(path.parents), path) if (folder / "conftest.py").is_file()]
+
+
+def _shared(places: Sequence[str]) -> list[str]:
+    """For an argument `.`, pytest also looks in `./test*`. The tests are then likely in those with a conftest."""
+    guesses = {place for place in places if os.path.dirname(place) in places and os.path.isdir(place)}
+    likely = {place for place in guesses if Path(place, "conftest.py").is_file()}
+    ends = likely | (set(places) - guesses - set(map(os.path.dirname, likely)))
+    chains = [_folders_above(place) for place in ends]
+    return [folder for folder in min(chains, default=[]) if all(folder in chain for chain in chains)]

@@ -1,0 +1,177 @@
+"""The life of a job's process: taking up its order, and ending as an interpreter would."""
+
+import atexit
+import faulthandler
+import gc
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, NoReturn
+
+from testrunner import system
+from testrunner.protocol import origins
+from testrunner.protocol.journal import Journal
+from testrunner.protocol.requests import FREEZING, STACKS_SIGNAL, Boot, Order
+from testrunner.protocol.unmocked import real
+from testrunner.worker import ports, warm_spawn
+from testrunner.worker.compat import import_hook, torch_store
+from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES, Instruments
+from testrunner.worker.server import gc_calls, seeds
+from testrunner.worker.server.hidden_modules import HiddenModules, Stale
+from testrunner.worker.server.import_events import Differs
+from testrunner.worker.server.late_imports import LateImports
+
+if TYPE_CHECKING:
+    from testrunner.worker.server.preload import Preloaded
+
+_INSTALLATION = os.path.dirname(os.path.dirname(os.path.realpath(sys.executable)))
+_SYSTEM_FOLDERS = tuple(
+    f"{each}/" for each in ("/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix, _INSTALLATION)
+)
+
+
+def redirect(old: str, path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> None:
+    """Point every descriptor that leads to `old`, and so every stream that anyone kept, at `path`."""
+    new = os.open(path, flags | os.O_CREAT, 0o600)
+    for descriptor, target in system.descriptors().items():
+        if target == old and descriptor != new:
+            os.dup2(new, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(new)
+
+
+class JobProcess:
+    def __init__(
+        self, order: Order, boot: Boot, instruments: Instruments, preloaded: "Preloaded | None"
+    ) -> None:
+        """`preloaded` is None in a fresh interpreter."""
+        self.order = order
+        self.root, self.scratch = boot.root, boot.scratch
+        self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
+        self.journal = Journal(order.files.journal)
+        self.began = real.clock()
+        self.instruments = instruments
+        self._forked = preloaded is not None
+        self._inherited = len(sys.modules)
+        self.hidden = preloaded.modules if preloaded else HiddenModules()
+        self._late = LateImports(self.hidden)
+        self._stale = False
+        self._pid = os.getpid()
+        self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.environ.update(order.env)
+        if not self.interactive:
+            self._take_own_log()
+        if preloaded:
+            self._take_over(preloaded)
+        self.watch_for_faults()
+        self.journal.write("began", pid=os.getpid())
+        if system.POSIX and order.ranks == 1:
+            ports.take_turns(boot.scratch, self.journal)
+        if order.warm_spawn:
+            warm_spawn.install(order, boot, self.hidden.find)
+        instruments.enter(order)
+
+    def _take_over(self, preloaded: "Preloaded") -> None:
+        order, hidden = self.order, self.hidden
+        for label, file in preloaded.files:
+            try:
+                file.replay()
+            except Differs as difference:
+                self.journal.write("stale", step=label, reason=f"a conftest was preloaded, but {difference}")
+                os._exit(0)
+        hidden.first_imports, hidden.own_modules = set(order.first_imports), set(order.own_modules)
+        hidden.excused.update(order.env, INSTRUMENT_VARIABLES)
+        hidden.on_stale = self._start_again
+        import_hook.observer = self._late
+        seeds.reseed(hidden.find)
+        gc.enable()
+        gc_calls.was_asked = False
+        if order.thaw:
+            gc.unfreeze()
+        if order.ranks > 1:
+            torch_store.install(hidden.find)
+
+    def _start_again(self, step: str, reason: str) -> None:
+        """The runner ignores all that follows in the journal, and forks the job from a server without `step`."""
+        if not self._stale and real.getpid() == self._pid:
+            self._stale = True
+            self.journal.write("stale", step=step, reason=reason)
+            raise Stale(reason)
+
+    def doubt_failure(self) -> None:
+        """Start again if the failure may be due to the server."""
+        if self.hidden.doubt:
+            self._start_again(*self.hidden.doubt)
+        if gc_calls.was_asked and not self.order.thaw:
+            self._start_again(FREEZING, "a case failed after it had asked the garbage collector")
+
+    @property
+    def conftest_folders(self) -> list[str]:
+        return [os.path.dirname(os.path.normpath(os.path.join(self.root, m))) for m in self.order.modules]
+
+    def note_borrowed(self, submodule: str, lender: str) -> None:
+        self.journal.write("borrowed", submodule=submodule, lender=lender)
+
+    def _take_own_log(self) -> None:
+        if self._forked:  # the server may have kept copies of its streams
+            streams = system.descriptors()
+            for target in {streams[1], streams[2]}:
+                redirect(target, self.order.files.log)
+        else:
+            with open(self.order.files.log, "ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+
+    def watch_for_faults(self) -> None:
+        with suppress(OSError):  # a test may have closed the descriptor
+            faulthandler.enable(self._stacks)
+            if STACKS_SIGNAL:
+                faulthandler.register(STACKS_SIGNAL, self._stacks)
+
+    def end(self, status: int) -> NoReturn:
+        self.watch_for_faults()
+        self.journal.write("finished", status=status, imports=self._late.libraries())
+        if not self._forked:
+            raise SystemExit(status)
+        exit_quickly(status, self._inherited, self.hidden, self.instruments.finish)
+
+
+def exit_quickly(
+    status: int, inherited: int, hidden: HiddenModules, after_hooks: Callable[[], None] = lambda: None
+) -> NoReturn:
+    """The interpreter's own exit would spend far longer taking apart the `inherited` modules of a fork."""
+    sys.modules["threading"]._shutdown()
+    atexit._run_exitfuncs()
+    own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - inherited)))
+    project = [
+        name
+        for name in own
+        if (
+            record.is_project
+            if (record := hidden.records.get(name))
+            else not origins.is_library(origins.file_of(name))
+        )
+    ]
+    after_hooks()
+    _finalise(project)
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    if any(
+        not origins.is_library(path) and not path.startswith(_SYSTEM_FOLDERS) for path in system.binaries()
+    ):
+        system.libc().exit(status)  # runs the destructors of the project's native code
+    system.libc().fflush(None)
+    os._exit(status)
+
+
+def _finalise(modules: list[str]) -> None:
+    """Drop the data of the job's own modules, so that `__del__` runs and open files are flushed."""
+    for name in modules:
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        for key, value in list(namespace.items()):
+            kind = type(value)
+            if hasattr(kind, "__del__") or (kind in (list, dict, set, tuple) and not key.startswith("__")):
+                namespace[key] = None
+        value = None

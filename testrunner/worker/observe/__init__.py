@@ -1,0 +1,1 @@
+"""Watching what a test process runs, for traces and for coverage."""

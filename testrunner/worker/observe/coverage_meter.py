@@ -1,0 +1,150 @@
+"""Measuring coverage in a server, in its jobs, and in every Python process that they start.
+
+A server saves what each batch of imports ran, and a job takes a copy of those files. So a job's folder holds
+all that a fresh interpreter would have measured: data files, and a request that says how they were made.
+"""
+
+import atexit
+import json
+import os
+import shutil
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+
+import coverage
+from coverage.config import CoverageConfig
+
+from testrunner.protocol import origins
+
+REQUEST_VERSION = 1
+DATA_FILES = "coverage.data.*"
+REQUEST_FILES = "coverage.*.json"
+
+_VARIABLE = "COVERAGE_PROCESS_CONFIG"  # coverage.py's .pth file starts it in any interpreter that has this
+
+
+@dataclass(frozen=True)
+class CovOptions:
+    """pytest-cov's options. The defaults leave everything to the project's settings."""
+
+    source: list[str] | None = None
+    branch: bool | None = None
+    config_file: str = ".coveragerc"  # coverage.py takes this name to mean any of its usual files
+    reports: dict[str, str | None] = field(default_factory=dict)  # kind -> destination or modifier
+    fail_under: float | None = None
+    precision: int | None = None
+    append: bool = False
+    no_cov_on_fail: bool = False
+
+    def configure(self) -> coverage.Coverage:
+        return coverage.Coverage(source=self.source, branch=self.branch, config_file=self.config_file)
+
+
+@dataclass(frozen=True)
+class CoverageRequest:
+    version: int
+    root: str  # the checkout that was measured
+    options: CovOptions
+
+
+@contextmanager
+def in_project(root: str) -> Iterator[None]:
+    """Where coverage.py finds the project's settings, and the plugins that they name."""
+    sys.path.insert(0, root)
+    try:
+        with chdir(root):
+            yield
+    finally:
+        sys.path.remove(root)
+
+
+class CoverageMeter:
+    def __init__(self, root: str, artifacts: str, options: CovOptions | None) -> None:
+        """The first process to bring `options` sets them for the run, since all its data must combine."""
+        self._root = root
+        self._artifacts = artifacts
+        self._request = os.path.join(artifacts, f"coverage.{zlib.crc32(os.fsencode(root)):08x}.json")
+        self._options = self._agree_on(options)
+        self._saved: list[str] = []  # folders of what this process ran before it was a job's
+        with in_project(root), warnings.catch_warnings(action="ignore"):  # the runner shows them, once
+            self._config = _for_measuring(self._options.configure().config)
+        self._start_stage()
+
+    def _agree_on(self, options: CovOptions | None) -> CovOptions:
+        if options:
+            self._write_request(options, self._request)
+        with suppress(FileNotFoundError), open(self._request, encoding="utf-8") as stream:
+            return CovOptions(**json.load(stream)["options"])
+        return CovOptions()
+
+    def _write_request(self, options: CovOptions, path: str) -> None:
+        """Unless there is one. Other processes see all of it or nothing."""
+        draft = os.path.join(self._artifacts, f"draft-{os.urandom(8).hex()}")
+        with open(draft, "w", encoding="utf-8") as stream:
+            json.dump(asdict(CoverageRequest(REQUEST_VERSION, self._root, options)), stream)
+        with suppress(FileExistsError):
+            os.link(draft, path)
+        os.unlink(draft)
+
+    def checkpoint(self) -> None:
+        self.finish()
+        self._saved.append(self._folder)
+        self._start_stage()
+
+    def enter(self, folder: str) -> None:
+        self.discard()
+        self._write_request(self._options, os.path.join(folder, os.path.basename(self._request)))
+        for saved in filter(os.path.isdir, self._saved):
+            for name in os.listdir(saved):
+                if not os.path.exists(os.path.join(folder, name)):  # ranks and attempts share the folder
+                    shutil.copyfile(os.path.join(saved, name), os.path.join(folder, name))
+        self._start(folder, self._config)
+
+    def finish(self) -> None:
+        self.cov.stop()
+        self.cov.save()
+
+    def discard(self) -> None:
+        """Stop, and forget what has run since the last checkpoint."""
+        self.cov.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.cov.stop()
+        try:
+            yield
+        finally:
+            with warnings.catch_warnings(action="ignore"):
+                self.cov.start()
+
+    def _start_stage(self) -> None:
+        """A server's forks include keepers and discarded servers, which must not save as they end."""
+        quiet = self._config.copy()
+        quiet.patch, quiet.sigterm = [], False
+        self._start(os.path.join(self._artifacts, "preloaded", os.urandom(8).hex()), quiet)
+
+    def _start(self, folder: str, config: CoverageConfig) -> None:
+        self._folder = folder
+        config.data_file = os.path.join(folder, DATA_FILES.removesuffix(".*"))
+        with in_project(self._root), warnings.catch_warnings(action="ignore"):
+            os.environ[_VARIABLE] = config.serialize()
+            cov = coverage.process_startup(force=True)
+        assert cov is not None
+        atexit.unregister(cov._atexit)  # it would stop before the exit hooks of what a server preloaded
+        self.cov = cov
+
+
+def _for_measuring(config: CoverageConfig) -> CoverageConfig:
+    """The project's settings, made to hold in any process and any working directory."""
+    config.parallel, config.relative_files = True, False
+    config.patch = ["_exit", *{"execv"}.intersection(config.patch)]
+    config.concurrency = [kind for kind in config.concurrency if kind != "multiprocessing"]
+    for patterns in (config.run_include, config.run_omit):
+        patterns += [os.path.abspath(pattern) for pattern in patterns if not pattern.startswith(("*", "?"))]
+    if not (config.source or config.source_pkgs or config.source_dirs or config.run_include):
+        config.run_omit.append(os.path.join(origins.RUNNER, "*"))
+    return config

@@ -1,0 +1,78 @@
+"""The observers that follow code from a server into its jobs: the tracer and coverage."""
+
+import os
+from typing import TYPE_CHECKING, Protocol
+
+from testrunner.protocol.requests import Boot, Order
+
+if TYPE_CHECKING:
+    from testrunner.worker.observe.coverage_meter import CoverageMeter, CovOptions
+
+# What they set in each job for its children. It is not there yet while a server imports.
+INSTRUMENT_VARIABLES = ("COVERAGE_PROCESS_CONFIG", "PYTHONPATH", "TESTRUNNER_TRACE")
+
+
+class Instrument(Protocol):
+    """Made from the project's root and the run's artifacts folder, before anything else is imported."""
+
+    def checkpoint(self) -> None:
+        """A server has finished importing, and will fork."""
+
+    def enter(self, folder: str) -> None:
+        """This process is now a job's, whose results go in `folder`."""
+
+    def finish(self) -> None:
+        """The job's process is about to end."""
+
+
+class Instruments:
+    def __init__(self, boot: Boot) -> None:
+        self._boot = boot
+        self._folder = ""  # until this process is a job's
+        self._tracer: Instrument | None = None
+        self._meter: CoverageMeter | None = None
+        if "trace" in boot.instruments:
+            from testrunner.worker.observe.tracer import Tracer
+
+            self._tracer = Tracer(boot.root, boot.artifacts)
+        if "coverage" in boot.instruments:
+            self._start_measuring(None)
+
+    @property
+    def _all(self) -> list[Instrument]:
+        """The tracer enters last and finishes first, so that it takes none of coverage's work for the job's."""
+        return [instrument for instrument in (self._meter, self._tracer) if instrument]
+
+    def pytest_plugin(self) -> object:
+        """The plugin through which pytest-cov's options start coverage, even without -c."""
+        from testrunner.worker.plugin.pytest_cov import CovPlugin
+
+        allowed = "no coverage" not in self._boot.instruments
+        return CovPlugin(self._start_measuring if allowed else None, measuring=self._meter is not None)
+
+    def _start_measuring(self, options: "CovOptions | None") -> "CoverageMeter":
+        from testrunner.worker.observe.coverage_meter import CoverageMeter
+
+        if self._meter:
+            self._meter.discard()
+        self._meter = CoverageMeter(self._boot.root, self._boot.artifacts, options)
+        if self._folder:
+            self._enter(self._meter)
+        return self._meter
+
+    def checkpoint(self) -> None:
+        for instrument in self._all:
+            instrument.checkpoint()
+
+    def enter(self, order: Order) -> None:
+        self._folder = order.artifacts
+        for instrument in self._all if self._folder else ():
+            self._enter(instrument)
+
+    def _enter(self, instrument: Instrument) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        instrument.enter(self._folder)
+
+    def finish(self) -> None:
+        for instrument in reversed(self._all) if self._folder else ():
+            instrument.finish()

@@ -1,0 +1,1 @@
+"""Starting the project's pytest, and the plugins that we give it."""

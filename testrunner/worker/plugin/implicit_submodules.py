@@ -1,0 +1,108 @@
+"""Letting a test use `package.part` without importing it, where another test module of the project imports it.
+
+In one pytest process that works, and many suites count on it. Whether it works here depends on the files of
+the whole project, never on which modules were selected.
+"""
+
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import partial
+from importlib.machinery import PathFinder
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from testrunner.protocol import origins
+from testrunner.worker.compat import import_hook
+
+if TYPE_CHECKING:
+    import pytest
+
+
+def imports_of(statements: Iterable[ast.stmt]) -> Iterator[str]:
+    """What a module's top level imports whatever happens, as `module` or `module:name`."""
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            module = "." * statement.level + (statement.module or "")
+            yield from (f"{module}:{alias.name}" for alias in statement.names)
+        elif isinstance(statement, ast.Try | ast.With):
+            yield from imports_of([*statement.body, *getattr(statement, "orelse", ())])
+        elif isinstance(statement, ast.Assign | ast.Expr):
+            match statement.value:
+                case ast.Call(
+                    ast.Attribute(ast.Name("pytest"), "importorskip"), [ast.Constant(str(name)), *_]
+                ):
+                    yield name
+
+
+def submodules(step: str) -> list[str]:
+    """What `a.b:c` may import below its package: `a.b` and `a.b.c`."""
+    return list(accumulate(step.replace(":", ".").split("."), "{}.{}".format))[1:]
+
+
+class ImplicitSubmodules:
+    """A pytest plugin."""
+
+    def __init__(
+        self, named: Iterable[str], config: "pytest.Config", tell: Callable[[str, str], None]
+    ) -> None:
+        """`named` are the dotted names in the module's text. `tell` hears of a submodule and who imports it."""
+        self._waiting = set(named)
+        self._offered: set[str] = set()
+        self._config = config
+        self._tell = tell
+
+    def pytest_collection_finish(self) -> None:
+        for name in sorted(self._waiting):
+            package, _, child = name.rpartition(".")
+            namespace = origins.namespace_of(sys.modules.get(package))
+            if package in sys.modules:
+                self._waiting.remove(name)
+            if (
+                child not in namespace
+                and "__path__" in namespace
+                and PathFinder.find_spec(name, namespace["__path__"])
+            ):
+                self._offered.add(name)
+                import_hook.add_missing_attribute_handler(sys.modules[package], partial(self._use, name))
+
+    def _use(self, name: str, attribute: str) -> bool:
+        if name not in self._offered or attribute != name.rpartition(".")[2]:
+            return False
+        self._offered.remove(name)
+        is_import = sys._getframe(2).f_code.co_name == "_handle_fromlist"
+        if is_import or not (lender := next((p for p in self._test_modules() if _imports(p, name)), "")):
+            return False
+        __import__(name)
+        self._tell(name, os.path.relpath(lender, self._config.rootpath))
+        self.pytest_collection_finish()
+        return True
+
+    def _test_modules(self) -> Iterator[str]:
+        config = self._config
+        patterns, skipped = config.getini("python_files"), config.getini("norecursedirs")
+        for folder, folders, files in os.walk(config.rootpath):
+            folders[:] = sorted(f for f in folders if not any(fnmatch(f, pattern) for pattern in skipped))
+            if "pyvenv.cfg" in files:
+                folders.clear()
+            for path in (os.path.join(folder, name) for name in sorted(files) if name.endswith(".py")):
+                if any(
+                    fnmatch(path, f"*/{p}") if "/" in p else fnmatch(os.path.basename(path), p)
+                    for p in patterns
+                ):
+                    yield path
+
+
+def _imports(path: str, name: str) -> bool:
+    with suppress(OSError, SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        with open(path, "rb") as stream:
+            text = stream.read()
+        if name.rpartition(".")[2].encode() in text:
+            return any(name in submodules(step) for step in imports_of(ast.parse(text).body))
+    return False

@@ -1,0 +1,70 @@
+"""The pytest plugin that narrows a collection to a job's modules.
+
+Naming a file on pytest's command line would change how it is collected: ignore rules and name patterns
+stop applying. So pytest walks from the same starting points as ever, and everything else is hidden from it.
+"""
+
+import os
+import sys
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import _pytest.main
+import _pytest.python
+import pytest
+
+from testrunner.protocol.journal import first_line
+from testrunner.protocol.requests import as_argument
+from testrunner.worker.job_process import JobProcess
+
+
+class Scope:
+    def __init__(self, job: JobProcess, config: pytest.Config) -> None:
+        order = job.order
+        self._job = job
+        self._modules = {os.path.normpath(os.path.join(job.root, module)) for module in order.modules}
+        self._visible = {str(path) for end in map(Path, self._modules) for path in (end, *end.parents)}
+        self._unseen = set(self._modules)
+        wanted = [t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)]
+        config.args = [as_argument(target, str(config.invocation_params.dir)) for target in wanted]
+        # Plugins read what was asked for from here. syrupy would find the other modules' snapshots unused.
+        config.option.file_or_dir = sorted(self._modules)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        # Only a short cut: the hooks below hide the same entries, at the price of a call for each.
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (_pytest.main, _pytest.python):
+                patch.setattr(module, "scandir", self._scandir, raising=False)
+            return (yield)
+
+    def _scandir(self, path: Path, sort_key: Any = None) -> list[os.DirEntry[str]]:
+        with os.scandir(path) as entries:
+            visible = [entry for entry in entries if entry.path in self._visible]
+        return sorted(visible, key=sort_key or (lambda entry: entry.name))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return None if str(collection_path) in self._visible else True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(self, file_path: Path) -> Generator[None, Sequence[object], Sequence[object]]:
+        collectors = yield
+        if collectors:
+            self._unseen.discard(str(file_path))
+        return collectors if str(file_path) in self._modules else []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._unseen.clear()  # the report explains it
+
+    def pytest_collection_finish(self) -> None:
+        is_interrupted = isinstance(sys.exception(), KeyboardInterrupt)  # pytest calls this hook even then
+        for path in () if is_interrupted else sorted(self._unseen):
+            module = Path(os.path.relpath(path, self._job.root)).as_posix()
+            reason = "pytest listed it, but did not collect it in the job's own process"
+            if detail := self._job.order.survey_errors.get(module, ""):
+                cause = first_line(detail.rpartition("\nE ")[2])
+                reason = f"pytest cannot collect it along with the other folders: {cause}"
+            self._job.journal.write("problem", id=module, outcome="errored", reason=reason, detail=detail)

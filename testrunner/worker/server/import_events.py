@@ -1,0 +1,303 @@
+"""What an import read or changed outside its own module. Replaying an event checks the one and repeats the other."""
+
+import atexit
+import dis
+import mmap
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
+
+from testrunner.protocol import origins
+from testrunner.protocol.unmocked import real
+from testrunner.worker.server.module_snapshots import Change, Snapshot
+
+
+class Differs(Exception):
+    """The import would not do now what it did in the server. The message completes "it was preloaded, but"."""
+
+
+class MayDiffer(Differs):
+    """The difference seldom shows, so the job starts again only to confirm a failure."""
+
+
+class Place(NamedTuple):
+    """Where an import statement or a warning is."""
+
+    filename: str
+    line: int
+    module: str
+
+
+@dataclass
+class Replay:
+    """The circumstances of one import of hidden modules."""
+
+    statement: Place
+    importer: Place | str  # that statement, or the name of the hidden module that imports this one
+    excused: set[str]  # variables that the runner or the libraries set, and no native code reads as it loads
+    suspect: Callable[[str], bool]  # whether anything may have changed the module of this name
+    findable: Callable[[str], bool]  # whether a new folder or finder has a top-level module of this name
+    was_imported: Callable[[str], bool]  # whether the module of this name was there before this import
+    undo: list[Callable[[], None]]
+    is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
+    alone: str = ""  # the module being replayed, if it is not a part of the import that first loaded it
+    checked: set[int] = field(default_factory=set)  # costly events that several modules share
+    changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
+    last: dict[object, Callable[[], None]] = field(
+        default_factory=dict
+    )  # to be called at the end, one for each key
+
+
+class Event(Protocol):
+    def replay(self, now: Replay) -> None: ...
+
+
+def in_a_case() -> bool:
+    return "PYTEST_CURRENT_TEST" in os.environ
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class ReadVariable(NamedTuple):
+    name: str
+    value: str | None
+
+    def replay(self, now: Replay) -> None:
+        if os.environ.get(self.name) != self.value:
+            raise Differs(f"it reads {self.name}, which has changed")
+
+
+class SetVariable(NamedTuple):
+    name: str
+    value: str | None
+
+    def replay(self, now: Replay) -> None:
+        now.undo.append(partial(set_variable, self.name, os.environ.get(self.name)))
+        set_variable(self.name, self.value)
+
+
+class ReadEnvironment(NamedTuple):
+    """Python code went through all variables, or native code was loaded from `binaries`."""
+
+    variables: dict[str, str]
+    binaries: list[str] | None = None
+
+    def replay(self, now: Replay) -> None:
+        if id(self.variables) in now.checked:
+            return
+        now.checked.add(id(self.variables))
+        for name in sorted({name for name, _ in self.variables.items() ^ dict(os.environ).items()}):
+            if name not in now.excused and not name.startswith("PYTEST_") and self._may_read(name):
+                raise Differs(f"it may read {name}, which has changed")
+
+    def _may_read(self, name: str) -> bool:
+        """Python cannot watch native code, but that has to hold a variable's name in order to ask for it."""
+        return self.binaries is None or any(_holds(path, name) for path in self.binaries)
+
+
+@cache
+def _holds(path: str, word: str) -> bool:
+    with suppress(OSError, ValueError):
+        descriptor = real.open(path, os.O_RDONLY)
+        try:
+            with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as content:
+                return content.find(os.fsencode(word)) >= 0
+        finally:
+            real.close(descriptor)
+    return False
+
+
+class UsedFile(NamedTuple):
+    """A file that was read or written, or a folder that was listed or made."""
+
+    path: str
+    listed: bool
+    state: object
+
+    @classmethod
+    def now(cls, path: str, listed: bool) -> "UsedFile":
+        try:
+            if listed:
+                return cls(
+                    path, True, {name for name in os.listdir(path) if not name.startswith((".", "__"))}
+                )
+            status = os.stat(path)
+        except OSError:
+            return cls(path, listed, None)
+        return cls(path, False, os.path.isdir(path) or (status.st_ino, status.st_size, status.st_ctime_ns))
+
+    def replay(self, now: Replay | None = None) -> None:
+        if self != self.now(self.path, self.listed):
+            raise Differs(f"it uses {self.path}, which has changed")
+
+
+class SoughtModule(NamedTuple):
+    """The import of an optional dependency failed, or the code asked whether a module is there."""
+
+    name: str
+    was_there: bool | None  # None if that made no difference
+    searched: bool = False
+
+    def replay(self, now: Replay) -> None:
+        if self.was_there == (self.name not in sys.modules) or (self.searched and now.findable(self.name)):
+            raise Differs(f"it looks for {self.name}, and would find something else now")
+
+
+class User(NamedTuple):
+    """A module that imported another."""
+
+    name: str
+    path: str
+    codes: tuple[CodeType, ...]  # its top level, and the bodies of its classes
+    patches: list[Change]  # that may be its own work, and that another suspect may have replayed already
+
+    def may_have_made(self, change: Change) -> bool:
+        return any(own.key == change.key and own.new is change.new for own in self.patches)
+
+    def uses_at_import(self, change: Change) -> bool:
+        return all(any(_reads(code, name) for code in self.codes) for name in change.names)
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    """Defining something of the same name does not count."""
+    steps = dis.get_instructions(code) if name in code.co_names else ()
+    return any(step.argval == name and step.opname.startswith(("LOAD", "IMPORT")) for step in steps)
+
+
+class UsedModule(NamedTuple):
+    name: str
+    snapshot: Snapshot
+    users: list[User]  # those of the same package that were imported along with this one
+    is_repeat: bool = False  # one of them that came earlier has the same event
+
+    def replay(self, now: Replay) -> None:
+        if not now.suspect(name := self.name):
+            return
+        if sys.modules.get(name) is not self.snapshot.module:
+            raise Differs(f"it uses {name}, which has been replaced")
+        if is_first := self.snapshot not in now.changes:
+            now.changes[self.snapshot] = list(self.snapshot.changes())
+        for change in now.changes[self.snapshot]:
+            users = [
+                u for u in self.users if (u.name == now.alone if now.alone else not now.was_imported(u.name))
+            ]
+            if self._may_matter(change, users):
+                raise Differs(f"it uses {name}, in which {'.'.join(change.names)} has changed")
+        if is_first and not in_a_case() and (key := self.snapshot.private_change()):
+            raise Differs(f"it uses {name}, in which {key} has changed")
+
+    def _may_matter(self, change: Change, users: list[User]) -> bool:
+        users = [user for user in users if not user.may_have_made(change)]
+        if change.is_lazy_binding or (self.users and not users):
+            return False
+        if change.is_usual:
+            return any(user.uses_at_import(change) for user in users)
+        # Everybody imports the standard library, so a patch there counts only for those who name it.
+        is_standard = self.name.partition(".")[0] in sys.stdlib_module_names
+        return not is_standard or any(_holds(user.path, str(change.key)) for user in users)
+
+
+class ClosedCycle(NamedTuple):
+    """It imported a module whose own import was under way. Entered at another module, a cycle runs in another order."""
+
+    name: str
+
+    def replay(self, now: Replay) -> None:
+        if self.name not in sys.modules:
+            raise Differs(f"it is in an import cycle, which began at {self.name}")
+
+
+class Patched(NamedTuple):
+    change: Change
+
+    def replay(self, now: Replay) -> None:
+        self.change.apply()
+        now.changes.clear()
+        now.undo.append(self.change.undo)
+
+
+class CalledAtexit(NamedTuple):
+    """A call of `register` or `unregister`, which the server has put off, since it could not undo it."""
+
+    function: str
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def replay(self, now: Replay) -> None:
+        if not now.is_rehearsal:
+            getattr(atexit, self.function)(*self.args, **self.keywords)
+
+
+class RegisteredAtFork(NamedTuple):
+    """Hidden code must not run in each fork of a server. So it hears of those forks when it is imported."""
+
+    callbacks: dict[str, Callable[[], object]]
+
+    def replay(self, now: Replay) -> None:
+        if not now.is_rehearsal:
+            now.last[id(self.callbacks)] = self._catch_up
+
+    def _catch_up(self) -> None:
+        for moment in ("before", "after_in_child"):
+            if callback := self.callbacks.get(moment):
+                callback()
+        os.register_at_fork(**self.callbacks)
+
+
+class MadeLogger(NamedTuple):
+    logger: Any
+
+    def replay(self, now: Replay) -> None:
+        self.logger.disabled = False  # `dictConfig` disables the loggers that exist, and this one did not yet
+
+
+class UsedStreams(NamedTuple):
+    """The module's top level names a standard stream, and may have kept it."""
+
+    stdout: object
+    stderr: object
+
+    def replay(self, now: Replay) -> None:
+        if (
+            sys.stdout is sys.__stdout__ is not self.stdout
+        ):  # a hook imports it, while pytest captures nothing
+            raise MayDiffer("it may keep a stream of pytest's capture, and a case has failed")
+        if sys.stdout is not self.stdout or sys.stderr is not self.stderr:
+            raise Differs("it may keep a standard stream, which has been replaced")
+
+
+class SetLogLevel(NamedTuple):
+    logger: Any
+    level: int
+
+    def replay(self, now: Replay) -> None:
+        now.undo.append(partial(self.logger.setLevel, self.logger.level))
+        self.logger.level = self.level  # `setLevel` goes through all loggers, and torch calls it 80 times
+        now.last[SetLogLevel] = partial(self.logger.setLevel, self.level)
+
+
+class Warned(NamedTuple):
+    message: Warning | str
+    category: type[Warning]
+    place: Place | None  # None: the warning blames whoever imports the module
+    is_far: bool = False  # or rather whoever imports the modules that led to it
+
+    def replay(self, now: Replay) -> None:
+        place = self.place or (now.statement if self.is_far else now.importer)
+        if isinstance(place, str):
+            place = Place(origins.file_of(place), 1, place)
+        try:
+            warnings.warn_explicit(self.message, self.category, *place)
+        except Warning:
+            raise Differs(f"it gives a {self.category.__name__}, which is an error here") from None

@@ -1,0 +1,198 @@
+"""The pages, in headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from records import HOSTILE, case, record, result
+
+from testrunner.model import Attempt, Omission, Outcome, Piece, RankReport
+from testrunner.reporting import folder, tables
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. The test fails if the page has an error or asks for anything but itself."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+
+    def go(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield go
+    page.close()
+    assert not faults
+
+
+@pytest.fixture
+def report(visit, tmp_path):
+    def go(*results, **fields):
+        folder.write_reports(record(*results, **fields), tmp_path, None)
+        return visit(tmp_path / "report.html")
+
+    return go
+
+
+def listed(page):
+    return [text.splitlines()[0] for text in page.locator("#cases td.name").all_inner_texts()]
+
+
+RANKS = (RankReport(1, Outcome.FAILED, "E the cause", "out of 1"), RankReport(0, Outcome.CRASHED, "waiting"))
+MIXED = (
+    result(case("a.py::quick"), case("a.py::slow", seconds=3), case("a.py::gpu", "skipped", reason="no GPU")),
+    result(
+        case("b.py::sum", "failed", ranks=RANKS), attempts=[Attempt(0, 1, lane=1, logs=("logs/b 1.log",))]
+    ),
+)
+
+
+def test_failures_come_first_with_a_tab_for_each_rank(report):
+    page = report(*MIXED)
+    assert page.title() == "Failed: 1 failed, 2 passed, 1 skipped"
+    assert page.locator("h2").first.inner_text() == "Failures"
+    assert page.get_by_role("tab").all_inner_texts() == ["rank 1: failed", "rank 0: crashed"]
+    assert page.locator("pre").all_inner_texts() == ["E the cause", "out of 1"]
+    assert page.locator(".rerun code").inner_text() == "testrunner b.py::sum"
+    assert page.locator(".rerun a").get_attribute("href") == "./logs/b%201.log"
+
+
+def test_a_flaky_case_shows_its_failed_try(report):
+    page = report(result(case("a.py::t", earlier=(case("a.py::t", "failed", detail="E once"),))))
+    assert page.locator("h1").inner_text() == "Passed"
+    assert page.locator("pre").inner_text() == "E once"
+
+
+def test_search_filters_and_order(report):
+    page = report(*MIXED)
+    assert listed(page)[0] == "b.py::sum"
+    page.get_by_label("Order").select_option("Slowest first")
+    assert listed(page)[0] == "a.py::slow"
+    page.get_by_label("Search cases").fill("NO gpu")
+    assert listed(page) == ["a.py::gpu"]
+    page.get_by_role("button", name="Show all").click()
+    page.locator("#cases").get_by_role("button", name="passed").click()
+    assert listed(page) == ["a.py::slow", "a.py::quick"]
+
+
+def test_the_keyboard_is_enough(report):
+    page = report(*MIXED)
+
+    def tab_to(selector):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    tab_to("[role=tab]")
+    page.keyboard.press("ArrowRight")
+    assert page.locator("pre").inner_text() == "waiting"
+    tab_to(".bar")
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("Enter")
+    assert listed(page) == ["b.py::sum"]
+    tab_to("#cases .link")
+    page.keyboard.press("Enter")
+    tab_to("#skipped summary")
+    page.keyboard.type("/quick")
+    assert listed(page) == ["a.py::quick"]
+
+
+def test_what_was_skipped_is_grouped_by_reason(report):
+    omissions = tuple(Omission(f"{name}.py", "impact", "no change reaches it") for name in "xy")
+    rows = report(*MIXED, omissions=omissions).locator("#skipped tbody tr").all_inner_texts()
+    assert [" ".join(row.split()) for row in rows] == ["left out no change reaches it 2", "skipped no GPU 1"]
+
+
+def test_a_merge_shows_each_shard_against_its_plan(visit, tmp_path):
+    shards = [record(result(case(f"{n}.py::t", seconds=n), estimate=2), shard=(n, 4)) for n in (1, 2, 4)]
+    folder.write_merged(shards, ["shard 3 is missing"], tmp_path, None)
+    page = visit(tmp_path / "report.html")
+    assert page.locator("header .notice").inner_text() == "shard 3 is missing"
+    assert page.locator("#time tbody tr").nth(2).inner_text().split()[-2:] == ["2.00s", "4.00s"]
+    widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
+    assert [width / widths[0] for width in widths] == pytest.approx([1, 2, 4], rel=0.01)
+
+
+def test_a_bar_is_labelled_with_its_file_and_piece(report):
+    page = report(result(case("tests/a.py::t"), variant="gloo", piece=Piece(1, 2, ())))
+    assert page.locator(".bar").inner_text() == "a.py@gloo (1/2)"
+
+
+def test_light_and_dark(report):
+    page = report()
+    brightness = {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        brightness[scheme] = int(
+            page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0]
+        )
+    assert brightness["dark"] < 50 < 200 < brightness["light"]
+    assert page.locator("h1").inner_text() == "No tests"
+
+
+def test_a_large_run_draws_little_and_finds_everything(report):
+    page = report(result(*(case(f"a.py::t{n}", "passed" if n % 100 else "failed") for n in range(100_000))))
+    assert page.evaluate("document.querySelectorAll('*').length") < 1000
+    page.locator("#cases .more").click()
+    assert len(listed(page)) == 30
+    page.get_by_label("Search cases").fill("t99999")
+    assert listed(page) == ["a.py::t99999"]
+
+
+def assert_inert(page):
+    assert page.evaluate("window.pwned") is None
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    text = page.locator("main").text_content() + page.locator("header").text_content()
+    assert r"<img src=x onerror='window.pwned=1'><!--<script>[bold red]&amp;]]>\x1b]0" in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_users_text_stays_text_in_the_report(report):
+    ranks = (RankReport(0, Outcome.FAILED, HOSTILE, HOSTILE),)
+    attempt = Attempt(0, 1, worker=HOSTILE, note=HOSTILE, leftovers=(HOSTILE,), logs=("javascript:pwned=1",))
+    cases = case(HOSTILE, "failed", reason=HOSTILE, ranks=ranks), case(HOSTILE, "skipped", reason=HOSTILE)
+    facts = dict.fromkeys(["commit", "branch", "history_key"], HOSTILE)
+    lists = {
+        "notes": (HOSTILE,),
+        "problems": (HOSTILE,),
+        "omissions": (Omission(HOSTILE, "select", HOSTILE),),
+    }
+    page = report(result(*cases, variant=HOSTILE, attempts=[attempt]), **facts, **lists)
+    page.locator(".bar").hover()
+    assert_inert(page)
+    assert page.locator(".rerun a").evaluate("link => link.protocol") == "file:"
+
+
+def test_the_trend_page_marks_the_range_and_keeps_text_inert(visit, tmp_path):
+    step = {"before": 1, "after": 2, "ratio": 2, "last_fast": "b", "first_slow": "c"}
+    row = {"job": HOSTILE, "cases_before": 1, "cases_after": 1, **step}
+    series = [tables.JobTimes(HOSTILE, list("abcd"), [1, 1, 2, 2])]
+    (tmp_path / "t.html").write_bytes(
+        tables.as_page(tables.StatsTable("trend", HOSTILE, [], [row], 1, "", series))
+    )
+    page = visit(tmp_path / "t.html")
+    assert_inert(page)
+    assert page.locator(".trend code").inner_text() == "git log b..c"
+    assert [each.get_attribute("class") for each in page.locator("circle").all()] == ["plain"] * 2 + [
+        "bad"
+    ] * 2
