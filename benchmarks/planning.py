@@ -13,10 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.suites import REPOSITORY, environment, print_table
-from testrunner.app.steps import run_history
-from testrunner.history import packing, runs
+from testrunner.history import packing, runs, summary
 from testrunner.history.store import open_store
-from testrunner.model import Outcome
+from testrunner.protocol.journal import Outcome
 
 CASES = 50
 KEY = "benchmark"
@@ -95,7 +94,7 @@ def long_history(folder: Path, count: int) -> None:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(upload, range(count - 1)))
         plan_shards("summary lost", 8)
-        run_history.share(open_store(bucket.url, root), [stored_run(durations, count)])
+        summary.add_runs(open_store(bucket.url, root), [stored_run(durations, count)], print)
         plan_shards("as runs leave it", 16)
     print_table([f"store of {count} runs of {len(durations)} cases", "shard", "--dry-run", "requests"], rows)
 

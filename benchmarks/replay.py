@@ -23,8 +23,8 @@ from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.stored_form import Knowledge, Outline, Recording, Role, Traces
 from testrunner.model import Job
+from testrunner.project import implicit_submodules
 from testrunner.project.file_tree import Tree, state_of
-from testrunner.project.implicit_submodules import Borrowing
 from testrunner.project.import_resolver import ImportResolver
 from testrunner.project.source_index import SourceIndex
 
@@ -163,8 +163,8 @@ class Replay:
         )
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
-        state, jobs = self.copy.root / ".testrunner", list(map(Job, seconds))
-        question = Question(tree, state, jobs, self._sources(), changed_files.since(tree, base), base)
+        jobs = list(map(Job, seconds))
+        question = Question(tree, jobs, self._sources(), changed_files.since(tree, base), base)
         decider = Decider(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
         everything = decider.why_everything()
         grounds, reasons = defaultdict(float), defaultdict(float)
@@ -221,7 +221,7 @@ class Replay:
             )
             for path, bodies in ran.items()
         }
-        lent = Borrowing([module for module in self._seconds if module in files], self._sources()).lent
+        lent = implicit_submodules.imported_by(map(Job, self._seconds.keys() & files.keys()), self._sources())
         borrowed = {name: jobs for name, jobs in recording.borrowed.items() if name in lent}
         essences = {path: essence(tree, path) for path in recording.essences}
         later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet

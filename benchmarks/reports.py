@@ -16,7 +16,8 @@ import numpy as np
 
 from testrunner.history import runs
 from testrunner.history.store import FolderStore
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, Outcome, RunRecord
+from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import folder
 
 CASES_IN_A_MODULE = 50

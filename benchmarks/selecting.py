@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks import suites
-from testrunner.app.steps import run_history, stored_traces
+from testrunner.app.steps import stored_traces
 from testrunner.app.workspace import Workspace
 from testrunner.impact.traces import stored_form
 from testrunner.impact.traces.combining import fuse
@@ -109,9 +109,7 @@ def copy_of(name: str, purpose: str) -> Copy:
 def traces_in(copy: Copy, history_key: str | None = None) -> stored_form.Traces:
     """Valid for any environment."""
     workspace = Workspace(copy.root, Config(history_key=history_key))
-    traces = stored_form.join(
-        stored_traces.StoredTraces(run_history.local_store(workspace), workspace, print).sets
-    )
+    traces = stored_form.join(stored_traces.StoredTraces(workspace.local_store, workspace, print).sets)
     recordings = fuse(replace(each, packages="", switches={}) for each in traces.recordings)
     return replace(traces, recordings=tuple(recordings))
 

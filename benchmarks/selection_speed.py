@@ -30,10 +30,11 @@ EDITS = {
 }
 GRAPH = """
 import pathlib, time
-from testrunner.impact.graph import Graph, facts_of
-from testrunner.impact.tree import Tree
+from testrunner.impact.by_imports.graph import Graph
+from testrunner.project.file_tree import Tree
+from testrunner.project.source_index import SourceIndex
 start = time.perf_counter()
-facts = facts_of(Tree(pathlib.Path.cwd()), pathlib.Path(".testrunner"))
+facts = SourceIndex(pathlib.Path.cwd(), pathlib.Path(".testrunner/cache")).references(Tree(pathlib.Path.cwd()))
 Graph(facts).reaching({"torch/nn/init.py": ()})
 print(len(facts), time.perf_counter() - start)
 """

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from testrunner.app import stats
 from testrunner.app.workspace import Workspace
-from testrunner.cli import stats
 from testrunner.errors import RunnerError, UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def history(
     if runs is not None and runs < 1:
         raise UsageError(f"runs={runs} would read nothing. Give a number from 1, or None for all.")
     workspace = Workspace.open(store=store, history_key=history_key)
-    tables = stats.load(stats.choose_store(workspace, local), workspace.history_key, runs, branch)
+    tables = stats.load(workspace, stats.Window(local, runs, branch))
 
     from testrunner.history.statistics import frames
 

@@ -1,4 +1,4 @@
-"""Files and their names: reading what users hand us, writing ours whole, and matching paths."""
+"""Reading the files that users hand us, writing ours whole, and naming them."""
 
 import os
 import re
@@ -45,6 +45,12 @@ def read_cache(path: Path, kind: type[T], decode: Callable[..., T] = msgspec.jso
         return decode(read_bytes(path, "the cache"), type=kind) if path.is_file() else None
     except (RunnerError, OSError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
         return None
+
+
+def write_cache(path: Path, value: object, encode: Callable[[object], bytes] = msgspec.json.encode) -> None:
+    """A cache that cannot be written, as when it holds a file name that is not UTF-8, only costs time."""
+    with suppress(RunnerError, UnicodeError):
+        write_atomically(path, encode(value))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -111,19 +117,3 @@ def slug(name: str) -> str:
     return (
         f"{re.sub(r'[^A-Za-z0-9_.@-]+', '-', name)[-100:].lstrip('.-')}-{zlib.crc32(os.fsencode(name)):08x}"
     )
-
-
-def glob_pattern(glob: str) -> re.Pattern[str]:
-    """`*` and `?` stay within a folder, `**` crosses folders, and a folder stands for all that is in it."""
-    parts = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    tokens = re.findall(r"\*\*/?|\[[^]/]+\]|.", glob.rstrip("/"))
-    pieces = (
-        t.replace("[!", "[^").replace("\\", "\\\\")
-        if len(t) > 2 and t[0] == "["
-        else parts.get(t, re.escape(t))
-        for t in tokens
-    )
-    try:
-        return re.compile("".join(pieces) + "(?:/.*)?")
-    except re.error as error:
-        raise UsageError(f"{glob!r} is not a valid glob: {error.msg}. Correct its brackets.") from error

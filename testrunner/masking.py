@@ -2,7 +2,7 @@
 
 All that comes back from a test process, and each record and plan, passes through `Masker.value`. It masks
 every text but those listed here as names, so a field that is added later is masked without further thought.
-Case ids need no masking on the way: test processes put placeholders into them (worker/secret_values.py).
+Case ids need no masking on the way: test processes put placeholders into them (protocol/secret_values.py).
 """
 
 import json
@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from testrunner.model import CaseResult
 from testrunner.protocol import secret_values
 from testrunner.redaction import Redactor
-from testrunner.worker import secret_watch
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ T = TypeVar("T")
 # part of one, as in tests/postgres/test_db.py. The results in `cases` were masked as they arrived.
 _NAMES = frozenset(
     {"id", "name", "case", "cases", "run", "ranked", "digest", "select", "deselect", "rerun", "piece"}
-    | {"deselected", "module", "variant", "batch", "batched", "unlisted", "scope", "worker"}
+    | {"deselected", "module", "variant", "batch", "batched", "unlisted", "scope", "worker", "borrowed"}
     | {"plan", "commit", "branch", "history_key"}
 )
 _LOG_PATHS = ("Attempt", "logs")
@@ -42,7 +41,7 @@ class Masker:
         self._secrets: secret_values.Secrets = {}
         self._values: dict[str, set[str]] = {}  # all that each placeholder may stand for
         self._redact = Redactor()
-        self._announced = str(scratch / secret_watch.FILE) if scratch else ""
+        self._announced = str(scratch / secret_values.ANNOUNCED) if scratch else ""
         self._read = 0
         self._lock = Lock()
         self.learn(variables, arguments)
@@ -80,6 +79,9 @@ class Masker:
     def _masked(self, value: Any) -> Any:
         if type(value) is str:
             return self._redact(value) if value else value
+        if isinstance(value, tuple) and (names := getattr(value, "_fields", None)):
+            pairs = zip(names, value, strict=True)
+            return type(value)(*(each if name in _NAMES else self._masked(each) for name, each in pairs))
         if isinstance(value, tuple | list):
             return type(value)(map(self._masked, value))
         if isinstance(value, dict):

@@ -6,12 +6,13 @@ its pytest node id; the second of two equal ids ends in ` #2`.
 
 from collections import Counter
 from collections.abc import Iterator
-from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
 
 from testrunner.errors import ExitCode
+from testrunner.protocol.journal import Backend as Backend
+from testrunner.protocol.journal import Outcome as Outcome
 
 PLAN_VERSION = 1
 RECORD_VERSION = 1
@@ -20,7 +21,6 @@ USUAL_WORLD_SIZE = 3
 Framework = Literal["pytest", "script"]
 Isolation = Literal["fork", "spawn", "case"]
 Launch = Literal["env", "ranks", "mpiexec"]
-Backend = Literal["gloo", "nccl", "mpi", "test"]
 InitMethod = Literal["env", "file"]
 Platform = Literal["windows", "macos", "linux", "rocm"]
 
@@ -101,6 +101,16 @@ class Job(Value, frozen=True):
         return self.settings.framework == "pytest" and not self.settings.batch and self.module.endswith(".py")
 
     @property
+    def splits_between_cores(self) -> bool:
+        """A helper holds only further cores, so it cannot serve a job that needs more than that."""
+        rules = self.settings
+        return self.splittable and not (rules.serial or rules.group or rules.gpus or rules.distributed)
+
+    @property
+    def splits_between_shards(self) -> bool:
+        return self.splittable and not (self.select or self.deselect)
+
+    @property
     def modules(self) -> tuple[str, ...]:
         return (self.module, *self.batched)
 
@@ -132,38 +142,34 @@ class Selection(Value, frozen=True):
     notes: tuple[str, ...] = ()  # sentences to show before the run
 
 
+class Links(Value, frozen=True):
+    """What one module's marks say about the cases of other modules."""
+
+    offers: frozenset[str] = frozenset()  # the names that its `dependency` marks give to its cases
+    needs: frozenset[str] = frozenset()  # the names and node ids on which its cases depend
+    takes_part: bool = False  # it has a `dependency` mark, so others can depend on it
+    offers_any: bool = False  # it computes a name, which could be any
+    needs_any: bool = False
+    neighbours: frozenset[str] = frozenset()  # the cases that its `order` marks name
+    groups: frozenset[str] = frozenset()  # from `xdist_group`
+
+
 class Source(Value, frozen=True):
-    """What a module's text shows without importing it. It depends on the file's content alone."""
+    """What a Python file's text shows without importing it. It depends on the file's content alone."""
 
     cases: int = 0  # a guess
     lines: int = 0
     is_empty: bool = False  # importing it does nothing
-    first_imports: tuple[
-        str, ...
-    ] = ()  # the import statements with which it starts: `module` or `module:name`
+    first_imports: tuple[str, ...] = ()  # those with which it starts: `module` or `module:name`
     imports: tuple[str, ...] = ()  # all that its top level imports, whatever happens
-    lazy_imports: tuple[str, ...] = ()  # heavy libraries that its cases are sure to pull in
     reaches: tuple[str, ...] = ()  # dotted names that it uses below the packages that it imports
     port: int = 0  # a fixed one at which its ranks meet
     ranked: bool = False  # it mentions the `distributed` marker
-
-
-class Survey(Value, frozen=True):
-    """What pytest reports about the project without importing its test modules."""
-
-    modules: tuple[str, ...]  # in discovery order
-    broken: tuple[str, ...] = ()  # those among them that are folders whose conftest fails
-    errors: dict[str, str] = {}  # pytest's account of each of those
-    rootdir: str = ""  # pytest's own, which a configuration file in a subfolder can move
-    packages: dict[str, str] = {}  # the targets that --pyargs took for module names, with their paths
-    linking_marks: tuple[str, ...] = ()  # the marks that name other cases, and that some plugin acts on
-    xdist_workers: bool = False  # pytest's options hold xdist's -n
-    xdist_dist: str = "no"
-    misnamed: str = ""  # a path whose name does not read as UTF-8 here, in escapes
-    targets: tuple[str, ...] = ()  # where pytest's walk starts
-    assume: dict[str, str] = {}  # variables that hooks set before collection
-    junit: str = ""  # where pytest's own options ask for a JUnit file
-    rewrites_tests: bool = False  # inline-snapshot is set to edit source files
+    ordered: bool = False  # it mentions a mark that orders cases
+    links: Links | None = None
+    uses_dynamo: bool = False  # its cases make torch import its compiler
+    uses_process_tree: bool = False  # it asks for a process's parent, children or group
+    names_job_variable: bool = False  # such as RANK
 
 
 class Hardware(Value, frozen=True):
@@ -204,29 +210,6 @@ class Plan(Value, frozen=True):
     basis: str = ""  # what the estimates came from, in words
     commit: str = ""
     history_key: str = ""
-
-
-class Outcome(StrEnum):
-    PASSED = "passed"
-    FAILED = "failed"
-    ERRORED = "errored"
-    SKIPPED = "skipped"
-    XFAILED = "xfailed"
-    CRASHED = "crashed"
-    TIMED_OUT = "timed out"
-    NOT_RUN = "not run"
-
-    @property
-    def is_failure(self) -> bool:
-        return self in (Outcome.FAILED, Outcome.ERRORED, Outcome.CRASHED, Outcome.TIMED_OUT)
-
-    @property
-    def is_green(self) -> bool:
-        return self in (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED)
-
-    @property
-    def has_usable_duration(self) -> bool:
-        return self in (Outcome.PASSED, Outcome.XFAILED)
 
 
 class RankReport(Value, frozen=True):

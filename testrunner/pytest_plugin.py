@@ -4,8 +4,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import pytest
-from _pytest.fixtures import getfixturemarker
 
+from testrunner.worker.compat import pytest_fixtures
 from testrunner.worker.plugin import marker
 
 if TYPE_CHECKING:
@@ -22,11 +22,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _offers_dist(plugin: object) -> bool:
     """A conftest's fixture outranks ours anyway, but that of a plugin loaded before ours would not."""
-    name = plugin.__name__ if isinstance(plugin, ModuleType) else "_pytest"
-    if name.startswith("_pytest") or name.endswith("conftest"):
+    if (
+        not isinstance(plugin, ModuleType)
+        or plugin.__name__.startswith("_pytest")
+        or plugin.__name__.endswith("conftest")
+    ):
         return False
-    fixtures = {attribute: getfixturemarker(value) for attribute, value in vars(plugin).items()}
-    return any(fixture and (fixture.name or attribute) == "dist" for attribute, fixture in fixtures.items())
+    try:
+        return "dist" in (pytest_fixtures.defined_in(plugin) or {}).values()
+    except Exception:  # an object of the plugin's refuses to be looked at
+        return "dist" in vars(plugin)
 
 
 class _Launcher:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from testrunner import files
+from testrunner.app.options import Options
 from testrunner.app.steps import run_history
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import ExitCode, UsageError
 from testrunner.history import summary
 from testrunner.history.timing_files import conversion, formats
@@ -17,11 +17,11 @@ from testrunner.project import git
 
 
 def export_times(workspace: Workspace, options: Options) -> int:
-    key, store = workspace.history_key, run_history.shared_store(workspace)
-    timings = summary.read(run_history.local_store(workspace), key, run_history.warn, repair=True).timings
+    key, store = workspace.history_key, workspace.shared_store
+    timings = summary.read(workspace.local_store, key, workspace.warn, repair=True).timings
     if store:
         # The file will plan shards on machines like those that feed the store.
-        timings = run_history.layered(summary.read(store, key, run_history.warn).timings, over=timings)
+        timings = run_history.layered(summary.read(store, key, workspace.warn).timings, over=timings)
     measured = _existing(workspace.root, timings)
     if not measured.jobs:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""A run, top to bottom: discover, plan, order, execute, report."""
+"""The main use case, from top to bottom: discover, plan, execute, record, report."""
 
 import os
 import time
@@ -6,124 +6,112 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from testrunner.app.options import Options
 from testrunner.app.steps import (
-    changes,
     discovery,
-    head_start,
     make_plan,
     quarantine,
     report_folder,
     run_history,
     secrets,
+    startup,
 )
-from testrunner.app.steps.admission import Fitter
+from testrunner.app.steps.discovery import Discovered
 from testrunner.app.steps.rerun_command import rerun_command
 from testrunner.app.steps.signals import Signals
+from testrunner.app.steps.startup import Startup
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import ExitCode, RunnerError
-from testrunner.execution import scratch
 from testrunner.execution.dispatcher import Dispatcher, Policy
-from testrunner.execution.host import Host
 from testrunner.execution.tasks import Executor
+from testrunner.impact import reasons
 from testrunner.model import RECORD_VERSION, Job, JobResult, Omission, Plan, RunRecord, Timings
-from testrunner.planning import estimates, ordering, selection
-from testrunner.project import git
+from testrunner.planning import linked_modules, workload
+from testrunner.planning.admission import Admission
+from testrunner.planning.workload import Preferences, Workload
+from testrunner.project import git, implicit_submodules
 from testrunner.reporting import folder, github
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import Terminal
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
-def run(workspace: Workspace, options: Options, host: Host, signals: Signals) -> int:
-    started, began = time.time(), time.monotonic()
+    from testrunner.impact.by_imports.graph import Graph
+
+
+def run(workspace: Workspace, options: Options, started: Startup, signals: Signals) -> int:
+    host, now, began = started.host, time.time(), time.monotonic()
+    run_id = f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
     shard = make_plan.which_shard(options)
-    listed = options.quarantine or (
-        workspace.config.quarantine and workspace.root / workspace.config.quarantine
-    )
-    masker = secrets.masker(workspace, options, host.scratch)
-    quarantined = quarantine.load(listed or None, workspace.platforms, masker)
-    changed = _changed_files(workspace)
-    timings = run_history.recall(workspace, options)
+    masker = secrets.masker(workspace, options, host.scratch.path)
+    quarantined = quarantine.load(workspace, options, masker)
+    changed, remembered = _changed_files(workspace), run_history.recall(workspace, options)
+    graph = _start_extras(workspace, options, started)
 
-    if options.coverage:
-        from testrunner.app.steps import coverage
-
-        coverage.check(workspace)
-    if options.cluster is not None:
-        from testrunner.app.steps import cluster
-
-        cluster.check(options)
-    store_traces = changes.start_recording(workspace, options, host)
-    host.anticipate(head_start.likely_modules(workspace, options, host.invocation.targets))
-    found = discovery.discover(workspace, options, host)
-    front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
-    plan, planned = make_plan.make_plan(workspace, options, found, shard[1] if shard else None)
-    jobs, omissions = _share(plan, shard[0] if shard else 1, options, timings)
-    jobs = estimates.estimate(jobs, timings, found.sources)
-    jobs = ordering.order(jobs, front, changed, timings, changes.likelihood(plan))
-    run_id = f"{datetime.fromtimestamp(started, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
+    startup.guess_libraries(workspace, options, started)
+    found = discovery.discover(workspace, options, started)
+    work = _plan(workspace, options, found, shard, remembered, changed)
     rerun = rerun_command(workspace.root, options, masker)
-    junit = options.junit_xml or (Path(found.survey.junit) if found.survey.junit else None)
-    with _executor(workspace, options, host, found) as executor:
-        executor.prepare(jobs)
-        fitter = Fitter(options, lambda: executor.hardware)
-        jobs = fitter.fit(jobs)
+    junit = options.junit_xml or (Path(path) if (path := found.local.survey.junit) else None)
+
+    with _executor(workspace, options, found) as executor:
+        executor.prepare(work.jobs)  # the servers import while torch is asked for the hardware
+        admission = Admission(options.backend, options.require_backend, lambda: executor.hardware)
+        work = replace(work, jobs=tuple(admission.admit_all(work.jobs)))
         if options.dry_run:
-            listing.print_plan(*masker.value((jobs, omissions, plan)), options.json, options.verbose)
+            listing.print_plan(
+                *masker.value((work.jobs, work.omissions, work.plan)), options.json, options.verbose
+            )
             return ExitCode.PASSED if found.selection.jobs else ExitCode.NO_TESTS
         report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir, junit)
-        known = run_history.layered(timings, over=planned)  # a fresh machine has only those of the plan
         policy = Policy(
-            options.continue_through_error, quarantined, fitter.admit, known, masker, report_dir, host.scratch
+            options.continue_through_error,
+            quarantined,
+            admission.admit,
+            work.timings,
+            masker,
+            report_dir,
+            host.scratch.path,
         )
-        with Terminal(
-            verbose=options.verbose,
-            interactive=options.interactive,
-            rerun=rerun,
-            notes=masker.value(plan.notes),
-        ) as terminal:
+        with Terminal(options.verbose, options.interactive, rerun, masker.value(work.plan.notes)) as terminal:
             signals.defer(host.abandon)
-            dispatcher = Dispatcher(jobs, executor, policy, terminal, signals.stop, began)
-            with scratch.spare_descriptors():
-                results = dispatcher.run()
-    host.wind_down()
+            dispatcher = Dispatcher(work.jobs, executor, policy, terminal, signals.stop, began)
+            results = dispatcher.run()
+    host.servers.kill()
 
-    checkout = workspace.checkout
+    notes, checkout = implicit_submodules.notes(dispatcher.borrowed), workspace.checkout
     record = RunRecord(
         version=RECORD_VERSION,
         id=run_id,
-        started=started,
+        started=now,
         seconds=round(time.monotonic() - began, 3),
         results=results,
-        plan=plan.id,
+        plan=work.plan.id,
         shard=shard or (1, 1),
         cores=dispatcher.cores,
-        omissions=tuple(omission for omission in omissions if omission.step != "shard"),
-        notes=(*plan.notes, *host.borrowing.notes()),
+        omissions=tuple(omission for omission in work.omissions if omission.step != "shard"),
+        notes=(*work.plan.notes, *notes),
         commit=checkout.commit,
         branch=checkout.branch,
-        clean=checkout.clean and not _any_untracked(workspace, jobs),
+        clean=checkout.clean and not _any_untracked(workspace, work.jobs),
         history_key=workspace.history_key,
         filtered=options.may_have_filtered(results),
         instrumented=options.coverage or options.record or options.pdb,
         signal=signals.received,
         problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),
-        may_be_empty=shard is not None or _explains_emptiness(omissions, results),
+        may_be_empty=shard is not None or _explains_emptiness(work.omissions, results),
     )
-    if found.survey.linking_marks:
-        from testrunner.planning import linked_modules
+    record = _conclude(workspace, options, found, work.plan, record, report_dir, notes)
+    if graph:
+        from testrunner.app.steps import stored_traces
 
-        record = replace(record, problems=(*record.problems, *linked_modules.missed(record.cases())))
-    notes = host.borrowing.notes()
-    if options.coverage or any(host.artifacts.rglob("coverage.*")):
-        from testrunner.app.steps import coverage
+        notes += stored_traces.store(workspace, options, record, found, dispatcher.borrowed, graph)
 
-        notes, problems = coverage.conclude(workspace, options, record, host.artifacts, report_dir)
-        record = replace(record, problems=(*record.problems, *problems), instrumented=True, has_coverage=True)
-    notes += changes.audit(plan, record) + store_traces(record)
     if shard is None:  # `merge` checks a shard's selectors against the plan's id, so those must stay
         record = secrets.hide_in_jobs(record, masker)
     record, error = masker.value(record), dispatcher.error
@@ -139,14 +127,71 @@ def run(workspace: Workspace, options: Options, host: Host, signals: Signals) ->
     return record.exit_code
 
 
-def _executor(
-    workspace: Workspace, options: Options, host: Host, found: discovery.Discovered
-) -> AbstractContextManager[Executor]:
+def _start_extras(workspace: Workspace, options: Options, started: Startup) -> "Future[Graph] | None":
+    """Check and import what only some runs need. Returns the import graph that --record will need."""
+    if options.coverage:
+        from testrunner.app.steps import coverage
+
+        coverage.check(workspace)
+    if options.cluster is not None:
+        from testrunner.app.steps import cluster
+
+        cluster.check(options)
+    if not options.record or options.dry_run:
+        return None
+    from testrunner.app.steps import stored_traces
+
+    return stored_traces.import_graph(workspace, started.sources)
+
+
+def _plan(
+    workspace: Workspace,
+    options: Options,
+    found: Discovered,
+    shard: tuple[int, int] | None,
+    remembered: Timings,
+    changed: set[str],
+) -> Workload:
+    front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
+    plan, shared = make_plan.for_run(workspace, options, found, shard[1] if shard else None)
+    likely = {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
+    timings = run_history.layered(remembered, over=shared)  # a fresh machine has only the shared ones
+    wanted = Preferences(options.last_failed, front, changed, likely)
+    return workload.for_shard(plan, shard[0] if shard else 1, timings, found.sources, wanted)
+
+
+def _executor(workspace: Workspace, options: Options, found: Discovered) -> AbstractContextManager[Executor]:
     if options.cluster is None:
-        return nullcontext(host)
+        return nullcontext(found.local)
     from testrunner.app.steps import cluster
 
-    return cluster.connect(workspace, options, host, found)
+    return cluster.connect(workspace, options, found)
+
+
+def _conclude(
+    workspace: Workspace,
+    options: Options,
+    found: Discovered,
+    plan: Plan,
+    record: RunRecord,
+    report_dir: Path,
+    notes: list[str],
+) -> RunRecord:
+    """The record with the faults that only the whole run shows. What else the user should know is added to `notes`."""
+    if found.local.survey.linking_marks:
+        record = replace(record, problems=(*record.problems, *linked_modules.missed(record.cases())))
+    artifacts = found.local.host.scratch.artifacts
+    if options.coverage or any(artifacts.rglob("coverage.*")):
+        from testrunner.app.steps import coverage
+
+        totals, problems = coverage.conclude(workspace, options, record, artifacts, report_dir)
+        record = replace(record, problems=(*record.problems, *problems), instrumented=True, has_coverage=True)
+        notes += totals
+    if options.audit:
+        from testrunner.app.steps import select_by_change
+
+        notes += select_by_change.audit(plan, record)
+    return record
 
 
 def _changed_files(workspace: Workspace) -> set[str]:
@@ -167,22 +212,6 @@ def _changed_files(workspace: Workspace) -> set[str]:
 def _any_untracked(workspace: Workspace, jobs: Sequence[Job]) -> bool:
     untracked = tuple(git.paths(workspace.root, "ls-files", "--others", "--exclude-standard", "--directory"))
     return any(module.startswith(untracked) for job in jobs for module in job.modules)
-
-
-def _share(
-    plan: Plan, index: int, options: Options, timings: Timings
-) -> tuple[Sequence[Job], list[Omission]]:
-    """This shard's jobs, and the reason for leaving out each of the others."""
-    jobs: Sequence[Job] = plan.shards[index - 1]
-    omissions = list(plan.omissions)
-    for number, others in enumerate(plan.shards, 1):
-        omissions += [
-            Omission(job.id, "shard", f"it is in shard {number}") for job in others if number != index
-        ]
-    if options.last_failed:
-        jobs, passed = selection.last_failed(jobs, timings.failed)
-        omissions += passed
-    return jobs, omissions
 
 
 def _explains_emptiness(omissions: Sequence[Omission], results: Sequence[JobResult]) -> bool:

@@ -2,8 +2,7 @@
 
 import os
 import re
-import shutil
-import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, cast
 
@@ -12,12 +11,17 @@ from msgspec.structs import replace
 
 from testrunner import system
 from testrunner.errors import RunnerError
-from testrunner.execution.attempt.environment import Invocation
+from testrunner.execution import questions, single_task
 from testrunner.execution.host import Host
-from testrunner.execution.tasks import Finished, Progress, Slot, Stop, Task
-from testrunner.model import Backend, CaseResult, Job, Outcome, Settings
-from testrunner.planning import backends
+from testrunner.execution.local_executor import LocalExecutor
+from testrunner.execution.recipes import Invocation
+from testrunner.execution.servers.hints import PreloadHints
+from testrunner.execution.tasks import Slot
+from testrunner.model import CaseResult, Job, Settings
+from testrunner.planning.admission import Admission
 from testrunner.project.source_index import SourceIndex
+from testrunner.protocol.journal import Backend, Outcome
+from testrunner.worker.compat import pytest_fixtures
 from testrunner.worker.plugin import marker
 
 # Ranks have no terminal for a debugger, and only the session itself may report to an editor.
@@ -36,15 +40,25 @@ class RankedCases:
         files = {target: target.partition("::")[0] for target in config.args}  # each job selects its own case
         given = [files.get(arg, arg) for arg in config.invocation_params.args]
         args = _SESSION_ONLY.sub("", "".join(f"\0{arg}" for arg in given))
-        invocation = Invocation(
-            passthrough=tuple(args.split("\0")[1:]), no_capture=config.getoption("capture") == "no"
+        rootdir = [f"--rootdir={self._root}"] if self._settings.cwd else []
+        self._invocation = Invocation(
+            self._settings,
+            passthrough=(*rootdir, *args.split("\0")[1:]),
+            no_capture=config.getoption("capture") == "no",
         )
-        cache = Path(tempfile.mkdtemp(prefix="testrunner-"))
-        sources = SourceIndex(self._root, cache)
-        self._host = Host(self._root, cache, invocation, self._settings, sources, system.usable_cores())
-        self._prepared = False
-        config.add_cleanup(lambda: shutil.rmtree(cache))
+        self._host = Host(self._root, system.usable_cores())
+        self._host.warm_up(self._invocation)
         config.add_cleanup(self._host.close)
+
+    @cached_property
+    def _executor(self) -> LocalExecutor:
+        cache = self._host.scratch.path
+        hints = PreloadHints(self._root, SourceIndex(self._root, cache), cache)
+        executor = LocalExecutor(
+            self._host, self._invocation, questions.survey(self._host, self._invocation), hints
+        )
+        executor.prepare([self._job(each) for each in self._session.items if marker.ranks_wanted(each)])
+        return executor
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         hook = item.ihook
@@ -59,28 +73,18 @@ class RankedCases:
         hook.pytest_runtest_logreport(report=_report(item, result, when))
         # The wider fixtures of earlier cases may have been waiting for this one to end.
         teardown = pytest.CallInfo.from_call(
-            lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", KeyboardInterrupt
+            lambda: pytest_fixtures.tear_down(item, nextitem), "teardown", KeyboardInterrupt
         )
         hook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, teardown))
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _result(self, item: pytest.Item) -> CaseResult:
-        if not self._prepared:
-            self._host.survey()
-            jobs = [self._job(each) for each in self._session.items if marker.ranks_wanted(each)]
-            self._host.focus([job.module for job in jobs])
-            self._host.prepare(jobs)
-            self._prepared = True
-        job, hardware = self._job(item), self._host.hardware
-        if fault := backends.fault(job.settings, hardware):
-            return CaseResult(item.nodeid, Outcome.ERRORED, reason=fault)
-        settings, reason = backends.fit(job.settings, hardware)
-        if reason:
-            return CaseResult(item.nodeid, Outcome.SKIPPED, reason=reason)
-        news: list[Progress] = []
-        slot = Slot("", (0,), hardware.gpus[: settings.gpus])
-        self._host.run(Task(job, settings, purpose="ranked", marked=True), slot, news.append, Stop())
-        results = [result for each in news if isinstance(each, Finished) for result in each.results]
+        job, executor = self._job(item), self._executor
+        settings, refusal = Admission((), (), lambda: executor.hardware).admit(job.settings)
+        if refusal:
+            return refusal
+        slot = Slot("", (0,), executor.hardware.gpus[: settings.gpus])
+        results = single_task.run(executor, job, slot, purpose="ranked", settings=settings, marked=True).cases
         lost = CaseResult(
             item.nodeid, Outcome.ERRORED, reason="its ranks did not collect it. Is its id stable?"
         )

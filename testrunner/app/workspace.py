@@ -1,18 +1,23 @@
-"""The project that a command works on, with flags, variables and the file resolved into one view."""
+"""The project that a command works on: its root, its settings, its history and the state of its checkout."""
 
 import os
 import re
 import sys
+import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from testrunner.errors import RunnerError
+from testrunner.history.store import FolderStore, Store, open_store
 from testrunner.model import Platform
 from testrunner.project import config, git
+from testrunner.project.file_tree import Tree
+from testrunner.protocol import secret_values
+from testrunner.reporting.text import printable
 
 
 def history_key_of_job(job: str) -> str:
@@ -24,6 +29,8 @@ def history_key_of_job(job: str) -> str:
 class Workspace:
     root: Path
     config: config.Config
+    opened: float = field(default_factory=time.time)  # before any test process of this command
+    _warned: set[str] = field(default_factory=set)
 
     @classmethod
     def open(cls, **flags: object) -> "Workspace":
@@ -43,6 +50,28 @@ class Workspace:
         except OSError as error:
             raise RunnerError(f"cannot create {folder}: {error.strerror}. It must be writable.") from error
         return folder
+
+    @cached_property
+    def local_store(self) -> FolderStore:
+        return FolderStore(self.state / "history")
+
+    @cached_property
+    def shared_store(self) -> Store | None:
+        return open_store(self.config.store, self.root) if self.config.store else None
+
+    def warn(self, sentence: str) -> None:
+        """Each sentence once, since a command may read the same history several times."""
+        if sentence not in self._warned:
+            self._warned.add(sentence)
+            print(f"warning: {printable(sentence)}", file=sys.stderr)
+
+    @cached_property
+    def tree(self) -> Tree:
+        return Tree(self.root)
+
+    @cached_property
+    def dotenv(self) -> dict[str, str]:
+        return secret_values.in_dotenv(str(self.root))
 
     @cached_property
     def checkout(self) -> git.Checkout:

@@ -3,20 +3,17 @@
 import argparse
 import importlib
 import os
-import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
-from testrunner.cli import COMMANDS
+from testrunner.cli import COMMANDS, argparse_compat
 from testrunner.cli.options import Parser
 from testrunner.errors import ExitCode
-from testrunner.project import config
+from testrunner.project import config, test_files
 
 ASK = "--candidates"  # followed by the words after the program's name, the unfinished one last
 SELECTOR_METAVARS = ("SELECTOR", "S")
 MOST_FOLDERS = 10_000
-IGNORED = ("__pycache__", "build", "dist", "node_modules", "venv")
 PARSERS = {
     (): "options.run_parser",
     ("plan",): "plan.plan_parser",
@@ -84,7 +81,7 @@ def _candidates(before: Sequence[str], word: str) -> Iterator[str]:
         return
     parser, rest = _parser_for(before)
     if word.startswith("-"):
-        yield from parser._option_string_actions
+        yield from argparse_compat.flags(parser)
         return
     if not before:
         yield from COMMANDS
@@ -100,7 +97,7 @@ def _parser_for(words: Sequence[str]) -> tuple[argparse.ArgumentParser, Sequence
     module, _, function = PARSERS[command].partition(".")
     parser: Parser = getattr(importlib.import_module(f"testrunner.cli.{module}"), function)()
     rest = words[len(command) :]
-    for action in parser._actions:
+    for action in argparse_compat.actions(parser):
         if isinstance(action.choices, dict) and rest and rest[0] in action.choices:
             return action.choices[rest[0]], rest[1:]
     return parser, rest
@@ -109,30 +106,19 @@ def _parser_for(words: Sequence[str]) -> tuple[argparse.ArgumentParser, Sequence
 def _open_actions(parser: argparse.ArgumentParser, words: Sequence[str]) -> list[argparse.Action]:
     """What the next word can be a value of: the last flag if that wants more, else the positionals."""
     for given, word in enumerate(reversed(words)):
-        if flag := parser._option_string_actions.get(word):
+        if flag := argparse_compat.flags(parser).get(word):
             if flag.nargs == "+" or given < (flag.nargs if isinstance(flag.nargs, int) else 1):
                 return [flag]
             break
-    return [action for action in parser._actions if not action.option_strings]
+    return [action for action in argparse_compat.actions(parser) if not action.option_strings]
 
 
 def _module_names(word: str) -> Iterator[str]:
     """Test files by name, and by their path from here as far as the next folder."""
-    for path in _test_files(config.find_root(Path.cwd())):
+    for path in test_files.under(config.find_root(Path.cwd()), MOST_FOLDERS):
         if word:
             yield path.stem
         relative = Path(os.path.relpath(path)).as_posix()
         folder, slash, _ = relative[len(word) :].partition("/")
         if word or not relative.startswith("../"):
             yield relative[: len(word)] + folder + slash
-
-
-def _test_files(root: Path) -> Iterator[Path]:
-    """By pytest's default patterns: asking pytest would run the project's code for every Tab key."""
-    for folder, children, names in islice(os.walk(root), MOST_FOLDERS):
-        children[:] = [
-            name
-            for name in children
-            if not (name[0] == "." or name in IGNORED or Path(folder, name, "pyvenv.cfg").exists())
-        ]
-        yield from (Path(folder, name) for name in names if re.fullmatch(r"(test_.*|.*_test)\.py", name))

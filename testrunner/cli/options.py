@@ -2,78 +2,18 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from typing_extensions import override
+
+from testrunner.app.options import Options
+from testrunner.cli import argparse_compat
 from testrunner.errors import UsageError, suggestion
-
-if TYPE_CHECKING:
-    from testrunner.model import Isolation, JobResult
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
 DIST_MODES = ["load", "worksteal", "loadscope", "loadgroup", "loadfile", "each", "no"]  # xdist's
-
-
-class Options(argparse.Namespace):
-    selectors: list[str]
-    include: list[str]
-    exclude: list[str]
-    first: str | None
-    last: str | None
-    keyword: str | None
-    marker: str | None
-    last_failed: bool
-    tag: list[str]
-    exclude_tag: list[str]
-    jit: bool
-    exclude_jit_executor: bool
-    ignore_win_blocklist: bool
-    determine_from: Path | None
-    changed_since: str | None
-    run_all: bool
-    audit: bool
-    record: bool
-    shard: list[int] | None
-    shard_from_env: bool
-    times: Path | None
-    plan: Path | None
-    store: str | None
-    history_key: str | None
-    export_past_test_times: str | None  # empty: the times-file setting
-    jobs: int | None
-    numprocesses: int | str | None  # a string asks for all cores
-    dist: str | None
-    bring_to_front: list[str]
-    continue_through_error: bool
-    pytest: bool
-    isolation: "Isolation | None"
-    timeout: float | None
-    retries: int | None
-    quarantine: Path | None
-    backend: list[str]
-    require_backend: list[str]
-    cluster: str | None
-    cluster_env: list[str]
-    coverage: bool
-    no_capture: bool
-    pdb: bool
-    verbose: int
-    dry_run: bool
-    json: bool
-    report_dir: Path | None
-    junit_xml: Path | None
-    passthrough: list[str]
-
-    @property
-    def interactive(self) -> bool:
-        return self.no_capture or self.pdb
-
-    def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
-        """Whether this command may have dropped cases that the project's usual run has."""
-        typed = self.keyword or self.marker or self.last_failed or self.passthrough
-        return bool(typed or (os.environ.get("PYTEST_ADDOPTS") and any(r.deselected for r in results)))
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,10 +23,11 @@ class Parser(argparse.ArgumentParser):
         defaults = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
         super().__init__(**{**defaults, **settings})  # type: ignore[arg-type]
 
+    @override
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
             flag = message.split()[2].partition("=")[0]
-            near = suggestion(flag, list(self._option_string_actions))
+            near = suggestion(flag, list(argparse_compat.flags(self)))
             # Only the flag is repeated: its value may be a secret.
             raise UsageError(f"unrecognized arguments: {flag}.{near} Arguments for pytest go after `--`.")
         raise UsageError(f"{message}. See `{self.prog} --help`.")
@@ -122,10 +63,10 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
         return parser.add_argument_group(title).add_argument
 
     def many(metavar: str) -> dict[str, object]:
-        return {"nargs": "+", "action": "extend", "default": [], "metavar": metavar}
+        return {"nargs": "+", "action": "extend", "metavar": metavar}
 
     switch = {"action": "store_true"}
-    repeated = {"action": "append", "default": []}
+    repeated = {"action": "append"}
 
     add = group("what to run")
     add("-i", "--include", **many("S"), help="keep these selectors")
@@ -187,7 +128,7 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add("--pdb", **switch, help="one job at a time, with the debugger on failure")
 
     add = group("output")
-    add("-v", "--verbose", action="count", default=0, help="show each case, and reasons; repeatable")
+    add("-v", "--verbose", action="count", help="show each case, and reasons; repeatable")
     add("--dry-run", **switch, help="print the jobs and omissions; run nothing")
     add("--json", **switch, help="with --dry-run: print JSON")
     add("--report-dir", type=Path, metavar="DIR", help="for run.json, junit.xml, report.html and logs")

@@ -9,15 +9,15 @@ def main(arguments: list[str]) -> int:
     options = parse(run_parser(), arguments)
     options.coverage |= os.environ.get("PYTORCH_COLLECT_COVERAGE") == "1"
 
-    from testrunner.app.steps import discovery
+    from testrunner.app.steps import startup
     from testrunner.app.steps.signals import Signals
 
-    workspace = discovery.open_workspace(options)
+    workspace = startup.open_workspace(options)
     if options.export_past_test_times is not None:
         from testrunner.app import export_times
 
         return export_times.export_times(workspace, options)
-    with Signals() as signals, discovery.open_host(workspace, options) as host:
+    with Signals() as signals, startup.start(workspace, options) as started:
         from testrunner.app import run
 
-        return run.run(workspace, options, host, signals)
+        return run.run(workspace, options, started, signals)

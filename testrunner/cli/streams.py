@@ -7,6 +7,8 @@ import select
 import sys
 from typing import IO, Any
 
+from typing_extensions import override
+
 
 class Outlet(io.RawIOBase):
     """Passes bytes on until that fails, and drops them from then on."""
@@ -20,15 +22,19 @@ class Outlet(io.RawIOBase):
         """A reader that leaves, as `head` does, has all that it wanted."""
         return self.error is not None and self.error.errno != errno.EPIPE
 
+    @override
     def writable(self) -> bool:
         return True
 
+    @override
     def fileno(self) -> int:
         return self._raw.fileno()
 
+    @override
     def isatty(self) -> bool:
         return self._raw.isatty()
 
+    @override
     def write(self, data: Any) -> int:
         try:
             while self.error is None:

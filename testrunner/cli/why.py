@@ -1,21 +1,8 @@
-"""The `why` command: whether a module would run with these flags, for what reason, and in which shard."""
+"""The arguments of `why`."""
 
-from copy import copy
-
-from testrunner.app.steps import discovery, make_plan
-from testrunner.cli.options import Options, build_parser, parse
-from testrunner.errors import ExitCode, UsageError
-from testrunner.impact.reasons import LINK
-from testrunner.model import Plan, Value
-from testrunner.reporting.terminal import listing
-from testrunner.reporting.text import inline
-
-
-class Explanation(Value, frozen=True):
-    name: str  # of a job, or of a module that gives none
-    runs: bool
-    reason: str
-    shard: int | None = None
+from testrunner.app.why import explain
+from testrunner.cli.options import build_parser, parse
+from testrunner.errors import UsageError
 
 
 def main(arguments: list[str]) -> int:
@@ -24,47 +11,7 @@ def main(arguments: list[str]) -> int:
         "%(prog)s SELECTOR... [options]",
         "Explain why these modules would run or not, and in which shard. Give the options of the run.",
     )
-    parser.set_defaults(dry_run=True)
     options = parse(parser, arguments)
     if not options.selectors:
         raise UsageError("why needs a module to explain, as in: why tests/test_nn.py --changed-since main")
-    run = copy(options)  # the selectors say what to explain, not what to run
-    run.selectors = []
-    workspace = discovery.open_workspace(run)
-    shard = make_plan.which_shard(run)
-    found = discovery.discover(workspace, run)
-    modules = {module for selector in options.selectors for module in found.resolve(selector)}
-    keys = {job.key for job in found.selection.jobs if modules.intersection(job.modules)}
-    plan, _ = make_plan.make_plan(workspace, run, found, shard[1] if shard else None)
-    answers = _answers(plan, modules, keys, options)
-    if options.json:
-        listing.print_json({"version": 1, "answers": answers, "notes": plan.notes})
-    else:
-        print("\n".join([*(_wording(answer, plan) for answer in answers), *map(inline, plan.notes)]))
-    return ExitCode.PASSED
-
-
-def _answers(plan: Plan, modules: set[str], keys: set[str], options: Options) -> list[Explanation]:
-    plain = "--run-all overrides change selection" if options.run_all else "no option leaves it out"
-    running = [
-        Explanation(job.id, True, plan.reasons.get(job.key, plain), index if len(plan.shards) > 1 else None)
-        for index, jobs in enumerate(plan.shards, 1)
-        for job in jobs
-        if job.key in keys
-    ]
-    omitted = [
-        Explanation(omission.name, False, omission.reason)
-        for omission in plan.omissions
-        if omission.name in keys or modules & {omission.name, omission.name.rpartition("@")[0]}
-    ]
-    return sorted([*running, *omitted], key=lambda answer: answer.name)
-
-
-def _wording(answer: Explanation, plan: Plan) -> str:
-    place = f" in shard {answer.shard} of {len(plan.shards)}" if answer.shard else ""
-    head = f"{inline(answer.name)} {'runs' if answer.runs else 'does not run'}{place}"
-    if LINK not in answer.reason:
-        return f"{head}: {inline(answer.reason)}"
-    ground, _, chain = answer.reason.partition(": ")
-    first, *rest = map(inline, chain.split(LINK))
-    return "\n".join([f"{head}: {inline(ground)}", f"     {first}", *(f"  -> {step}" for step in rest)])
+    return explain(options)

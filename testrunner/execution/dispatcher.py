@@ -3,10 +3,12 @@
 All that it hears is masked on arrival, so no ledger, log or reporter ever holds a secret.
 """
 
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,24 +18,14 @@ from testrunner.execution import scheduler, scratch
 from testrunner.execution.attempt.verdicts import INTERRUPTED
 from testrunner.execution.ledger import Admit, Ledger
 from testrunner.execution.split_estimate import SplitEstimate
-from testrunner.execution.tasks import (
-    Collected,
-    Ending,
-    Executor,
-    Finished,
-    FixtureCost,
-    Progress,
-    Remark,
-    Running,
-    Slot,
-    Stop,
-    Task,
-)
+from testrunner.execution.tasks import Ending, Executor, Finished, Progress, Remark, Running, Slot, Stop, Task
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
+from testrunner.protocol.journal import Collected, FixtureCost
 
 _TICK = 0.1
+_SPARE_DESCRIPTORS = 10  # asking git takes eight
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,6 @@ class Policy:
     masker: Masker
     report_dir: Path
     scratch: Path  # where this machine's processes write their results
-    may_split: bool = True
 
 
 @dataclass(eq=False)
@@ -72,6 +63,7 @@ class Dispatcher:
         """`began` is when the run did, on the monotonic clock."""
         self.cores = 0
         self.error: Exception | None = None  # what ended the run early, other than a failure or a signal
+        self.borrowed: set[str] = set()  # the submodules that jobs used without importing them
         self._jobs = jobs
         self._executor = executor
         self._policy = policy
@@ -91,8 +83,9 @@ class Dispatcher:
         try:
             self.cores = sum(machine.cores for machine in self._executor.machines().values())
             self._tell(events.RunStarted(tuple(self._jobs), self.cores))
-            while self._running or (self._waiting and not self._stop.requested):
-                self._turn()
+            with _spare_descriptors():
+                while self._running or (self._waiting and not self._stop.requested):
+                    self._turn()
         except BaseException:
             self._stop.requested = self._stop.urgent = True
             raise
@@ -129,11 +122,7 @@ class Dispatcher:
         work = self._waiting_work + sum(holder.remaining for holder in running)
         cores = sum(machine.cores for machine in machines.values())
         self.cores, fair_share = max(self.cores, cores), work / cores
-        for run in (
-            sorted(self._running, key=lambda run: -run.estimate.remaining(now))
-            if self._policy.may_split
-            else ()
-        ):
+        for run in sorted(self._running, key=lambda run: -run.estimate.remaining(now)):
             spot = max(free.values(), key=lambda slot: len(slot.lanes))
             lanes = spot.lanes[: len(run.slot.lanes)]
             if len(lanes) == len(run.slot.lanes) and (cut := run.estimate.cut(fair_share, now)) is not None:
@@ -221,6 +210,10 @@ class Dispatcher:
     def _end(self, run: _Run, ending: Ending, now: float) -> None:
         task, ledger = run.task, run.ledger
         self._running.remove(run)
+        self.borrowed.update(ending.borrowed)
+        if not self._stop.requested and (again := ledger.restart(task, ending)):
+            self._start(again, run.slot)
+            return
         attempt = Attempt(
             start=round(run.estimate.began + ending.waited - self._began, 4),
             seconds=round(now - run.estimate.began - ending.waited, 4),
@@ -264,3 +257,12 @@ class Dispatcher:
         result = ledger.close(reason)
         self._results[ledger.job.id] = result
         self._tell(events.JobFinished(result))
+
+
+@contextmanager
+def _spare_descriptors() -> Iterator[None]:
+    """If the jobs use up all the others, those that this frees at the end are enough to write the reports."""
+    with ExitStack() as held:
+        for _ in range(_SPARE_DESCRIPTORS):
+            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        yield

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from testrunner.execution.tasks import Collected, Ending, Task
-from testrunner.model import Attempt, Backend, CaseResult, Job, JobResult, Outcome, Purpose, Settings
+from testrunner.execution.tasks import Ending, Task
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, Settings
+from testrunner.protocol.journal import Backend, Collected, Outcome
 
-MOST_RESTARTS = 50  # after crashes and timeouts
+MOST_CRASHES = 50  # timeouts count too
 _MOST_STALLS = 2  # rounds in a row that bring no verdict
 _MOST_LOSSES = 3
 
@@ -17,7 +18,7 @@ Admit = Callable[[Settings], tuple[Settings, CaseResult | None]]
 
 
 class Ledger:
-    def __init__(self, job: Job, quarantined: Callable[[str], bool]) -> None:
+    def __init__(self, job: Job, quarantined: Callable[[str], bool] = lambda _: False) -> None:
         self.job = job
         self.active = 0  # tasks that are waiting or running
         self._quarantined = quarantined
@@ -29,14 +30,18 @@ class Ledger:
         self._results: dict[str, CaseResult] = {}
         self._tries: dict[str, tuple[CaseResult, ...]] = {}
         self._worked: set[int] = set()  # the attempts that were given cases
+        self._avoid: dict[str, str] = {}  # as in Task
+        self._repeated: dict[int, set[str]] = {}  # by attempt: the cases that it ran before it started again
         self._progress = True
-        self._stalls = self._restarts = self._losses = 0
+        self._stalls = self._crashes = self._losses = 0
         self._stopped = ""
 
     def issue(self, purpose: Purpose = "first", **fields: object) -> Task:
         self.active += 1
         self._issued += 1
-        return replace(Task(self.job, self.job.settings, self._issued - 1, purpose), **fields)
+        return replace(
+            Task(self.job, self.job.settings, self._issued - 1, purpose, avoid=self._avoid), **fields
+        )
 
     def collected(self, task: Task, collected: Collected) -> None:
         if collected.run:
@@ -50,6 +55,8 @@ class Ledger:
     def record(self, task: Task, result: CaseResult) -> tuple[CaseResult, bool] | None:
         """Returns the result as it is kept and whether it will be tried again; None if it is no news."""
         name = result.id
+        if name in self._repeated.get(task.number, ()):
+            return None
         facts = {"attempt": task.number, "quarantined": self._quarantined(name)}
         reruns = tuple(replace(each, **facts) for each in result.earlier)  # a plugin's, within this attempt
         result = replace(result, earlier=(), **facts)
@@ -68,7 +75,7 @@ class Ledger:
             self._results[name] = replace(result, earlier=reruns)
             return self._results[name], False
         self._progress = True
-        self._restarts += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
+        self._crashes += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
         self._results.pop(name, None)
         tries = known.earlier if known else self._tries.pop(name, ())
         retried = len({each.attempt for each in tries} - {task.number})
@@ -80,6 +87,20 @@ class Ledger:
             result, tries, reruns = replace(tries[-1], reason=reason), tries[:-1], (*reruns, result)
         self._results[name] = replace(result, earlier=(*tries, *reruns))
         return self._results[name], False
+
+    def restart(self, task: Task, ending: Ending) -> Task | None:
+        """The same attempt once more, if its server proved unfit. Otherwise the attempt has `ended`.
+
+        The module's earlier cases run again, because later ones may build on them, but keep their first verdict.
+        Cases that can be shared are independent, so those are simply left to their owner or to the next round.
+        """
+        self._avoid = self._avoid | ending.avoid
+        is_shared = task.purpose == "help" or (task.offers_cases and task.number in self._worked)
+        if not ending.must_restart or is_shared:
+            return None
+        latest = [*self._results.values(), *(tries[-1] for tries in self._tries.values())]
+        self._repeated[task.number] = {result.id for result in latest if result.attempt == task.number}
+        return replace(task, avoid=self._avoid, restarts=task.restarts + 1)
 
     def ended(self, task: Task, ending: Ending, attempt: Attempt) -> None:
         self.active -= 1
@@ -109,8 +130,8 @@ class Ledger:
         self._progress = False
         if self._stalls > _MOST_STALLS:
             self._stopped = "no new process got as far as this case"
-        elif self._restarts > MOST_RESTARTS:
-            self._stopped = f"the module crashed or timed out more than {MOST_RESTARTS} times"
+        elif self._crashes > MOST_CRASHES:
+            self._stopped = f"the module crashed or timed out more than {MOST_CRASHES} times"
         groups: dict[tuple[tuple[Backend, int] | None, str], dict[str, int]] = defaultdict(dict)
         each_alone = self.job.settings.isolation == "case" and not self._is_dependent()
         for name, place in self._cases.items():

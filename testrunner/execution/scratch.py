@@ -1,26 +1,59 @@
-"""Running out of room: noticing a full temporary folder, and holding descriptors back for the reports."""
+"""The temporary folder in which this machine's processes write their results, and noticing that it is full."""
 
 import errno
-import os
+import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from testrunner.errors import RunnerError
-from testrunner.model import CaseResult, Outcome
+from testrunner.files import slug
+from testrunner.janitor import Janitor
+from testrunner.model import CaseResult, Job
+from testrunner.protocol import temp_folders
+from testrunner.protocol.journal import Outcome
 
 _ENOUGH = 2**16  # bytes; a process that found no room may have freed a little as it ended
-_SPARE_DESCRIPTORS = 10  # asking git takes eight
 
 
-@contextmanager
-def spare_descriptors() -> Iterator[None]:
-    """If the jobs use up all the others, those that this frees at the end are enough to write the reports."""
-    with ExitStack() as held:
-        for _ in range(_SPARE_DESCRIPTORS):
-            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-        yield
+class Scratch:
+    """Only this user can read it. Call `remove` when done; a janitor does it if the runner is killed."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
+        self._janitor = Janitor(self.path)
+        self.artifacts = self.path / "artifacts"  # coverage data and traces, in a folder for each job
+        self.artifacts.mkdir()
+        self._numbers = itertools.count()
+
+    def new_path(self, suffix: str = "") -> Path:
+        return self.path / f"{next(self._numbers)}{suffix}"
+
+    def artifacts_of(self, job: Job) -> Path:
+        return self.artifacts / slug(job.id)
+
+    def claim_of(self, job: Job, attempt: int) -> str:
+        return str(self.path / f"{slug(job.id)}.claim{attempt}")
+
+    @contextmanager
+    def folder(self) -> Iterator[str]:
+        """For the files of one attempt."""
+        folder = self.new_path()
+        try:
+            folder.mkdir()
+            yield str(folder)
+        except OSError as error:
+            raise RunnerError(
+                f"cannot run a job: {error}. Check the free space in {self.path.parent}."
+            ) from error
+        finally:
+            temp_folders.remove(folder)
+
+    def remove(self) -> None:
+        temp_folders.release(self.path)
+        temp_folders.remove(self.path)
+        self._janitor.dismiss()
 
 
 def cause_of(results: Sequence[CaseResult], scratch: Path) -> RunnerError | None:

@@ -3,8 +3,9 @@
 from collections.abc import Container, Mapping
 from itertools import accumulate
 
-from testrunner.execution.tasks import Collected, FixtureCost, Task
+from testrunner.execution.tasks import Task
 from testrunner.protocol.case_ids import class_boundaries
+from testrunner.protocol.journal import Collected, FixtureCost
 
 _LEAST_GAIN = 0.4  # seconds that a second process must save, beyond paying for itself twice over
 
@@ -86,8 +87,7 @@ class SplitEstimate:
     def cut(self, fair_share: float, now: float) -> int | None:
         """The place from which a helper should take over, so that this attempt ends near `fair_share`."""
         collected, job = self._collected, self.task.job
-        alone = job.settings.serial or job.settings.group or job.settings.gpus or job.settings.distributed
-        if not (collected and collected.divisible and job.splittable) or alone or self.helper is not None:
+        if not (collected and collected.divisible and job.splits_between_cores) or self.helper is not None:
             return None
         remaining = self.remaining(now)
         if remaining - fair_share < _LEAST_GAIN or self._done + 1 >= self._end or self._setting_up:

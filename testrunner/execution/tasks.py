@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from testrunner.model import Backend, CaseResult, Hardware, Job, Purpose, Settings, Value
+from testrunner import system
+from testrunner.model import CaseResult, Hardware, Job, Purpose, Settings, Value
+from testrunner.protocol.journal import Collected, FixtureCost
 
 
 class Task(Value, frozen=True):
@@ -20,6 +22,13 @@ class Task(Value, frozen=True):
     cut: int = 0  # the first of those
     marked: bool = False
     list_only: bool = False  # collect, and run nothing
+    avoid: dict[str, str] = {}  # the steps that its server must not have taken, each with the reason
+    restarts: int = 0  # how often this attempt had to start again
+
+    @property
+    def offers_cases(self) -> bool:
+        """Whether a helper may take over its unstarted cases."""
+        return system.POSIX and self.job.splittable and self.purpose in ("first", "help")
 
 
 class Machine(Value, frozen=True):
@@ -35,37 +44,16 @@ class Slot(Value, frozen=True):
     gpus: tuple[str, ...] = ()
 
 
-class Collected(Value, frozen=True, tag="collected", tag_field="kind"):
-    digest: str
-    total: int
-    cases: tuple[str, ...] | None  # the job's cases; only its first attempt lists them
-    run: tuple[str, ...]  # those that this attempt will run
-    first: int  # the place of run[0] in the claim that helpers share
-    divisible: bool
-    seconds: float  # what starting and importing took
-    ranked: dict[str, tuple[Backend, int]]  # marked cases, with their backend and world size
-    ordered: bool = False  # its cases must stay in one process
-    dependent: bool = False  # its cases need the earlier ones to have run in the same process
-    deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
-
-
-class Running(Value, frozen=True, tag=True, tag_field="kind"):
+class Running(Value, frozen=True):
     case: str
     slow_for: float = 0.0
 
 
-class Finished(Value, frozen=True, tag=True, tag_field="kind"):
+class Finished(Value, frozen=True):
     results: tuple[CaseResult, ...]
 
 
-class FixtureCost(Value, frozen=True, tag="fixture", tag_field="kind"):
-    """A fixture that is wider than one case is being set up, or has been."""
-
-    scope: str
-    seconds: float | None = None  # None until it is done
-
-
-class Remark(Value, frozen=True, tag=True, tag_field="kind"):
+class Remark(Value, frozen=True):
     """Something for the user to see."""
 
     text: str
@@ -83,10 +71,13 @@ class Ending(Value, frozen=True):
     ending: str = ""
     stopped: str = ""  # why the job's remaining cases must not run
     by_failures: bool = False  # that is pytest's -x or --maxfail
+    must_restart: bool = False  # its server died, or had imported something that the job needs imported anew
+    avoid: dict[str, str] = {}  # that step, as in Task
     lost: bool = False  # its machine went away, through no fault of the job
     redo: bool = False  # and took the coverage or traces of its green cases with it
     waited: float = 0.0  # seconds before its process could start
     leftovers: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()  # the submodules that it used without importing them
     logs: tuple[str, ...] = ()  # the text of each process's log
 
 

@@ -9,7 +9,8 @@ from msgspec import Meta
 from testrunner.files import slug
 from testrunner.history import packing
 from testrunner.history.store import BadRecord, FolderStore, Store
-from testrunner.model import JobResult, Outcome, RunRecord, Value
+from testrunner.model import JobResult, RunRecord, Value
+from testrunner.protocol.journal import Outcome
 
 VERSION = 1
 # A case's outcome is stored as its index here, so only append.

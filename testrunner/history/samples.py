@@ -7,8 +7,9 @@ from enum import IntEnum
 from msgspec import Struct
 
 from testrunner.history.runs import Row, StoredJob, StoredRun
-from testrunner.model import Outcome, Timing
+from testrunner.model import Timing
 from testrunner.protocol.case_ids import function_of
+from testrunner.protocol.journal import Outcome
 
 KEPT = 5  # samples of each duration; their median is the estimate
 FRESH_SECONDS = 7 * 86400  # for how long clean samples keep instrumented ones out

@@ -5,7 +5,7 @@ lacks, so nothing is lost when several writers replace it at once.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -61,6 +61,17 @@ def read(store: Store, history_key: str, skipped: Callable[[str], object], repai
 
 def write(store: Store, history_key: str, summary: Summary, compress: bool = True) -> None:
     store.put(_key(history_key), packing.pack(summary, level=int(compress)))
+
+
+def add_runs(
+    store: Store, new: Sequence[StoredRun], skipped: Callable[[str], object], compress: bool = True
+) -> int:
+    """Store runs of one history key, oldest first. Returns the size of the largest record."""
+    key = new[0].history_key
+    known = read(store, key, skipped)
+    size = max(runs.write_run(store, run) for run in new)
+    write(store, key, extend(known, new), compress)
+    return size
 
 
 def extend(summary: Summary, oldest_first: Iterable[StoredRun]) -> Summary:

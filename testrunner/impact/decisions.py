@@ -13,7 +13,7 @@ from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.combining import fuse
 from testrunner.impact.traces.stored_form import Knowledge, Trace
-from testrunner.impact.traces.validity import trace_id
+from testrunner.impact.traces.validity import trace_ids
 from testrunner.model import Job
 
 
@@ -44,7 +44,8 @@ class Decider:
         for traced in self._recordings:
             for position, trace in enumerate(traced.recording.traces):
                 entries.setdefault(trace.id, []).append(_TraceEntry(traced, position, trace))
-        self._entries = {job.key: entries.get(trace_id(job, question.arguments), []) for job in question.jobs}
+        ids = trace_ids(question.jobs, question.arguments)
+        self._entries = {key: entries.get(name, []) for key, name in ids.items()}
         self._drift: dict[TraceRules, str] = {}
 
     def why_everything(self) -> str:

@@ -2,32 +2,29 @@
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 
-from testrunner.files import glob_pattern
-from testrunner.impact.by_imports.graph import Graph, facts_of
+from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.file_kinds import Kind, kind_of
-from testrunner.model import Job, Source
+from testrunner.model import Job
+from testrunner.project import globs, implicit_submodules
 from testrunner.project.file_tree import Tree, is_within
-from testrunner.project.implicit_submodules import Borrowing
 from testrunner.project.import_resolver import INIT, ImportResolver, folders_above
+from testrunner.project.source_index import SourceIndex
 
 _TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _TEST_FOLDER = re.compile(r"(^|/)tests?/")
 # Such a hook acts on all tests, even from a conftest in another folder.
 _SESSION_HOOK = re.compile(rb"def pytest_(collection_\w+|itemcollected|configure|session\w+|addoption)\b")
-_glob = cache(glob_pattern)
 
 
 @dataclass(frozen=True)
 class Question:
     tree: Tree
-    state: Path  # for caches
     jobs: Sequence[Job]
-    sources: Mapping[str, Source]
+    sources: SourceIndex
     changed: Sequence[str]
     merge_base: str = ""  # empty where a list names the changes
     ignore: tuple[str, ...] = ()
@@ -40,7 +37,7 @@ class Question:
     def matches(self, patterns: tuple[str, ...], path: str) -> bool:
         """Globs start at the project's root."""
         relative = posixpath.relpath(f"/{path}", f"/{self.tree.prefix}") if patterns else ""
-        return any(_glob(pattern).fullmatch(relative) for pattern in patterns)
+        return any(globs.matcher(pattern)(relative) for pattern in patterns)
 
     def paths_of(self, job: Job) -> list[str]:
         return [self.tree.path_of(module) for module in job.modules]
@@ -87,11 +84,12 @@ class Question:
     @cached_property
     def graph(self) -> Graph:
         further = [path for path in self.test_modules if path not in self.tree.sources]
-        return Graph(facts_of(self.tree, self.state, further), self.gone)
+        return Graph(self.sources.references(self.tree, further), self.gone)
 
     @cached_property
-    def borrowing(self) -> Borrowing:
-        return Borrowing([module for job in self.jobs for module in job.modules], self.sources)
+    def lent(self) -> set[str]:
+        """The submodules that a test may use without importing them."""
+        return implicit_submodules.imported_by(self.jobs, self.sources)
 
     @cached_property
     def test_modules(self) -> set[str]:

@@ -1,7 +1,7 @@
 """From modules to jobs, in a fixed order: select, slice, exclude, expand variants, filter, batch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from testrunner.errors import UsageError, suggestion
 from testrunner.model import Job, Omission, Platform, Selection, Source
 from testrunner.planning import rules, splitting
+from testrunner.planning.linked_modules import linked_modules
 from testrunner.planning.selectors import Match
 from testrunner.project.config import Rule
 
@@ -30,6 +31,7 @@ class Request:
     ignore_win_blocklist: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that rules override
     forced: Mapping[str, Any] = field(default_factory=dict)  # settings that override rules
+    linking_marks: Sequence[str] = ()  # those that the project's plugins act on
     permission: splitting.Permission = field(default_factory=splitting.Permission)
 
 
@@ -39,9 +41,7 @@ def select(
     rules_of: Mapping[str, Sequence[Rule]],
     sources: Mapping[str, Source],
     request: Request,
-    links: Callable[[Sequence[str]], Iterable[tuple[str, str]]],
 ) -> Selection:
-    """`links` gives the pairs among some modules that must share a process."""
     kept, omissions = _keep_modules(modules, request)
     selected, deselected = _cases_by_module(request.include), _cases_by_module(request.exclude)
     whole = {module for match in request.include if not match.case for module in match.modules}
@@ -62,9 +62,12 @@ def select(
                 omissions.append(omission)
             else:
                 jobs.append(job)
-    jobs = _linked(jobs, links(list({job.module: None for job in jobs})))
+    jobs = _linked(
+        jobs, linked_modules(list({job.module: None for job in jobs}), sources, request.linking_marks)
+    )
     return Selection(
-        tuple(splitting.apply(job, request.permission) for job in _batched(jobs)), tuple(omissions)
+        tuple(splitting.apply(job, request.permission, sources[job.module]) for job in _batched(jobs)),
+        tuple(omissions),
     )
 
 
@@ -214,13 +217,3 @@ def _batched(jobs: Sequence[Job]) -> Iterator[Job]:
             select=tuple(name for job in batch for name in job.select or (job.module,)) if narrowed else (),
             deselect=tuple(name for job in batch for name in job.deselect),
         )
-
-
-def last_failed(jobs: Sequence[Job], failed: Mapping[str, Sequence[str]]) -> tuple[list[Job], list[Omission]]:
-    """As pytest's --lf does, keep everything when nothing is known to have failed."""
-    if not any(failed.get(job.key) for job in jobs):
-        return list(jobs), []
-    kept = [replace(job, rerun=tuple(failed[job.key])) for job in jobs if failed.get(job.key)]
-    return kept, [
-        Omission(job.key, "select", "it did not fail last time") for job in jobs if not failed.get(job.key)
-    ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from testrunner.errors import UsageError, suggestion
-from testrunner.files import glob_pattern
+from testrunner.project import globs
 
 _TEST_FOLDER = re.compile(r"tests?|testing|tests?_.*|.*_tests?")
 
@@ -103,7 +103,7 @@ class Selectors:
         """Also a folder named from a test folder. A glob without a slash matches names at any depth."""
         anywhere = ["**/" + text] if "/" not in text and any(c in text for c in "*?[") else []
         for glob in [*anywhere, *self._paths(text)]:
-            matches = glob_pattern(glob).fullmatch
+            matches = globs.matcher(glob)
             spellings = ((module, self._spellings(module)) for module in self._modules)
             if found := tuple(
                 m

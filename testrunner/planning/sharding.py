@@ -82,14 +82,10 @@ class _Shard:
         return self.alone, max(self.chain, self.groups[group] + item.ticks if group else item.span)
 
 
-def negligible_seconds(jobs: Iterable[Job], count: int, cores: int) -> float:
-    """A job shorter than this fits into the tolerance of any of `count` shards, so it is never split."""
-    return (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
-
-
 def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1) -> Shards:
     """`count` shards of `cores` cores each. The jobs carry their estimates; `timings` gives their cases."""
-    least = negligible_seconds(jobs, count, cores)
+    # A job shorter than this fits into the tolerance of any shard, so it is never split.
+    least = (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
     items = [_item(job, timings, cores, least) for job in jobs]
     work = sum(item.ticks * item.width for item in items)
     floor = max([work // (cores * count), *(item.span for item in items)])
@@ -147,8 +143,7 @@ def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
 def _item(job: Job, timings: Timings, cores: int, least: float = 0.0) -> _Item:
     ticks, width = max(1, _ticks(job.estimate)), job.settings.width(cores)
     timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
-    whole = not job.splittable or job.select or job.deselect or job.estimate < least
-    if not timing or timing.whole or whole:
+    if not timing or timing.whole or not job.splits_between_shards or job.estimate < least:
         return _Item(job, ticks, width, span=ticks)
     cases = _by_class(timing.cases) if job.whole_classes else timing.cases
     if job.piece:

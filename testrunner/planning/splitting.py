@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from testrunner.model import Job
+from testrunner.model import Job, Source
 
 # With these, xdist runs all the cases of a file in one worker.
 _WHOLE_FILES = ("loadfile", "each")
@@ -26,9 +26,12 @@ class Permission:
         return (self.workers or self.durations) and self.dist not in _WHOLE_FILES
 
 
-def apply(job: Job, permission: Permission) -> Job:
-    """A `split` setting decides where there is one. Otherwise the permission does."""
+def apply(job: Job, permission: Permission, source: Source) -> Job:
+    """A `split` setting decides where there is one. Otherwise the permission does.
+
+    A job that collects an ordering mark stays whole in any case. Seeing one in its text keeps shards balanced.
+    """
     allowed = permission.given if job.settings.split is None else job.settings.split
-    if not (allowed and job.can_be_cut):
+    if not (allowed and job.can_be_cut) or source.ordered:
         return job
     return replace(job, splittable=True, whole_classes=permission.dist == "loadscope")

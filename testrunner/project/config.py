@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 
 from testrunner.errors import UsageError, suggestion
 from testrunner.files import read_text
-from testrunner.model import Backend, Framework, InitMethod, Isolation, Launch, Platform
+from testrunner.model import Framework, InitMethod, Isolation, Launch, Platform
+from testrunner.protocol.journal import Backend
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]

@@ -1,11 +1,12 @@
 """The files of the checkout as they are now, each with a fingerprint of its content.
 
-Throughout this package a path is POSIX and starts at the repository's top, which may lie above the project.
+Here and in `impact/`, a path is POSIX and starts at the repository's top, which may lie above the project.
 """
 
 import hashlib
 import os
 import stat
+import tempfile
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +15,9 @@ from testrunner.project import git
 
 ABSENT, FOLDER, PRESENT = "", "folder", "present"
 _LENGTH = 16  # of a fingerprint, in hex digits
-_LINK_MODE, _PROGRAM_MODE = "120000", "100755"
-_PROGRAM = "x"  # ends the fingerprint of an executable file
+_LINK_MODE, _PROGRAM_MODE, _SUBMODULE_MODE = "120000", "100755", "160000"
+_UNTRACKED = ("ls-files", "--others", "--exclude-standard")
+PROGRAM = "x"  # ends the fingerprint of an executable file
 _CLUTTER = {"__pycache__", ".git", ".testrunner", ".pytest_cache", ".hypothesis", ".DS_Store"}
 
 
@@ -35,11 +37,13 @@ def is_within(path: str, places: Collection[str]) -> bool:
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
-        top = git.ask(root, "rev-parse", "--show-toplevel")
+    def __init__(self, root: Path, *, in_git: bool = True) -> None:
+        """Without `in_git`, a repository around the project is not asked."""
+        top = git.ask(root, "rev-parse", "--show-toplevel") if in_git else ""
         self.in_git = bool(top)
         self.top = Path(top or root).resolve()
         self.prefix = "".join(f"{step}/" for step in root.resolve().relative_to(self.top).parts)
+        self._submodules: list[str] = []
         self._digests: dict[str, str] = {}
 
     def path_of(self, module: str) -> str:
@@ -51,23 +55,44 @@ class Tree:
         if not self.in_git:
             return {path: self.content(path) for path in self._walk()}
         files = {}
-        for entry in git.paths(self.top, "ls-files", "--stage"):
+        for entry in git.paths(self.top, "ls-files", "--stage", "-v"):
             header, _, path = entry.partition("\t")
-            is_link = header.startswith(_LINK_MODE) and (self.top / path).is_file()
+            tag, mode, blob, _ = header.split()
+            # Other tags than H stand for files that git does not look at, such as those assumed unchanged.
+            is_vouched = tag == "H" and not (mode == _LINK_MODE and (self.top / path).is_file())
             files[path] = (
-                self.content(path)
-                if is_link
-                else header[7 : 7 + _LENGTH] + _PROGRAM * header.startswith(_PROGRAM_MODE)
+                blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE) if is_vouched else self.content(path)
             )
+            self._submodules += [path] * (mode == _SUBMODULE_MODE)
         for path in git.paths(self.top, "ls-files", "--modified"):
             files[path] = self.content(path)
         return {path: value for path, value in files.items() if value != ABSENT}
 
+    def unignored(self) -> dict[str, str]:
+        """The content of each file that git does not ignore, in submodules too, without its permissions."""
+        if self.in_git:
+            files, others = dict(self.tracked), git.paths(self.top, *_UNTRACKED)
+        else:  # as in a container image. An empty repository lets git apply the ignore files
+            with tempfile.TemporaryDirectory() as empty:
+                git.run(Path(empty), "init", "--bare", "--template=")
+                listing = git.run(self.top, f"--git-dir={empty}", "--work-tree=.", *_UNTRACKED, "-z")
+            files, others = {}, [os.fsdecode(name) for name in listing.split(b"\0") if name]
+        files |= {path.rstrip("/"): self.content(path) for path in others if not is_clutter(path)}
+        for folder in {
+            *self._submodules,
+            *(path[:-1] for path in others if path.endswith("/")),
+        } & files.keys():
+            del files[folder]
+            if (self.top / folder / ".git").exists():
+                files |= {
+                    f"{folder}/{path}": value for path, value in Tree(self.top / folder).unignored().items()
+                }
+        return {path: value.removesuffix(PROGRAM) for path, value in files.items()}
+
     @cached_property
     def sources(self) -> dict[str, str]:
         """Fingerprints of the Python files that git tracks or would track."""
-        others = ("ls-files", "--others", "--exclude-standard", "--", "*.py")
-        untracked = git.paths(self.top, *others) if self.in_git else []
+        untracked = git.paths(self.top, *_UNTRACKED, "--", "*.py") if self.in_git else []
         return {
             **{path: value for path, value in self.tracked.items() if path.endswith(".py")},
             **{path: self.content(path) for path in untracked if "/site-packages/" not in path},
@@ -109,7 +134,7 @@ class Tree:
                 status = path.stat()
                 start = hashlib.sha1(b"blob %d\0" % status.st_size, usedforsecurity=False)
                 value = hashlib.file_digest(stream, lambda: start).hexdigest()[:_LENGTH]
-                return value + _PROGRAM * bool(status.st_mode & stat.S_IXUSR)
+                return value + PROGRAM * bool(status.st_mode & stat.S_IXUSR)
         except (OSError, ValueError):
             return ABSENT
 

@@ -1,38 +1,29 @@
-"""The submodules that a test module uses without importing them, because in one pytest process another has."""
+"""The rule for a submodule that a test module uses without importing it, such as `xml.dom` after `import xml`.
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+A job gets such a submodule only if its own text names it, and some test module imports it at its top level.
+`worker/plugin/implicit_submodules.py` applies the rule, and selection asks here what it would give.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 
 from testrunner.model import Job, Source
-from testrunner.worker.plugin.implicit_submodules import submodules
+from testrunner.protocol.imports import submodules
 
 
-class Borrowing:
-    def __init__(self, selected: Sequence[str], sources: Mapping[str, Source]) -> None:
-        self._selected = selected
-        self._sources = sources
-        self.used: set[str] = set()  # jobs have found these among the imports of the whole project
+def named_by(job: Job, sources: Mapping[str, Source]) -> set[str]:
+    """The dotted names in its text that may be submodules, and that it does not import."""
+    named = {
+        name for module in job.modules for chain in sources[module].reaches for name in submodules(chain)
+    }
+    return named and named - imported_by([job], sources)
 
-    @cached_property
-    def lent(self) -> set[str]:
-        steps = {step for module in self._selected for step in self._sources[module].imports}
-        return {name for step in steps for name in submodules(step)}
 
-    def notes(self) -> list[str]:
-        if not self.used:
-            return []
-        names, them = ", ".join(sorted(self.used)), "it" if len(self.used) == 1 else "them"
-        return [
-            f"Tests use {names} without importing {them}, which works only because other test modules do."
-        ]
+def imported_by(jobs: Iterable[Job], sources: Mapping[str, Source]) -> set[str]:
+    steps = {step for job in jobs for module in job.modules for step in sources[module].imports}
+    return {name for step in steps for name in submodules(step)}
 
-    def of(self, job: Job) -> list[str]:
-        """Those that the job may have borrowed."""
-        named = self.named_by(job)
-        return sorted(named & (self.lent | self.used)) if named else []
 
-    def named_by(self, job: Job) -> set[str]:
-        """The dotted names in its text that may be submodules, and that it does not import."""
-        sources = [self._sources[module] for module in job.modules]
-        named = {name for source in sources for chain in source.reaches for name in submodules(chain)}
-        return named.difference(*(submodules(step) for source in sources for step in source.imports))
+def notes(used: Collection[str]) -> list[str]:
+    names, them = ", ".join(sorted(used)), "it" if len(used) == 1 else "them"
+    note = f"Tests use {names} without importing {them}, which works only because other test modules do."
+    return [note] if used else []

@@ -1,10 +1,21 @@
-"""Which files a module name may stand for. Nobody knows `sys.path`, so every folder may be on it."""
+"""Which of the project's files an import may load.
 
+`ImportResolver` is for selection, which must miss none, so it takes every folder to be on `sys.path`.
+`PytestImports` is for preloading, where a wrong answer only costs time, so it looks at the likely folders alone.
+"""
+
+import os
 import sys
-from collections.abc import Iterable
-from posixpath import dirname
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from testrunner.model import Source
+from testrunner.protocol.imports import lineage, package_of
 
 INIT = "__init__.py"
+_MOST_FILES_FOLLOWED = 30  # in search of libraries. Jobs report the rest
 
 
 def dotted(path: str) -> str:
@@ -71,7 +82,76 @@ class ImportResolver:
 
 
 def _absolute(name: str, importer: str) -> str:
-    rest, folder = name.lstrip("."), importer
-    for _ in range(len(name) - len(rest)):
-        folder = dirname(folder)
-    return ".".join(filter(None, [folder.replace("/", "."), rest]))
+    """With the repository's top as the outermost package, which has no name."""
+    return absolute(name, ["", *importer.split("/")[:-1]]).strip(".")
+
+
+def absolute(step: str, package: Sequence[str]) -> str:
+    """An import as seen from outside `package`. Empty for a relative one that leads out of it."""
+    level = len(step) - len(rest := step.lstrip("."))
+    if not level or level > len(package):
+        return "" if level else step
+    above = ".".join(package[: len(package) - level + 1])
+    return f"{above}{'' if rest.startswith(':') else '.'}{rest}"
+
+
+class PytestImports:
+    """Paths start at the project's root. A folder is a prefix of them, as in `folders_above`."""
+
+    def __init__(self, root: Path, sources: Mapping[str, Source]) -> None:
+        self._sources = sources
+        self._followed: set[str] = set()
+        self._is_file = cache(lambda path: os.path.isfile(os.path.join(root, path)))
+        self._exists = cache(lambda path: os.path.exists(os.path.join(root, path)))
+        self._libraries_below = cache(self._follow)
+
+    def conftests(self, module: str) -> list[str]:
+        return [path for folder in folders_above(module) if self._is_file(path := f"{folder}conftest.py")]
+
+    def home(self, path: str) -> str:
+        """The folder that pytest puts on `sys.path` for this file: the nearest that is no package."""
+        for folder in reversed(folders_above(path)):
+            if not (folder[:-1].rpartition("/")[2].isidentifier() and self._is_file(folder + INIT)):
+                return folder
+        return ""
+
+    def holds(self, folder: str, name: str) -> bool:
+        return self._is_file(f"{folder}{name}.py") or self._exists(f"{folder}{name}")
+
+    def libraries(self, paths: Iterable[str]) -> tuple[str, ...]:
+        """What these files import from outside the project, also by way of the project's own files."""
+        found: list[str] = []
+        for path in paths:
+            for step, files in self._imports(path):
+                found += [each for file in files for each in self._libraries_below(file)] if files else [step]
+        return tuple(dict.fromkeys(found))
+
+    def _follow(self, start: str) -> tuple[str, ...]:
+        found: dict[str, None] = {}
+        pending, seen = deque([start]), {start}
+        while pending:
+            path = pending.popleft()
+            if path in self._followed or len(self._followed) < _MOST_FILES_FOLLOWED:
+                self._followed.add(path)
+                for step, files in self._imports(path):
+                    found.update({} if files else {step: None})
+                    pending += [file for file in files if file not in seen]
+                    seen.update(files)
+        return tuple(found)
+
+    def _imports(self, path: str) -> Iterator[tuple[str, list[str]]]:
+        """Each import of the file, with the project's files that it may stand for."""
+        home = self.home(path)
+        for written in self._sources[path].imports:
+            if step := absolute(written, path.removeprefix(home).split("/")[:-1]):
+                bases = [base for base in (home, "", "src/") if self.holds(base, package_of(step))][:1]
+                stems = (base + name.replace(".", "/") for base in bases for name in lineage(step))
+                yield (
+                    step,
+                    [
+                        file
+                        for stem in stems
+                        for file in (f"{stem}.py", f"{stem}/{INIT}")
+                        if self._is_file(file)
+                    ],
+                )

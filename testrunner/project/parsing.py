@@ -1,4 +1,4 @@
-"""What a Python file's text says about its size and its imports. Pure."""
+"""Parsing a Python file for the facts in `Source`: its size, its imports and its marks. Pure."""
 
 import ast
 import re
@@ -8,13 +8,20 @@ from itertools import takewhile
 from math import prod
 
 from testrunner.model import Source
-from testrunner.worker.plugin.implicit_submodules import imports_of
+from testrunner.project import linking_marks
+from testrunner.protocol.case_ids import ORDERING_MARKS
+from testrunner.protocol.imports import imports_of
+from testrunner.protocol.requests import JOB_VARIABLES
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-# torch imports its compiler, which takes as long as torch itself, on the first use of any of these.
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
-_DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 _FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
+_ORDERING_MARK = re.compile(rb"mark\.(?:%s)\b" % "|".join(ORDERING_MARKS).encode())
+_PROCESS_TREE_WORDS = (
+    *(b"getppid", b"os.wait", b"psutil", b"killpg", b"getpg", b"setpg", b"getsid"),
+    *(b"SIGCHLD", b"RUSAGE_CHILDREN", b"PDEATHSIG"),
+)
+_QUOTED_JOB_VARIABLES = [f"{quote}{name}{quote}".encode() for name in JOB_VARIABLES for quote in "'\""]
 _CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
 _ALIAS = re.compile(rb"(?m)^import ([\w.]+) as (\w+)")
 
@@ -33,10 +40,14 @@ def read(text: bytes) -> Source:
         is_empty=not statements,
         first_imports=tuple(dict.fromkeys(imports_of(takewhile(_only_imports, statements)))),
         imports=imports,
-        lazy_imports=_DYNAMO if b"torch" in text and _USES_DYNAMO.search(text) else (),
         reaches=_reached(text, {step.partition(":")[0] for step in imports}),
         port=min(map(int, _FIXED_PORT.findall(text)), default=0),
         ranked=b"mark.distributed" in text,
+        ordered=bool(_ORDERING_MARK.search(text)),
+        links=linking_marks.read(text, tree),
+        uses_dynamo=b"torch" in text and bool(_USES_DYNAMO.search(text)),
+        uses_process_tree=any(word in text for word in _PROCESS_TREE_WORDS),
+        names_job_variable=any(word in text for word in _QUOTED_JOB_VARIABLES),
     )
 
 

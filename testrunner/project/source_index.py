@@ -1,17 +1,27 @@
-"""The facts about each test file, read on demand and cached between runs."""
+"""The one place that reads Python files without importing them. What it finds is cached between runs.
+
+A test module is parsed (`parsing.py`). The import graph needs every file of the repository, so those are only
+searched with patterns (`scanning.py`), which is ten times faster.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
+from typing_extensions import override
 
-from testrunner.errors import RunnerError
-from testrunner.files import read_cache, write_atomically
+from testrunner.files import read_cache, write_cache
 from testrunner.model import Source, Value
 
-_VERSION = 4
+if TYPE_CHECKING:
+    from testrunner.project.file_tree import Tree
+    from testrunner.project.scanning import References
+
+_VERSION = 5
+_REFERENCES = "imports-1.msgpack"  # the number is the version of `References` and of the patterns
 _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000
 
@@ -26,6 +36,7 @@ class SourceIndex(Mapping[str, Source]):
 
     def __init__(self, root: Path, cache: Path, known: Mapping[str, Source] | None = None) -> None:
         self._root = root
+        self._cache = cache
         self._path = cache / "sources.json"
         self._stored: dict[str, tuple[int, int, Source]] = {}
         self._known = dict(known or {})
@@ -33,6 +44,7 @@ class SourceIndex(Mapping[str, Source]):
         if stored := read_cache(self._path, _Stored):
             self._stored = stored.files if stored.version == _VERSION else {}
 
+    @override
     def __getitem__(self, path: str) -> Source:
         if path not in self._known:
             self._known[path] = Source(cases=1)
@@ -52,14 +64,26 @@ class SourceIndex(Mapping[str, Source]):
             self._changed = True
         return self._stored[path][2]
 
+    def references(self, tree: "Tree", further: Iterable[str] = ()) -> dict[str, "References"]:
+        """Those of all Python files in the repository and of `further` ones, by their paths from its top."""
+        from testrunner.project.scanning import References, scan
+
+        known = read_cache(self._cache / _REFERENCES, dict[str, References], msgspec.msgpack.decode) or {}
+        files = {**{path: tree.fingerprint(path) for path in further}, **tree.sources}
+        used = {value: known.get(value) or scan(tree.read(path)) for path, value in files.items()}
+        if used.keys() - known.keys():
+            write_cache(self._cache / _REFERENCES, used, msgspec.msgpack.encode)
+        return {path: used[value] for path, value in files.items()}
+
+    @override
     def __iter__(self) -> Iterator[str]:
         return iter(self._known)
 
+    @override
     def __len__(self) -> int:
         return len(self._known)
 
     def save(self) -> None:
         if self._changed:
             newest = dict(list(self._stored.items())[-_MOST_FILES:])
-            with suppress(RunnerError):
-                write_atomically(self._path, msgspec.json.encode(_Stored(_VERSION, newest)))
+            write_cache(self._path, _Stored(_VERSION, newest))

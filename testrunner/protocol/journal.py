@@ -1,40 +1,163 @@
-"""The channel for results: one JSON line for each event, appended to a file of the process's own."""
+"""The entries that a test process appends to its journal, and the writing of them.
+
+A line is the name of the entry's type and its fields in JSON, as in `Started ["test_a.py::test_one"]`.
+`execution/attempt/journals.py` reads them.
+"""
 
 import json
 import os
-from typing import Any
+from enum import StrEnum
+from typing import Literal, NamedTuple
 
 from testrunner.protocol.unmocked import real
 
-TEXT_LIMIT = 32_000
-REASON_LIMIT = 300
+Backend = Literal["gloo", "nccl", "mpi", "test"]
 
 
-def clip(text: str, limit: int = TEXT_LIMIT) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[... {len(text) - limit} characters left out ...]\n{text[-limit // 2 :]}"
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERRORED = "errored"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+    NOT_RUN = "not run"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.ERRORED, Outcome.CRASHED, Outcome.TIMED_OUT)
+
+    @property
+    def is_green(self) -> bool:
+        return self in (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED)
+
+    @property
+    def has_usable_duration(self) -> bool:
+        return self in (Outcome.PASSED, Outcome.XFAILED)
 
 
-def clipped_file(path: str, start: int = 0, limit: int = TEXT_LIMIT) -> str:
-    """The head and tail of a file from `start` on, in bounded memory."""
-    try:
-        with open(path, "rb") as stream:
-            size = stream.seek(0, os.SEEK_END) - start
-            stream.seek(start)
-            if size <= limit:
-                return stream.read(limit).decode("utf-8", "replace")
-            head = stream.read(limit // 2)
-            stream.seek(-limit // 2, os.SEEK_END)
-            gap = f"\n[... {size - limit} bytes left out ...]\n".encode()
-            return (head + gap + stream.read(limit // 2)).decode("utf-8", "replace")
-    except FileNotFoundError:
-        return ""
+class ProcessResult(NamedTuple):
+    """What one process knows of a case. The runner joins those of all ranks into the case's verdict."""
+
+    id: str
+    outcome: Outcome
+    reason: str = ""
+    detail: str = ""
+    output: str = ""
+    seconds: float = 0.0
+    line: int = 0
+    at: float = 0.0  # when it went wrong, on the machine's monotonic clock
+    earlier: "tuple[ProcessResult, ...]" = ()  # the tries that a plugin discarded
 
 
-def first_line(text: str) -> str:
-    line = text.strip()[: REASON_LIMIT + 1].partition("\n")[0]
-    return line if len(line) <= REASON_LIMIT else f"{line[:REASON_LIMIT].rpartition(' ')[0]} ..."
+class Began(NamedTuple):
+    pid: int
+
+
+class Collected(NamedTuple):
+    digest: str
+    total: int
+    cases: tuple[str, ...] | None  # the job's cases; only its first attempt lists them
+    run: tuple[str, ...]  # those that this attempt will run
+    first: int = 0  # the place of run[0] in the claim that helpers share
+    divisible: bool = False  # a helper may take over some of them
+    seconds: float = 0.0  # what starting and importing took
+    ranked: dict[str, tuple[Backend, int]] = {}  # marked cases, with their backend and world size
+    ordered: bool = False  # its cases must stay in one process
+    dependent: bool = False  # its cases need the earlier ones to have run in the same process
+    deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
+
+
+class Started(NamedTuple):
+    case: str
+
+
+class Troubled(NamedTuple):
+    """The running case has failed or been skipped, and its teardown is still to come."""
+
+    result: ProcessResult
+
+
+class Ended(NamedTuple):
+    result: ProcessResult
+
+
+class Problem(NamedTuple):
+    """An error or a skip outside every case."""
+
+    result: ProcessResult
+
+
+class FixtureCost(NamedTuple):
+    """A fixture that is wider than one case is being set up, or has been."""
+
+    scope: str
+    seconds: float | None = None  # None until it is done
+
+
+class Waiting(NamedTuple):
+    port: int  # which another job holds; 0 when the wait is over
+
+
+class Borrowed(NamedTuple):
+    """The module has used a submodule that it does not import, and that the test module `lender` does."""
+
+    submodule: str
+    lender: str
+
+
+class Stale(NamedTuple):
+    """The job must start again from a server that has not taken this step."""
+
+    step: str
+    reason: str
+
+
+class Stopped(NamedTuple):
+    reason: str
+    by_failures: bool = False  # pytest's -x or --maxfail
+
+
+class Survey(NamedTuple):
+    """What pytest reports about the project without importing its test modules."""
+
+    modules: tuple[str, ...]  # in discovery order
+    errors: dict[str, str]  # pytest's account of those that are folders whose conftest fails
+    rootdir: str  # pytest's own, which a configuration file in a subfolder can move
+    targets: tuple[str, ...]  # where pytest's walk starts
+    packages: dict[str, str]  # the targets that --pyargs took for module names, with their paths
+    linking_marks: tuple[str, ...]  # the marks that name other cases, and that some plugin acts on
+    xdist_workers: bool  # pytest's options hold xdist's -n
+    xdist_dist: str
+    misnamed: str  # a path whose name does not read as UTF-8 here, in escapes
+    assume: dict[str, str]  # variables that hooks set before collection
+    junit: str  # where pytest's own options ask for a JUnit file
+    pytest_cov: bool  # they ask for coverage
+    rewrites_tests: bool  # inline-snapshot is set to edit source files
+    imports: dict[str, int] = {}  # as in WorkDone: what pytest itself imports late, in every job
+
+
+class TorchSupport(NamedTuple):
+    gpus: int
+    unavailable: dict[str, str]  # a backend or "torch" -> why
+
+
+class WorkDone(NamedTuple):
+    """Only the interpreter's exit is left."""
+
+    status: int
+    imports: dict[str, int]  # the libraries that it imported itself, with how many modules each brought in
+
+
+class Exited(NamedTuple):
+    """Written by the parent of an MPI rank, because mpiexec does not say how each rank ended."""
+
+    status: int
+
+
+CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost
+Entry = CaseEntry | Began | Waiting | Borrowed | Stale | Stopped | Survey | TorchSupport | WorkDone | Exited
 
 
 class Journal:
@@ -47,9 +170,10 @@ class Journal:
         self._path = path
         self._pid = real.getpid()
 
-    def write(self, kind: str, **fields: Any) -> None:
+    def write(self, entry: Entry) -> None:
         if real.getpid() == self._pid:  # a test's own fork may run on through pytest
-            self.append(self._path, self._encode({"kind": kind, **fields}).encode("utf-8", "replace") + b"\n")
+            line = f"{type(entry).__name__} {self._encode(entry)}\n"
+            self.append(self._path, line.encode("utf-8", "replace"))
 
     @classmethod
     def append(cls, path: str, data: bytes) -> None:

@@ -3,7 +3,10 @@
 import os
 import signal
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
+
+from testrunner.protocol.case_filters import CaseFilter
+from testrunner.protocol.messages import message
 
 # Asks a job for the stacks of its threads. Tests have uses for SIGUSR1 and SIGUSR2, but hardly for this one.
 STACKS_SIGNAL: int = (
@@ -16,6 +19,7 @@ JOB_VARIABLES = (
     *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
     *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
 )
+T = TypeVar("T")
 MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -47,6 +51,11 @@ class Files:
         return self._path("stdout"), self._path("stderr")
 
     @property
+    def launcher_log(self) -> str:
+        """What mpiexec printed."""
+        return f"{self.folder}{os.sep}launcher.log"
+
+    @property
     def steps(self) -> str:
         return self._path("steps")
 
@@ -55,56 +64,49 @@ class Files:
         return self._path("tmp")
 
 
-@dataclass(frozen=True)
+@message
 class Order:
     """One process's work. A forked and a spawned process take the same order."""
 
     kind: Literal["pytest", "script", "survey", "probe"]
     folder: str
     modules: list[str] = field(default_factory=list)
-    targets: list[str] = field(default_factory=list)  # what the survey walked
-    first_imports: list[str] = field(default_factory=list)  # the module starts by importing these
-    own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
-    dotted_names: list[str] = field(default_factory=list)  # in its text, below packages that it imports
+    cases: list[CaseFilter] = field(default_factory=list)
     args: list[str] = field(default_factory=list)  # for a script, or for pytest where no server parsed them
-    env: dict[str, str] = field(default_factory=dict)
     keyword: str = ""  # -k and -m for a script; pytest has them among its arguments
     marker: str = ""
-    select: list[list[str]] = field(default_factory=list)  # a case must lie under some id of each list
-    deselect: list[str] = field(default_factory=list)
-    piece: list[str] | None = None
-    rest: bool = False
-    whole_classes: bool = False  # `piece` names classes, and a helper takes only whole ones
+    env: dict[str, str] = field(default_factory=dict)
+    targets: list[str] = field(default_factory=list)  # what the survey walked
     survey_errors: dict[str, str] = field(default_factory=dict)  # for those of `modules` that are folders
+    first_imports: list[str] = field(default_factory=list)  # the module starts by importing these
+    own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
+    dotted_names: list[str] = field(default_factory=list)  # submodules that it may use without an import
     temp_name: str = ""  # of its folder for `tmp_path`; short, since the path of a socket must be
-    temp_note: str = ""  # the file that says where the run keeps those folders
-    only: dict[str, int] | None = None  # the cases to run, with their places in the earlier collection
-    expected: int = 0  # the size of that collection
-    limit: int | None = None  # run at most this many
-    claim: str = ""  # where it offers its unstarted cases to a helper
-    helps: str = ""  # the claim to take cases from
-    cut: int = 0  # the first of them to take
     rank: int = 0
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
     thaw: bool = False  # the garbage collector must see what the server has imported
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
-    artifacts: str = ""
+    artifacts: str = ""  # the folder for its coverage data and traces
 
     @property
     def files(self) -> Files:
         return Files(self.folder, self.rank)
 
+    def case_filter(self, kind: type[T]) -> T | None:
+        return next((each for each in self.cases if isinstance(each, kind)), None)
 
-@dataclass(frozen=True)
+
+@message
 class Boot:
     """How a new interpreter starts: it carries out `order`, becomes `command`, or else is a warm server."""
 
     root: str
     scratch: str  # removed by the survivors when the runner is killed
-    order: dict[str, Any] | None = None
+    order: Order | None = None
     command: list[str] | None = None
-    imports_pytest: bool = False  # a server whose jobs all need it
+    serves: Literal["pytest", "script", "children"] = "script"  # what a server's forks will run
+    path: list[str] = field(default_factory=list)  # further folders for `sys.path`
     control: int = -1  # the socket to its keeper
     requests: int = -1  # the socket on which a server is asked to fork
     hidden_env: list[str] = field(default_factory=list)  # variables meant only for the interpreter's start
@@ -138,7 +140,7 @@ class Preload(NamedTuple):
         return "a conftest or plugin" if self.kind in ("pytest", "conftest") else self.name.partition(":")[0]
 
 
-@dataclass(frozen=True)
+@message
 class Extension:
     """A request for a further server that has also taken `steps`, which are names as in `Preload`."""
 
@@ -150,18 +152,18 @@ class Extension:
     assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
     before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
     args: list[str] = field(default_factory=list)  # for pytest
+    environment: dict[str, str] = field(default_factory=dict)  # for "spawned": that of the child
+    cwd: str = ""
 
 
-@dataclass(frozen=True)
+@message
 class Loaded:
     """A server's answer when it is ready, or cannot be."""
 
     done: int = 0  # how many of the steps are behind it
     reads: dict[str, str | None] = field(default_factory=dict)  # the variables that its conftests saw
     imported: list[str] = field(default_factory=list)  # the questions that would run no code in its jobs
-    libraries: list[str] = field(
-        default_factory=list
-    )  # their packages that are installed outside the project
+    libraries: list[str] = field(default_factory=list)  # those of their packages that are not the project's
     conftests: list[str] = field(default_factory=list)  # the folders of those that it has loaded
     early_hook: str = ""  # the project's code that runs in each job before its module is imported
     hazard: str = ""  # why the next step makes it unsafe to fork; the server has then ended
@@ -170,8 +172,32 @@ class Loaded:
     expected: bool = False  # the hazard is no news to the user
 
 
-def package_of(step: str) -> str:
-    return step.partition(":")[0].partition(".")[0]
+@message
+class StepStarted:
+    """A server names each step before it takes it, since the step may crash or hang."""
+
+    step: int
+    pid: int
+
+
+@message
+class Forked:
+    """From a keeper: its job has started."""
+
+    pid: int
+
+
+@message
+class Gone:
+    """From a keeper: its job has ended, and so has all that the job started."""
+
+    status: int
+    leftovers: list[str] = field(default_factory=list)  # the commands of processes that it had to end
+
+
+@message
+class Kill:
+    """To a keeper."""
 
 
 def as_argument(target: str, cwd: str) -> str:

@@ -14,6 +14,7 @@ from itertools import pairwise
 from urllib.parse import quote, quote_plus, unquote
 
 SHORTEST = 6  # shorter values, such as 1 or true, are settings and would blank out ordinary text
+ANNOUNCED = "secrets"  # a file in the scratch folder; each line has a name and a value that a test set
 PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 
 Secrets = dict[str, str]  # the name for each value

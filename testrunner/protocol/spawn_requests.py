@@ -4,18 +4,18 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from testrunner import system
-from testrunner.worker.warm_spawn import SOCKET
+from testrunner.protocol.messages import message
 
+SOCKET = "spawn.socket"  # in the run's scratch folder
 MOST_DESCRIPTORS = 250  # what one message can carry
 
 _INHERITED_STATUS = ("Uid", "Gid", "Groups", "SigIgn", "SigBlk", "Cpus_allowed", "Seccomp", "NoNewPrivs")
 
 
-@dataclass(frozen=True)
+@message
 class SpawnRequest:
     """To the runner, which hands the connection on to the right warm process, or else closes it."""
 
@@ -27,7 +27,7 @@ class SpawnRequest:
     cwd: str
 
 
-@dataclass(frozen=True)
+@message
 class ChildSetup:
     """To the warm process. The descriptors follow: a handle on the job, then those for `numbers`."""
 

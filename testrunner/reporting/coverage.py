@@ -20,9 +20,9 @@ from coverage.results import display_covered, should_fail_under
 
 from testrunner.errors import RunnerError
 from testrunner.files import write_atomically
+from testrunner.protocol.coverage_requests import REQUEST_VERSION, CoverageRequest, CovOptions, in_project
 from testrunner.reporting.terminal import lines
 from testrunner.reporting.text import plural, printable
-from testrunner.worker.observe.coverage_meter import REQUEST_VERSION, CoverageRequest, CovOptions, in_project
 
 _DATA = "testrunner.data"
 _REQUEST = "testrunner.json"
@@ -111,7 +111,7 @@ def publish(
     """Bring the report folder's data into the project's data file, and report on that."""
     measured = (report_dir / "coverage" / _DATA).absolute()
     with in_project(str(root)), tempfile.TemporaryDirectory() as scratch:
-        cov = options.configure()
+        cov = Coverage(**options.arguments)
         cov.set_option("run:parallel", False)
         cov.config.concurrency = []  # with multiprocessing, `erase` would take other tools' files too
         if options.append:

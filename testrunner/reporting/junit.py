@@ -4,7 +4,8 @@ import time
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from testrunner.model import CaseResult, Job, JobResult, Outcome, RunRecord
+from testrunner.model import CaseResult, Job, JobResult, RunRecord
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.text import inline
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
-from testrunner.model import CaseResult, Job, JobResult, Outcome, Purpose, RunRecord, Value
+from testrunner.model import CaseResult, Job, JobResult, Purpose, RunRecord, Value
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting.text import inline, plural, printable
 
 Rerun = Callable[[Job, CaseResult], str]  # the shell command that reruns a failure

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from testrunner import system
 from testrunner.protocol import origins
-from testrunner.protocol.journal import Journal
-from testrunner.protocol.requests import FREEZING, STACKS_SIGNAL, Boot, Order
+from testrunner.protocol.case_filters import First
+from testrunner.protocol.journal import Began, Journal, Stale, WorkDone
+from testrunner.protocol.requests import STACKS_SIGNAL, Boot, Order
 from testrunner.protocol.unmocked import real
 from testrunner.worker import ports, warm_spawn
-from testrunner.worker.compat import import_hook, torch_store
+from testrunner.worker.compat import import_hook, interpreter_exit, torch_store
 from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES, Instruments
-from testrunner.worker.server import gc_calls, seeds
-from testrunner.worker.server.hidden_modules import HiddenModules, Stale
+from testrunner.worker.server import seeds
+from testrunner.worker.server.hidden_modules import HiddenModules, StartAgain
 from testrunner.worker.server.import_events import Differs
 from testrunner.worker.server.late_imports import LateImports
 
@@ -46,9 +47,9 @@ class JobProcess:
         self, order: Order, boot: Boot, instruments: Instruments, preloaded: "Preloaded | None"
     ) -> None:
         """`preloaded` is None in a fresh interpreter."""
-        self.order = order
+        self.order, limit = order, order.case_filter(First)
         self.root, self.scratch = boot.root, boot.scratch
-        self.interactive = boot.interactive and bool(order.modules) and order.limit != 0
+        self.interactive = boot.interactive and bool(order.modules) and not (limit and limit.count == 0)
         self.journal = Journal(order.files.journal)
         self.began = real.clock()
         self.instruments = instruments
@@ -65,7 +66,7 @@ class JobProcess:
         if preloaded:
             self._take_over(preloaded)
         self.watch_for_faults()
-        self.journal.write("began", pid=os.getpid())
+        self.journal.write(Began(os.getpid()))
         if system.POSIX and order.ranks == 1:
             ports.take_turns(boot.scratch, self.journal)
         if order.warm_spawn:
@@ -78,7 +79,7 @@ class JobProcess:
             try:
                 file.replay()
             except Differs as difference:
-                self.journal.write("stale", step=label, reason=f"a conftest was preloaded, but {difference}")
+                self.journal.write(Stale(label, f"a conftest was preloaded, but {difference}"))
                 os._exit(0)
         hidden.first_imports, hidden.own_modules = set(order.first_imports), set(order.own_modules)
         hidden.excused.update(order.env, INSTRUMENT_VARIABLES)
@@ -86,7 +87,7 @@ class JobProcess:
         import_hook.observer = self._late
         seeds.reseed(hidden.find)
         gc.enable()
-        gc_calls.was_asked = False
+        hidden.is_frozen = not order.thaw
         if order.thaw:
             gc.unfreeze()
         if order.ranks > 1:
@@ -96,22 +97,17 @@ class JobProcess:
         """The runner ignores all that follows in the journal, and forks the job from a server without `step`."""
         if not self._stale and real.getpid() == self._pid:
             self._stale = True
-            self.journal.write("stale", step=step, reason=reason)
-            raise Stale(reason)
+            self.journal.write(Stale(step, reason))
+            raise StartAgain(reason)
 
     def doubt_failure(self) -> None:
         """Start again if the failure may be due to the server."""
         if self.hidden.doubt:
             self._start_again(*self.hidden.doubt)
-        if gc_calls.was_asked and not self.order.thaw:
-            self._start_again(FREEZING, "a case failed after it had asked the garbage collector")
 
     @property
     def conftest_folders(self) -> list[str]:
         return [os.path.dirname(os.path.normpath(os.path.join(self.root, m))) for m in self.order.modules]
-
-    def note_borrowed(self, submodule: str, lender: str) -> None:
-        self.journal.write("borrowed", submodule=submodule, lender=lender)
 
     def _take_own_log(self) -> None:
         if self._forked:  # the server may have kept copies of its streams
@@ -131,7 +127,7 @@ class JobProcess:
 
     def end(self, status: int) -> NoReturn:
         self.watch_for_faults()
-        self.journal.write("finished", status=status, imports=self._late.libraries())
+        self.journal.write(WorkDone(status, self._late.libraries()))
         if not self._forked:
             raise SystemExit(status)
         exit_quickly(status, self._inherited, self.hidden, self.instruments.finish)
@@ -141,8 +137,9 @@ def exit_quickly(
     status: int, inherited: int, hidden: HiddenModules, after_hooks: Callable[[], None] = lambda: None
 ) -> NoReturn:
     """The interpreter's own exit would spend far longer taking apart the `inherited` modules of a fork."""
-    sys.modules["threading"]._shutdown()
-    atexit._run_exitfuncs()
+    if not interpreter_exit.run_hooks():
+        atexit.register(after_hooks)
+        raise SystemExit(status)
     own = list(islice(reversed(sys.modules), max(0, len(sys.modules) - inherited)))
     project = [
         name

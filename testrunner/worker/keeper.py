@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 
 from testrunner import system
 from testrunner.protocol import messages
+from testrunner.protocol.requests import Forked, Gone
 
 # These exit by themselves once their clients are gone, after releasing shared memory.
 _CLEANERS = ("multiprocessing.resource_tracker", "resource_tracker import", "torch_shm_manager")
@@ -67,7 +68,7 @@ def woken_by_children() -> Iterator[int]:
 
 
 def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: bool) -> None:
-    tell(control, pid=child)
+    messages.send(control, Forked(child))
     statuses: dict[int, int] = {}
     asked = False
     while not asked:
@@ -81,16 +82,11 @@ def _keep(child: int, control: socket.socket, wake: int, scratch: str, server: b
     abandoned = asked and messages.receive(control) is None
     leftovers = [] if asked else _await_stragglers(wake, statuses)
     kill_all(child, statuses)
-    tell(control, status=statuses[child], leftovers=leftovers)
+    messages.send(control, Gone(statuses[child], leftovers))
     if abandoned:
         import shutil
 
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def tell(control: socket.socket, **message: object) -> None:
-    with suppress(ConnectionError):
-        messages.send(control, message)
 
 
 def reap(statuses: dict[int, int]) -> bool:

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import json
 import os
 import signal
 import socket
@@ -11,7 +10,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from testrunner import system
-from testrunner.protocol.journal import Journal
+from testrunner.protocol import messages
+from testrunner.protocol.journal import Exited, Journal, WorkDone
 from testrunner.protocol.requests import MPI_RANK_VARIABLES, Boot, Loaded, Order
 from testrunner.worker import keeper, secret_watch
 from testrunner.worker.observe.instruments import Instruments
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
-    with open(sys.argv[1], encoding="utf-8") as stream:
-        boot = Boot(**json.load(stream))
+    with open(sys.argv[1], "rb") as stream:
+        boot: Boot = messages.decode(stream.read())
     requests = socket.socket(fileno=boot.requests) if boot.requests >= 0 else None
     if boot.control >= 0:
         keeper.fork_kept(socket.socket(fileno=boot.control), boot.scratch, requests)
@@ -37,9 +37,8 @@ def main() -> NoReturn:
     if requests:
         requests.set_inheritable(False)
         _serve(requests, boot)
-    order = Order(**boot.order or {})
-    if boot.under_mpi:
-        order = _become_mpi_rank(order)
+    assert boot.order
+    order = _become_mpi_rank(boot.order) if boot.under_mpi else boot.order
     instruments = Instruments(boot)
     atexit.register(instruments.finish)  # the first hook runs last
 
@@ -56,8 +55,11 @@ def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
     from testrunner.worker.server import serve
     from testrunner.worker.server.preload import Preloaded
 
-    if boot.imports_pytest:
-        import testrunner.worker.plugin.session  # noqa: F401
+    if boot.serves == "pytest":
+        import testrunner.worker.plugin.session
+    elif boot.serves == "children":
+        import testrunner.worker.server.spawned_child  # noqa: F401
+    sys.path += [folder for folder in boot.path if folder not in sys.path]
     preloaded = Preloaded()
     order = serve.serve(requests, Loaded(), boot, instruments, preloaded)
     _carry_out(JobProcess(order, boot, instruments, preloaded))
@@ -86,9 +88,11 @@ def _become_mpi_rank(order: Order) -> Order:
     if child := os.fork():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        Journal(order.files.journal).write("exited", status=status)
+        Journal(order.files.journal).write(Exited(status))
         with open(order.files.journal, "rb") as journal:
-            orderly = status in (0, 5) and any(b'"kind":"finished"' in line for line in journal)
+            orderly = status in (0, 5) and any(
+                line.startswith(WorkDone.__name__.encode()) for line in journal
+            )
         while not orderly:  # if this one left, mpiexec would kill the others before their stacks are read
             signal.pause()
         os._exit(0)

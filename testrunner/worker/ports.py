@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from testrunner.protocol.journal import Journal
+from testrunner.protocol.journal import Journal, Waiting
 from testrunner.protocol.unmocked import real
 
 _MOST = 64  # each takes a descriptor
@@ -25,11 +25,11 @@ def take_turns(scratch: str, journal: Journal) -> None:
         try:
             real.lockf(descriptor, os.F_TLOCK, 1)
         except OSError:
-            journal.write("waiting", port=port)
+            journal.write(Waiting(port))
             try:
                 real.lockf(descriptor, os.F_LOCK, 1)
             finally:
-                journal.write("waiting", port=0)
+                journal.write(Waiting(0))
 
     def bind(self: socket.socket, address: Any, /) -> None:
         __tracebackhide__ = True

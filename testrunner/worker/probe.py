@@ -3,7 +3,8 @@
 import os
 import sys
 
-from testrunner.protocol.journal import first_line
+from testrunner.protocol.clipping import first_line
+from testrunner.protocol.journal import TorchSupport
 from testrunner.worker.job_process import JobProcess
 
 
@@ -22,5 +23,5 @@ def run(job: JobProcess) -> int:
         for backend in ("gloo", "nccl", "mpi"):
             if not (distributed.is_available() and getattr(distributed, f"is_{backend}_available")()):
                 unavailable[backend] = f"torch {torch.__version__} was built without {backend}"
-    job.journal.write("answer", value={"gpus": gpus, "unavailable": unavailable})
+    job.journal.write(TorchSupport(gpus, unavailable))
     return 0

@@ -9,13 +9,15 @@ import sys
 import traceback
 import types
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from testrunner.protocol import case_ids
-from testrunner.protocol.journal import clipped_file
+from testrunner.protocol.clipping import clipped_file
+from testrunner.protocol.journal import Outcome, Stopped
+from testrunner.worker import case_choice
 from testrunner.worker.case_reporter import CaseReporter
+from testrunner.worker.compat import unittest_suites
 from testrunner.worker.job_process import JobProcess
 
 
@@ -50,26 +52,6 @@ def run(job: JobProcess) -> int:
     return int(status)  # unittest exits with a bool
 
 
-def _leaves(suite: Any) -> Iterator[Any]:
-    for test in suite:
-        yield from _leaves(test) if isinstance(test, unittest.BaseTestSuite) else [test]
-
-
-def _prune(suite: Any, keep: set[int]) -> None:
-    suite._tests[:] = [t for t in suite._tests if isinstance(t, unittest.BaseTestSuite) or id(t) in keep]
-    for test in suite._tests:
-        if isinstance(test, unittest.BaseTestSuite):
-            _prune(test, keep)
-
-
-def _matches(expression: str, holds: Callable[[str], bool]) -> bool:
-    if not expression:
-        return True
-    from _pytest.mark.expression import Expression
-
-    return Expression.compile(expression).evaluate(lambda word, /, **_: holds(word))
-
-
 class Watcher:
     def __init__(self, job: JobProcess) -> None:
         self.found_cases = False
@@ -93,13 +75,13 @@ class Watcher:
             finally:
                 self._depth -= 1
                 if outermost and result.shouldStop and result.failfast and job.order.ranks == 1:
-                    job.journal.write("stopped", reason="the script stopped at its first failure")
+                    job.journal.write(Stopped("the script stopped at its first failure"))
 
         unittest.TestSuite.run = run_suite  # type: ignore[method-assign,assignment]
 
     def report_module(self, reason: str, detail: str = "") -> None:
         output = "" if detail else clipped_file(self._job.order.files.log)
-        self._reporter.outside_cases(self._job.order.modules[0], "errored", reason, detail, output)
+        self._reporter.outside_cases(self._job.order.modules[0], Outcome.ERRORED, reason, detail, output)
 
     def _node_id(self, test: Any) -> str:
         name = test.id().removeprefix(f"{type(test).__module__}.")
@@ -107,21 +89,18 @@ class Watcher:
 
     def _wanted(self, test: Any) -> bool:
         order, name = self._job.order, self._node_id(test).lower()
-        method = getattr(test, getattr(test, "_testMethodName", ""), None)
-        marks = {mark.name for owner in (test, method) for mark in getattr(owner, "pytestmark", ())}
-        return _matches(order.keyword, lambda word: word.lower() in name) and _matches(
-            order.marker, marks.__contains__
-        )
+        by_name = unittest_suites.matches(order.keyword, lambda word: word.lower() in name)
+        return by_name and unittest_suites.matches(order.marker, unittest_suites.marks_of(test).__contains__)
 
     def _begin(self, suite: unittest.TestSuite, result: Any) -> None:
-        tests = list(_leaves(suite))
+        tests = list(unittest_suites.leaves(suite))
         self.found_cases |= bool(tests) or "-k" in self._job.order.args
         tests = [test for test in tests if self._wanted(test)]
         chosen = self._reporter.choose(
-            case_ids.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
+            case_choice.name_cases(map(self._node_id, tests), self._seen), {}, ordered=True
         )
         self._waiting = {id(tests[place]): (name, tests[place]) for name, place in chosen.items()}
-        _prune(suite, set(self._waiting))
+        unittest_suites.prune(suite, set(self._waiting))
         if result is not self._result:
             self._result = result
             for name in [name for name in dir(self) if name.startswith("_on_")]:
@@ -145,7 +124,7 @@ class Watcher:
             return os.path.getsize(self._job.order.files.log)
         return 0
 
-    def _note(self, test: Any, outcome: str, reason: str = "", detail: str = "") -> None:
+    def _note(self, test: Any, outcome: Outcome, reason: str = "", detail: str = "") -> None:
         output = clipped_file(self._job.order.files.log, self._log_start) if detail and self._flush() else ""
         if self._reporter.current:
             self._reporter.note(outcome, reason, detail, output)
@@ -164,7 +143,7 @@ class Watcher:
         if not held_up and detail:
             self.report_module(f"{fixture}: {reason}", detail)
 
-    def _fail(self, test: Any, outcome: str, error: Any, title: str = "") -> None:
+    def _fail(self, test: Any, outcome: Outcome, error: Any, title: str = "") -> None:
         frames = [f for f in traceback.walk_tb(error[2]) if "__unittest" not in f[0].f_globals]
         report = traceback.TracebackException(*error)
         report.stack = traceback.StackSummary.extract(iter(frames))
@@ -181,23 +160,23 @@ class Watcher:
             self._result.stop()
 
     def _on_addSuccess(self, test: Any) -> None:
-        self._note(test, "passed")
+        self._note(test, Outcome.PASSED)
 
     def _on_addFailure(self, test: Any, error: Any) -> None:
-        self._fail(test, "failed", error)
+        self._fail(test, Outcome.FAILED, error)
 
     def _on_addError(self, test: Any, error: Any) -> None:
-        self._fail(test, "errored", error)
+        self._fail(test, Outcome.ERRORED, error)
 
     def _on_addSkip(self, test: Any, reason: str) -> None:
-        self._note(test, "skipped", reason)
+        self._note(test, Outcome.SKIPPED, reason)
 
     def _on_addExpectedFailure(self, test: Any, _: Any) -> None:
-        self._note(test, "xfailed")
+        self._note(test, Outcome.XFAILED)
 
     def _on_addUnexpectedSuccess(self, test: Any) -> None:
-        self._note(test, "failed", "passed, though marked expectedFailure")
+        self._note(test, Outcome.FAILED, "passed, though marked expectedFailure")
 
     def _on_addSubTest(self, test: Any, subtest: Any, error: Any) -> None:
         if error is not None:
-            self._fail(test, "failed", error, f"{subtest}\n")
+            self._fail(test, Outcome.FAILED, error, f"{subtest}\n")

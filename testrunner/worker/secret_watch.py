@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import wraps
 from os import fsdecode
 from types import FrameType
@@ -17,9 +16,6 @@ from typing import Any
 
 from testrunner.protocol import secret_values
 from testrunner.protocol.journal import Journal
-from testrunner.protocol.requests import Order
-
-FILE = "secrets"  # in the run's private scratch folder; each line is a name and a value, in JSON
 
 _encode = json.JSONEncoder().encode
 _variables: dict[str, str] = {}  # those that hold a secret
@@ -30,7 +26,7 @@ def start(scratch: str, root: str) -> None:
     known = {**secret_values.in_dotenv(root), **os.environ}
     _variables.update((name, value) for name, value in known.items() if secret_values.held_by(name, value))
     kind: Any = type(os.environ)
-    path, plain_setitem = os.path.join(scratch, FILE), kind.__setitem__
+    path, plain_setitem = os.path.join(scratch, secret_values.ANNOUNCED), kind.__setitem__
 
     @wraps(plain_setitem)
     def setitem(self: object, name: str | bytes, value: str | bytes) -> None:
@@ -45,7 +41,7 @@ def start(scratch: str, root: str) -> None:
 def hear_options(arguments: list[str], scratch: str) -> None:
     """For pytest's `addopts`, which only pytest can find."""
     for name, value in secret_values.options(arguments):
-        _notice(name, value, os.path.join(scratch, FILE))
+        _notice(name, value, os.path.join(scratch, secret_values.ANNOUNCED))
 
 
 def _notice(name: str, value: str, path: str) -> None:
@@ -74,19 +70,12 @@ def hide_in_ids(ids: Iterable[str]) -> list[str]:
     return secret_values.hide_in_ids(ids, secret_values.find(_variables, sys.argv[1:]))
 
 
-def respell(order: Order, names: list[str]) -> Order:
-    """The order, with the ids that it selects spelled as in `names`, the cases that this process collected.
+def respell(ids: list[str], names: list[str]) -> set[str]:
+    """Selected ids, spelled as in `names`, the cases that this process collected.
 
     An id with a placeholder may come from a run that had other variables. Where no case has that id, it
     selects each case that it could stand for, so that `--lf` runs too much and never too little.
     """
-    if not order.select and not order.deselect:
-        return order
-    known = set(names)
-
-    def selected(ids: list[str]) -> list[str]:
-        ids = hide_in_ids(ids)
-        lost = [case for case in ids if case not in known and secret_values.has_placeholder(case)]
-        return ids + [name for case in lost for name in names if secret_values.may_be_same(case, name)]
-
-    return replace(order, select=list(map(selected, order.select)), deselect=hide_in_ids(order.deselect))
+    selected = set(hide_in_ids(ids))
+    lost = filter(secret_values.has_placeholder, selected.difference(names))
+    return selected | {name for case in lost for name in names if secret_values.may_be_same(case, name)}

@@ -9,7 +9,6 @@ from typing import Any
 
 from testrunner.protocol.requests import Boot, Order
 
-SOCKET = "spawn.socket"  # in the run's scratch folder
 _POPEN = "multiprocessing.popen_spawn_posix"
 
 
@@ -42,7 +41,8 @@ class _Hook:
         return spec
 
     def patch(self, module: ModuleType) -> None:
-        from testrunner.worker.compat.multiprocessing_parent import WarmPopen
+        from testrunner.worker.compat.multiprocessing_parent import WarmPopen, is_supported
 
         attributes = {"job": self._job, "job_modules": self._modules, "scratch": self._scratch}
-        vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), attributes)
+        if is_supported():
+            vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), attributes)

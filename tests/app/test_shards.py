@@ -13,7 +13,6 @@ from made_up_runs import record, result
 from s3_server import bucket, s3_port  # noqa: F401
 from support import wait_for
 
-from testrunner.app.steps import run_history
 from testrunner.history import runs, summary
 from testrunner.history.store import open_store
 from testrunner.model import Job
@@ -26,7 +25,7 @@ EVERY_CASE = {f"{module}::test_it" for module in SUITE}
 def feed(url, at, **seconds):
     """Add a run to a store, as the history branch would."""
     results = [result(f"tests/test_{name}.py", {"test_it": cost}) for name, cost in seconds.items()]
-    run_history.share(open_store(url, Path()), [runs.condense(record(*results, at=at))])
+    summary.add_runs(open_store(url, Path()), [runs.condense(record(*results, at=at))], print)
 
 
 def ran(*shards):
@@ -115,7 +114,7 @@ def test_six_variants_are_timed_and_placed_apart(project, request):
     project.write({"pyproject.toml": rule, "test_a.py": SUITE["tests/test_a.py"]}).commit()
     results = [result(Job("test_a.py", f"v{n}"), {"test_it": 90 if n == 4 else 1}) for n in range(6)]
     store = open_store(server.url, Path())
-    run_history.share(store, [runs.condense(record(*results, instrumented=True))])
+    summary.add_runs(store, [runs.condense(record(*results, instrumented=True))], print)
     shards = [
         project.run("--shard", i, 2, "-j", 1, "--store", server.url, *KEY, env=server.env) for i in (1, 2)
     ]

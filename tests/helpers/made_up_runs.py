@@ -2,7 +2,8 @@
 
 import hashlib
 
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, Outcome, RunRecord
+from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.protocol.journal import Outcome
 
 DAY = 86400
 START = 1_700_000_000

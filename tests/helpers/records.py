@@ -1,6 +1,7 @@
 """Run records made by hand, for tests of the reports."""
 
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, Outcome, RunRecord
+from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.protocol.journal import Outcome
 
 # Markup, terminal escapes, controls and a right-to-left override, as a test's name or output may hold them.
 HOSTILE = (

@@ -6,7 +6,7 @@ import shutil
 from msgspec.structs import replace
 from support import Project
 
-from testrunner.app.steps import run_history, stored_traces
+from testrunner.app.steps import stored_traces
 from testrunner.app.workspace import Workspace
 from testrunner.impact.decisions import Decider
 from testrunner.impact.question import Question
@@ -66,9 +66,7 @@ def certain(reasons):
 def selector(project, history_key=None):
     """A function from changes to the reasons of the modules that they select. It starts no runner."""
     workspace = Workspace(project.root, Config(history_key=history_key))
-    traces = stored_form.join(
-        stored_traces.StoredTraces(run_history.local_store(workspace), workspace, print).sets
-    )
+    traces = stored_form.join(stored_traces.StoredTraces(workspace.local_store, workspace, print).sets)
     anywhere = tuple(replace(each, packages="", switches={}) for each in traces.recordings)
     known = Knowledge(replace(traces, recordings=anywhere))
     jobs = [Job(path) for path in project.git("ls-files", "tests/test_*.py").split()]
@@ -77,7 +75,7 @@ def selector(project, history_key=None):
     def reasons(changes, traced=True):
         edit(project, changes)
         sources = SourceIndex(project.root, workspace.state)
-        question = Question(Tree(project.root), workspace.state, jobs, sources, sorted(changes), base)
+        question = Question(Tree(project.root), jobs, sources, sorted(changes), base)
         decider = Decider(question, known if traced else Knowledge())
         everything, verdicts = decider.why_everything(), decider.decisions()
         project.git("checkout", "-q", ".")

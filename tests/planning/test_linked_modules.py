@@ -3,13 +3,16 @@
 import pytest
 
 from testrunner.planning.linked_modules import linked_modules
+from testrunner.project import parsing
 
 OFFER = "@pytest.mark.dependency(name='made')\ndef test_it(): pass"
 
 
 def linked(asking, offering=OFFER, kinds=("dependency", "order")):
     texts = {"tests/sub/test_a.py": offering, "tests/test_b.py": asking, "tests/test_c.py": ""}
-    pairs = linked_modules(((name, text.encode()) for name, text in texts.items()), kinds)
+    pairs = linked_modules(
+        list(texts), {name: parsing.read(text.encode()) for name, text in texts.items()}, kinds
+    )
     return {other for one, other in pairs if one != other}
 
 

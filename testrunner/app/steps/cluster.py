@@ -10,13 +10,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from testrunner.app.options import Options
 from testrunner.app.steps.discovery import Discovered
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import RunnerError, UsageError, missing_extra
 from testrunner.execution.cluster import environment_check
 from testrunner.execution.cluster.messages import Invitation
-from testrunner.execution.host import Host
 from testrunner.execution.tasks import Executor
 
 _ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})")
@@ -49,17 +48,17 @@ def check(options: Options) -> None:
 
 
 @contextmanager
-def connect(workspace: Workspace, options: Options, host: Host, found: Discovered) -> Iterator[Executor]:
+def connect(workspace: Workspace, options: Options, found: Discovered) -> Iterator[Executor]:
     from testrunner.execution.cluster.executor import Cluster
 
-    host.wind_down()  # no test runs here
+    found.local.host.servers.kill()  # no test runs here
     address, patience = options.cluster or "", workspace.config.cluster_wait
-    invitation = _invitation(workspace, options, host, found)
+    invitation = _invitation(workspace, options, found)
 
     def say(text: str) -> None:
         print(text, file=sys.stderr)
 
-    with closing(Cluster(address, patience, invitation, host, say)) as cluster:
+    with closing(Cluster(address, patience, invitation, found.local, say)) as cluster:
         try:
             cluster.connect(min(patience, _LONGEST_CONNECT))
         except Exception as error:  # Dask has no base class for these
@@ -71,20 +70,18 @@ def connect(workspace: Workspace, options: Options, host: Host, found: Discovere
         yield cluster
 
 
-def _invitation(workspace: Workspace, options: Options, host: Host, found: Discovered) -> Invitation:
+def _invitation(workspace: Workspace, options: Options, found: Discovered) -> Invitation:
     forwarded = [name for name in (*workspace.config.cluster_env, *options.cluster_env) if name in os.environ]
     modules = tuple(dict.fromkeys(module for job in found.selection.jobs for module in job.modules))
     for job in found.selection.jobs:
-        host.needs(job)  # reads every source that a worker will ask about
-    given = (options.report_dir, options.junit_xml, options.plan, options.times, options.determine_from)
-    outputs = [*filter(None, given), *(workspace.root / name for name in [workspace.config.store] if name)]
+        found.local.hints.needs(job)  # reads every source that a worker will ask about
+    outputs = [*options.paths, *(workspace.root / name for name in [workspace.config.store] if name)]
     return Invitation(
         original=environment_check.describe(workspace.root, modules, outputs),
         env={name: os.fsencode(os.environ[name]) for name in forwarded},
-        invocation=host.invocation,
-        defaults=host.defaults,
+        invocation=found.local.invocation,
         sources=dict(found.sources),
-        lazy_imports={module: dict(host.lazy_imports.of(module)) for module in modules},
-        selected=modules,
+        lazy_imports={module: dict(found.local.hints.learned(module)) for module in modules},
+        modules=modules,
         jobs=(),
     )

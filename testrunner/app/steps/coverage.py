@@ -5,22 +5,24 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
+from coverage import Coverage
 from coverage.exceptions import CoverageException
 
+from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import UsageError
-from testrunner.model import Outcome, RunRecord
+from testrunner.model import RunRecord
+from testrunner.protocol.coverage_requests import DATA_FILES, REQUEST_FILES, CovOptions, in_project
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import coverage
 from testrunner.reporting.text import plural
-from testrunner.worker.observe.coverage_meter import DATA_FILES, REQUEST_FILES, CovOptions, in_project
 
 
 def check(workspace: Workspace) -> None:
     """Refuse settings with which no test process could start."""
     try:
         with in_project(str(workspace.root)), warnings.catch_warnings(action="ignore"):
-            CovOptions().configure()
+            Coverage()
     except (CoverageException, UnicodeError) as error:
         raise UsageError(
             f"coverage.py cannot read its settings: {error}. Correct them, or drop -c."

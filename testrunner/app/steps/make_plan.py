@@ -2,26 +2,23 @@
 
 import hashlib
 import os
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from testrunner import system
-from testrunner.app.steps import changes, plan_file, run_history, secrets, split_permission
+from testrunner.app.options import Options
+from testrunner.app.steps import plan_file, secrets
+from testrunner.app.steps.discovery import Discovered
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import RunnerError, UsageError
 from testrunner.files import read_bytes
 from testrunner.history import pins, summary
 from testrunner.history.pins import Pin
 from testrunner.history.store import Store, StoreError
-from testrunner.model import PLAN_VERSION, Job, Plan, Selection, Timings
+from testrunner.model import PLAN_VERSION, Evidence, Job, Plan, Selection, Timings
 from testrunner.planning import ci_shard, estimates, sharding
 from testrunner.project import git
-
-if TYPE_CHECKING:
-    from testrunner.app.steps.discovery import Discovered
 
 
 def which_shard(options: Options) -> tuple[int, int] | None:
@@ -33,8 +30,8 @@ def which_shard(options: Options) -> tuple[int, int] | None:
     return index, count
 
 
-def make_plan(
-    workspace: Workspace, options: Options, found: "Discovered", count: int | None
+def for_run(
+    workspace: Workspace, options: Options, found: Discovered, count: int | None
 ) -> tuple[Plan, Timings]:
     """The plan, and the timings behind it. `count` is the number of shards, or None for an unsharded run."""
     if options.plan:
@@ -43,50 +40,59 @@ def make_plan(
             raise UsageError(f"{options.plan} was planned with other -k or -m. Give the shards the same.")
         return replace(plan, id=_plan_id(plan.shards, options)), Timings()
     if count is None:
-        inputs = snapshot(workspace, options, found, None, cores=1, shared=False)
-    elif not options.times and (store := run_history.shared_store(workspace)):
+        inputs = snapshot(workspace, options, found, cores=1, shared=False)
+    elif not options.times and (store := workspace.shared_store):
         inputs = _pinned(store, workspace, options, found, count)
     else:
         if not options.times:
             _require_committed(workspace)
         # No pin holds this machine's cores or the store's traces still, so neither may be used.
-        inputs = snapshot(without_store(workspace), options, found, None, workspace.config.shard_cores or 1)
-    selection = select(workspace, options, found, inputs, count)
+        inputs = snapshot(workspace, options, found, workspace.config.shard_cores or 1, use_store=False)
+    selection = select(workspace, options, found, inputs)
+    if count:
+        selection = estimated(selection, found, inputs)
     return plan_of(workspace, options, selection, inputs, count), inputs.timings
 
 
 def snapshot(
     workspace: Workspace,
     options: Options,
-    found: "Discovered",
-    store: Store | None,
+    found: Discovered,
     cores: int,
+    *,
     shared: bool = True,
+    use_store: bool = True,
 ) -> Pin:
     """The inputs as they are now. The timings are the first there are: --times, the store, the times file."""
     notes: list[str] = []
     timings, basis = Timings(), "the source"
-    if store and not options.times:
-        stored = summary.read(store, workspace.history_key, run_history.warn).timings.jobs
+    if shared and use_store and not options.times and (store := workspace.shared_store):
+        stored = summary.read(store, workspace.history_key, workspace.warn).timings.jobs
         wanted = {name for job in found.selection.jobs for name in (job.key, *job.modules)}
         if known := {key: timing for key, timing in stored.items() if key in wanted}:
             timings, basis = Timings(known), f"the history of {workspace.history_key} in {store.url}"
     if not timings.jobs and (options.times or (workspace.root / workspace.config.times_file).exists()):
         timings, basis = _read_times(workspace, options, found, notes)
-    evidence = changes.gather(workspace, options, shared=shared)
+    evidence = Evidence()
+    if options.selects_by_change:
+        from testrunner.app.steps import select_by_change
+
+        evidence = select_by_change.gather(workspace, options, shared=shared, use_store=use_store)
     return Pin(pins.VERSION, timings, evidence, cores, basis, tuple(notes))
 
 
-def select(
-    workspace: Workspace, options: Options, found: "Discovered", inputs: Pin, most: int | None
-) -> Selection:
-    """The jobs that the change can affect, with their estimates, ready to be dealt to up to `most` shards."""
-    selection = changes.apply(workspace, options, found, inputs.evidence)
-    jobs = estimates.estimate(selection.jobs, inputs.timings, found.sources)
-    if most:
-        least = sharding.negligible_seconds(jobs, most, inputs.cores)
-        jobs = split_permission.without_ordered(workspace.root, jobs, least)
-    return replace(selection, jobs=jobs)
+def select(workspace: Workspace, options: Options, found: Discovered, inputs: Pin) -> Selection:
+    """The jobs that the change can affect."""
+    if not options.selects_by_change:
+        return found.selection
+    from testrunner.app.steps import select_by_change
+
+    return select_by_change.apply(workspace, options, found.selection, found.sources, inputs.evidence)
+
+
+def estimated(selection: Selection, found: Discovered, inputs: Pin) -> Selection:
+    """The jobs with the estimates by which every shard deals them out."""
+    return replace(selection, jobs=estimates.estimate(selection.jobs, inputs.timings, found.sources))
 
 
 def plan_of(
@@ -107,14 +113,6 @@ def plan_of(
     )
 
 
-def without_store(workspace: Workspace) -> Workspace:
-    return (
-        Workspace(workspace.root, replace(workspace.config, store=None))
-        if workspace.config.store
-        else workspace
-    )
-
-
 def _plan_id(shards: tuple[tuple[Job, ...], ...], options: Options) -> str:
     """Shards that filter their cases differently do not add up to one run either."""
     filters = (options.keyword, options.marker)
@@ -125,7 +123,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]
 
 
-def _pinned(store: Store, workspace: Workspace, options: Options, found: "Discovered", count: int) -> Pin:
+def _pinned(store: Store, workspace: Workspace, options: Options, found: Discovered, count: int) -> Pin:
     """A pin's name holds all that the shards of one run have in common, and nothing of the clock or machine.
 
     So a shard that is rerun days later finds the same pin, and two suites on one commit have one each.
@@ -138,9 +136,7 @@ def _pinned(store: Store, workspace: Workspace, options: Options, found: "Discov
     )
     name = f"{workspace.checkout.commit or 'no-commit'}/{_digest(identity)}"
     try:
-        return pins.agree(
-            store, name, lambda: snapshot(workspace, options, found, store, cores_of(workspace))
-        )
+        return pins.agree(store, name, lambda: snapshot(workspace, options, found, cores_of(workspace)))
     except StoreError as error:
         raise RunnerError(
             f"{error} Without the snapshot that the shards share, this shard could lose tests, so it stops. "
@@ -165,13 +161,8 @@ def _require_committed(workspace: Workspace) -> None:
         )
 
 
-def known_modules(found: "Discovered") -> set[str]:
-    """Those that a timing file may name: pytest's own, and those that rules add."""
-    return {*found.survey.modules, *(module for job in found.selection.jobs for module in job.modules)}
-
-
 def _read_times(
-    workspace: Workspace, options: Options, found: "Discovered", notes: list[str]
+    workspace: Workspace, options: Options, found: Discovered, notes: list[str]
 ) -> tuple[Timings, str]:
     """The timings, and their origin in words."""
     from testrunner.history.timing_files import conversion, formats
@@ -179,7 +170,7 @@ def _read_times(
 
     path = options.times or workspace.root / workspace.config.times_file
     name = str(options.times or workspace.config.times_file)
-    names = ModuleNames(known_modules(found))
+    names = ModuleNames(found.known_modules)
     try:
         sheet = formats.read(read_bytes(path, "the times file"), name, names, workspace.history_key)
     except formats.NamesNoModules as error:

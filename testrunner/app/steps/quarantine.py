@@ -1,12 +1,15 @@
 """Reading the list of cases that run, but cannot fail the run."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
-from testrunner.app.steps import run_history
+from testrunner import files
+from testrunner.app.options import Options
+from testrunner.app.workspace import Workspace
 from testrunner.errors import UsageError
 from testrunner.files import read_text
 from testrunner.masking import Masker
@@ -14,15 +17,18 @@ from testrunner.protocol.case_ids import lies_under
 
 _PYTORCH_NAME = re.compile(r"(\S+) \((?:\w+\.)*(\w+)\)")
 _PYTORCH_PLATFORMS = {"win": "windows", "mac": "macos"}
-_GLOB_PARTS = {"*": ".*", "?": ".", r"\*": r"\*", r"\?": r"\?"}
+_GLOB_PARTS = {"[": "[[]", r"\*": "[*]", r"\?": "[?]"}  # an id is no path, and its brackets are literal
 
 
-def load(path: Path | None, platforms: Sequence[str], masker: Masker) -> Callable[[str], bool]:
+def load(workspace: Workspace, options: Options, masker: Masker) -> Callable[[str], bool]:
     """Whether a case is quarantined: by a node id or glob on a line, or by PyTorch's JSON."""
-    if path is None:
+    configured = workspace.config.quarantine
+    if not (path := options.quarantine or (configured and workspace.root / configured)):
         return lambda _: False
     text = read_text(path, "the quarantine file")
-    listed = _by_json(text, path, platforms) if is_json(text) else _by_lines(text, path)
+    listed = (
+        _by_json(text, path, workspace.platforms) if is_json(text) else _by_lines(text, path, workspace.warn)
+    )
     # A line may spell a parameter out, where the id has a placeholder because some secret has the same value.
     return lambda case: listed(case) or ("${" in case and any(map(listed, masker.pytest_ids(case))))
 
@@ -45,22 +51,20 @@ def _by_json(text: str, path: Path, platforms: Sequence[str]) -> Callable[[str],
     return lambda case: case.partition("::")[2] in names
 
 
-def _by_lines(text: str, path: Path) -> Callable[[str], bool]:
+def _by_lines(text: str, path: Path, warn: Callable[[str], None]) -> Callable[[str], bool]:
     lines = [line.strip() for line in text.splitlines()]
     ids = {_tidy(line) for line in lines if line and not line.startswith("#")}
     # Earlier releases wrote *** for a secret in an id. As a glob, that would hide all the function's cases.
     masked = {name for name in ids if "***" in name.partition("[")[2]}
     for name in sorted(masked):
-        run_history.warn(
-            f"{path} has *** in {name}, which is no glob. Write the id that a run shows, or one *."
-        )
+        warn(f"{path} has *** in {name}, which is no glob. Write the id that a run shows, or one *.")
     globs = [_pattern(name) for name in ids - masked if "*" in name or "?" in name]
-    matches = re.compile("|".join(globs) or "(?!)", re.DOTALL).fullmatch
+    matches = re.compile("|".join(globs) or "(?!)").match
     return lambda case: lies_under(case, ids) or bool(matches(case) or matches(case.partition("::")[0]))
 
 
 def _pattern(glob: str) -> str:
-    return "".join(_GLOB_PARTS.get(part) or re.escape(part) for part in re.findall(r"\\[*?]|.", glob))
+    return fnmatch.translate(re.sub(r"\\[*?]|\[", lambda part: _GLOB_PARTS[part[0]], glob))
 
 
 def _tidy(line: str) -> str:
@@ -80,3 +84,18 @@ def _pytorch_names(text: str, path: Path, platforms: Sequence[str]) -> set[str]:
         if here and (match := _PYTORCH_NAME.match(key.strip())):
             names.add(f"{match[2]}::{match[1]}")
     return names
+
+
+def extend(path: Path, cases: list[str]) -> int:
+    """Append the cases that the file lacks, and keep all that it holds. Returns how many were new."""
+    text = files.read_text(path, "the quarantine file") if files.is_stored(path) else ""
+    if is_json(text):
+        raise UsageError(f"{path} is JSON, and --write-quarantine adds lines. Give a text file.")
+    entries = set(map(line_for, cases))
+    new = sorted(entries - {line.strip() for line in text.splitlines()})
+    if new or not text:
+        added = ["# Flaky cases, found by `testrunner stats flaky`", *new, ""]
+        separator = "\n" if text and not text.endswith("\n") else ""
+        ending = "\r\n" if "\r\n" in text else "\n"
+        files.write_atomically(path, (text + separator + ending.join(added)).encode())
+    return len(new)

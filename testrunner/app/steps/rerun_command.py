@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from testrunner.cli.options import Options
+from testrunner.app.options import Options
 from testrunner.masking import Masker
 from testrunner.model import CaseResult, Job
 from testrunner.protocol.secret_values import PLACEHOLDER

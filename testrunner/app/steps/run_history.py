@@ -1,20 +1,17 @@
 """What a run takes from history before it starts, and gives to history when it ends."""
 
-import sys
 import time
 from contextlib import suppress
-from functools import cache
 from itertools import accumulate
 
+from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import RunnerError
 from testrunner.files import slug
 from testrunner.history import packing, runs, summary
 from testrunner.history.runs import StoredRun
-from testrunner.history.store import FolderStore, Store, StoreError, open_store
+from testrunner.history.store import StoreError, open_store
 from testrunner.model import RunRecord, Timings, Value
-from testrunner.reporting.text import printable
 
 LOCAL_RUNS = 1000
 LOCAL_BYTES = 200 * 2**20
@@ -30,29 +27,14 @@ class _CachedTimings(Value, frozen=True):
     timings: Timings
 
 
-def local_store(workspace: Workspace) -> FolderStore:
-    return FolderStore(workspace.state / "history")
-
-
-def shared_store(workspace: Workspace) -> Store | None:
-    return _connect(workspace.config.store, workspace.root) if workspace.config.store else None
-
-
-_connect = cache(open_store)
-
-
-@cache
-def warn(sentence: str) -> None:
-    """Each sentence once, since a command may read the same history several times."""
-    print(f"warning: {printable(sentence)}", file=sys.stderr)
-
-
 def recall(workspace: Workspace, options: Options) -> Timings:
     """Timings that only order work, so a history that cannot be read is no reason to stop."""
     try:
-        local = summary.read(local_store(workspace), workspace.history_key, warn, repair=True).timings
+        local = summary.read(
+            workspace.local_store, workspace.history_key, workspace.warn, repair=True
+        ).timings
     except StoreError as error:
-        warn(f"Running without the local history: {error}")
+        workspace.warn(f"Running without the local history: {error}")
         local = Timings()
     if not workspace.config.store or options.last_failed:
         return local
@@ -66,8 +48,8 @@ def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[
     new = [runs.condense(record)]
     notes = try_to_keep(workspace, new)
     try:
-        if workspace.config.store and workspace.feeds_history and (store := shared_store(workspace)):
-            share(store, new)
+        if workspace.config.store and workspace.feeds_history and (store := workspace.shared_store):
+            summary.add_runs(store, new, workspace.warn)
     except RunnerError as error:
         notes.append(f"The upload failed, so only this machine knows of this run: {error}")
     return notes
@@ -86,8 +68,8 @@ def keep_locally(workspace: Workspace, new: list[StoredRun]) -> None:
 
     Real runs and imported files each have the bounds to themselves, so that neither drives out the other.
     """
-    store = local_store(workspace)
-    size = _add(store, new, compress=False)
+    store = workspace.local_store
+    size = summary.add_runs(store, new, workspace.warn, compress=False)
     keys = store.list(runs.folder_of(new[0].history_key))
     keys = [key for key in keys if runs.is_imported(key) == new[0].imported]
     kept = LOCAL_RUNS
@@ -98,19 +80,6 @@ def keep_locally(workspace: Workspace, new: list[StoredRun]) -> None:
         store.delete(key)
 
 
-def share(store: Store, new: list[StoredRun]) -> None:
-    _add(store, new, compress=True)
-
-
-def _add(store: Store, new: list[StoredRun], compress: bool) -> int:
-    """Returns the size of the largest record."""
-    key = new[0].history_key
-    known = summary.read(store, key, warn)
-    size = max(runs.write_run(store, run) for run in new)
-    summary.write(store, key, summary.extend(known, new), compress)
-    return size
-
-
 def layered(top: Timings, over: Timings) -> Timings:
     """`top` wins for each job, unless it has seen only some of the job's cases."""
     better = {key: t for key, t in top.jobs.items() if not t.partial or key not in over.jobs}
@@ -119,7 +88,7 @@ def layered(top: Timings, over: Timings) -> Timings:
 
 
 def _shared_timings(workspace: Workspace) -> Timings:
-    url, local = workspace.config.store or "", local_store(workspace)
+    url, local = workspace.config.store or "", workspace.local_store
     key, remote = f"borrowed/{slug(f'{url}/{workspace.history_key}')}.json.gz", "://" in url
     copy = None
     with suppress(StoreError):
@@ -129,9 +98,9 @@ def _shared_timings(workspace: Workspace) -> Timings:
     timings = copy.timings if copy else Timings()
     try:
         store = open_store(url, workspace.root, patient=False)
-        timings = summary.read(store, workspace.history_key, warn).timings
+        timings = summary.read(store, workspace.history_key, workspace.warn).timings
     except StoreError as error:
-        warn(f"Ordering the work without the shared history: {error}")
+        workspace.warn(f"Ordering the work without the shared history: {error}")
     if remote:
         with suppress(StoreError):
             local.put(key, packing.pack(_CachedTimings(summary.VERSION, time.time(), timings), level=0))

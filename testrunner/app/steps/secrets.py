@@ -6,17 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.masking import Masker
 from testrunner.model import Job, RunRecord, Timings
-from testrunner.protocol import secret_values
 
 
 def masker(workspace: Workspace, options: Options, scratch: Path | None = None) -> Masker:
     """For the variables, the arguments after `--`, `.env`, the rules, and what the processes in `scratch` set."""
     found = Masker(os.environ, options.passthrough, scratch)
-    found.learn(secret_values.in_dotenv(str(workspace.root)))
+    found.learn(workspace.dotenv)
     for rule in workspace.config.rule:
         for keys in (rule, *(rule.variants or {}).values()):
             found.learn({name: str(value) for name, value in (keys.env or {}).items()}, keys.args or ())

@@ -1,17 +1,14 @@
 """Selecting jobs by change: gathering the evidence, asking the question, and wording the answer."""
 
 from collections import Counter
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from testrunner import files
-from testrunner.app.steps import run_history, stored_traces
+from testrunner.app.options import Options
+from testrunner.app.steps import stored_traces
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import RunnerError
 from testrunner.history.store import StoreError
 from testrunner.impact import changed_files
@@ -21,29 +18,20 @@ from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces import stored_form, validity
 from testrunner.impact.traces.stored_form import Knowledge
-from testrunner.model import Evidence, Omission, Selection, Source
-from testrunner.project.file_tree import Tree, is_clutter, is_within, state_of
-
-_tree = cache(Tree)
-
-
-@cache
-def _listed(path: Path) -> str:
-    """Standard input can be read only once."""
-    return files.read_text(path, "the --determine-from list")
+from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection
+from testrunner.project import packages
+from testrunner.project.file_tree import is_clutter, is_within, state_of
+from testrunner.project.source_index import SourceIndex
 
 
-def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
-    tree = _tree(workspace.root)
+def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: bool) -> Evidence:
+    """What selection reads beyond the checkout. With `shared`, nothing comes from the local history."""
+    tree = workspace.tree
     base = changed_files.merge_base(tree, options.changed_since) if options.changed_since else ""
     notes: list[str] = []
-    sets = (
-        []
-        if shared
-        else stored_traces.StoredTraces(run_history.local_store(workspace), workspace, notes.append).sets
-    )
+    sets = [] if shared else stored_traces.StoredTraces(workspace.local_store, workspace, notes.append).sets
     try:
-        if store := run_history.shared_store(workspace):
+        if use_store and (store := workspace.shared_store):
             sets += stored_traces.StoredTraces(store, workspace, notes.append).sets
     except StoreError as error:
         if shared:
@@ -54,7 +42,7 @@ def gather(workspace: Workspace, options: Options, *, shared: bool) -> Evidence:
     loose = sorted(access for access in accesses if access.partition(":")[2] not in tree.tracked)
     knowledge = Knowledge(
         stored_form.compact(traces),
-        validity.packages(tree.top) if traces.recordings else "",
+        packages.fingerprint(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
         validity.switches(traces.outlines.values()),
         tuple(notes),
@@ -66,9 +54,10 @@ def apply(
     workspace: Workspace,
     options: Options,
     selection: Selection,
-    sources: Mapping[str, Source],
+    sources: SourceIndex,
     evidence: Evidence,
 ) -> Selection:
+    """The jobs that the changes can affect, with a reason for each job kept or left out."""
     knowledge = _knowledge(evidence)
     question = _question(workspace, options, selection, sources, evidence.merge_base)
     decider = Decider(question, knowledge)
@@ -99,11 +88,13 @@ def _knowledge(evidence: Evidence) -> Knowledge:
 
 
 def _question(
-    workspace: Workspace, options: Options, selection: Selection, sources: Mapping[str, Source], base: str
+    workspace: Workspace, options: Options, selection: Selection, sources: SourceIndex, base: str
 ) -> Question:
-    tree = _tree(workspace.root)
+    tree = workspace.tree
     if options.determine_from:
-        paths = changed_files.parse_list(_listed(options.determine_from), tree)
+        paths = changed_files.parse_list(
+            files.read_text(options.determine_from, "the --determine-from list"), tree
+        )
         paths += changed_files.former_names(tree, paths)
     else:
         paths = changed_files.since(tree, base)
@@ -115,7 +106,7 @@ def _question(
         if not is_clutter(path) and (path in tree.tracked or not is_within(path, outputs))
     ]
     ignore, arguments = workspace.config.ignore_changes, stored_traces.arguments(options)
-    return Question(tree, workspace.state, selection.jobs, sources, paths, base, ignore, arguments, outputs)
+    return Question(tree, selection.jobs, sources, paths, base, ignore, arguments, outputs)
 
 
 def _account(question: Question, decisions: dict[str, Decision], audit: bool) -> str:
@@ -133,3 +124,18 @@ def _account(question: Question, decisions: dict[str, Decision], audit: bool) ->
     untraced = sum(not decision.traced for decision in decisions.values() if decision.runs)
     hint = f" {untraced} of those that run have no valid trace; --record makes them." if untraced else ""
     return f"{subject}. Selection {verb} {skipped.total()} of {len(decisions)} jobs{basis}.{hint}"
+
+
+def audit(plan: Plan, record: RunRecord) -> list[str]:
+    """What the jobs did that selection would have skipped."""
+    spared = [each for each in record.results if plan.reasons.get(each.job.key, "").startswith(Ground.AUDIT)]
+    missed = [
+        f"Audit: selection would have skipped {result.job.key}, where {case.id} {case.outcome}."
+        for result in spared
+        for case in result.cases
+        if case.outcome.is_failure
+    ]
+    if missed or not spared:
+        return missed
+    passed = sum(result.passed for result in spared)
+    return [f"Audit: no failure among the jobs that selection would skip; {passed} of {len(spared)} passed."]

@@ -1,23 +1,18 @@
-"""Gathering the project's word on splitting: from flags, pytest's options, timing files and ordering marks."""
+"""Gathering the project's word on splitting: from our flags, pytest's options and pytest-split's timing file."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
-from testrunner.model import Job, Survey
 from testrunner.planning.splitting import Permission
 from testrunner.project import git
-from testrunner.protocol.case_ids import ORDERING_MARKS
+from testrunner.protocol.journal import Survey
 
 PYTEST_SPLIT_FILE = ".test_durations"
 # pytest-split's file starts with a node id: as the key of an object, or in a pair in its older list.
 _PYTEST_SPLIT_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{|\[\s*\[)\s*"[^"]*::')
-_ORDERING_MARK = re.compile(rb"\bmark\.(?:%s)\b" % "|".join(ORDERING_MARKS).encode())
 
 
 def permission(workspace: Workspace, options: Options, survey: Survey) -> Permission:
@@ -47,23 +42,3 @@ def _is_from_pytest_split(path: Path) -> bool:
             with path.open("rb") as stream:
                 return bool(_PYTEST_SPLIT_START.match(stream.read(4096)))
     return False
-
-
-def module_text(root: Path, module: str) -> bytes:
-    try:
-        return (root / module).read_bytes() if module.endswith(".py") else b""
-    except OSError:  # its job will report that
-        return b""
-
-
-def without_ordered(root: Path, jobs: Sequence[Job], least: float) -> tuple[Job, ...]:
-    """Plan no pieces for a module of at least `least` seconds whose text shows an ordering mark.
-
-    This only keeps the shards balanced. A job that collects such a mark stays whole whatever was planned.
-    """
-    return tuple(
-        replace(job, splittable=False)
-        if job.splittable and job.estimate >= least and _ORDERING_MARK.search(module_text(root, job.module))
-        else job
-        for job in jobs
-    )

@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
-from testrunner import files
-from testrunner.app.steps import run_history
+from testrunner.app.options import Options
+from testrunner.app.steps.discovery import Discovered
 from testrunner.app.workspace import Workspace
-from testrunner.cli.options import Options
 from testrunner.errors import RunnerError
-from testrunner.execution.host import Host
 from testrunner.history import traces as stored
 from testrunner.history.store import Store
-from testrunner.impact.by_imports.graph import Graph, facts_of
+from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.traces import stored_form, validity
 from testrunner.impact.traces.stored_form import Recording, Trace, Traces
 from testrunner.model import JobResult, RunRecord
+from testrunner.project import implicit_submodules, packages
 from testrunner.project.file_tree import Tree
+from testrunner.project.source_index import SourceIndex
 
 # With these, the same arguments run other cases next time.
 _STATEFUL = {"--lf", "--last-failed", "--sw", "--stepwise", "--sw-skip", "--stepwise-skip", "--testmon"}
@@ -33,12 +34,8 @@ def arguments(options: Options) -> list[str]:
 
 def outputs(workspace: Workspace, options: Options, tree: Tree) -> list[str]:
     """The paths in the checkout that the runner itself reads or writes, and that no test depends on."""
-    given = (options.report_dir, options.junit_xml, options.determine_from, options.plan, options.times)
-    places = [path for path in (*given, getattr(options, "output", None)) if path]
-    places += [
-        workspace.root / name for name in (workspace.config.times_file, workspace.config.store) if name
-    ]
-    resolved = (Path(place).resolve() for place in places)
+    configured = (workspace.config.times_file, workspace.config.store)
+    resolved = map(Path.resolve, [*options.paths, *(workspace.root / name for name in configured if name)])
     return [
         path.relative_to(tree.top).as_posix()
         for path in resolved
@@ -64,12 +61,18 @@ class StoredTraces:
         stored.write(self._store, self._key, stored_form.VERSION, content, self._bundles, tidy)
 
 
-def import_graph(workspace: Workspace) -> Graph:
-    return Graph(facts_of(Tree(workspace.root), workspace.state))
+def import_graph(workspace: Workspace, sources: SourceIndex) -> "Future[Graph]":
+    """It is made in the background, since a core idles while the first server imports."""
+    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(Tree(workspace.root))))
 
 
 def store(
-    workspace: Workspace, options: Options, record: RunRecord, host: Host, graph: Graph, since: float
+    workspace: Workspace,
+    options: Options,
+    record: RunRecord,
+    found: Discovered,
+    borrowed: set[str],
+    graph: "Future[Graph]",
 ) -> list[str]:
     """Returns what the user should know. Nothing here changes the verdict."""
     from testrunner.impact.traces.recorder import TraceRecorder, read_job
@@ -82,19 +85,22 @@ def store(
     if options.last_failed or _STATEFUL.intersection(told) or not results:
         return ["Recorded no traces: only a module that runs whole gives one."] if started else []
     tree = Tree(workspace.root)
-    recorder = TraceRecorder(tree, graph, outputs(workspace, options, tree), since)
+    recorder = TraceRecorder(tree, graph.result(), outputs(workspace, options, tree), workspace.opened)
+    ids = validity.trace_ids((result.job for result in results), told)
+    lent = borrowed | implicit_submodules.imported_by(found.selection.jobs, found.sources)
     for result in results:
         modules = [tree.path_of(module) for module in result.job.modules]
-        seen = read_job(host.artifacts / files.slug(result.job.id))
-        recorder.add(_entry(result, record, told), modules, host.borrowing.of(result.job), seen)
+        seen = read_job(found.local.host.scratch.artifacts_of(result.job))
+        used = sorted(implicit_submodules.named_by(result.job, found.sources) & lent)
+        recorder.add(_entry(result, record, ids[result.job.key]), modules, used, seen)
     notes: list[str] = []
-    places = [StoredTraces(run_history.local_store(workspace), workspace, notes.append)]
+    places = [StoredTraces(workspace.local_store, workspace, notes.append)]
     try:
-        if workspace.feeds_history and (shared := run_history.shared_store(workspace)):
+        if workspace.feeds_history and (shared := workspace.shared_store):
             places.append(StoredTraces(shared, workspace, notes.append))
     except RunnerError as error:
         notes.append(_NOT_UPLOADED.format(error))
-    head = Recording(record.id, record.started, record.commit, validity.packages(tree.top), {}, ())
+    head = Recording(record.id, record.started, record.commit, packages.fingerprint(tree.top), {}, ())
     known = {
         value: parts for place in places for each in place.sets for value, parts in each.outlines.items()
     }
@@ -110,7 +116,7 @@ def store(
     return [_summary(new.recordings[0]), *notes]
 
 
-def _entry(result: JobResult, record: RunRecord, told: list[str]) -> Trace:
+def _entry(result: JobResult, record: RunRecord, trace_id: str) -> Trace:
     job, piece = result.job, result.job.piece
     flaw = ""
     if not result.passed or any(case.flaky for case in result.cases):
@@ -121,7 +127,7 @@ def _entry(result: JobResult, record: RunRecord, told: list[str]) -> Trace:
     split = (
         (f"{record.plan} {record.commit} {result.digest}", piece.index, piece.count) if piece else ("", 1, 1)
     )
-    return Trace(validity.trace_id(job, told), flaw, seconds, split)
+    return Trace(trace_id, flaw, seconds, split)
 
 
 def _summary(recording: Recording) -> str:

@@ -2,105 +2,35 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import get_args
 
 import msgspec
 
-from testrunner.execution.tasks import Collected, FixtureCost
-from testrunner.model import Outcome
+from testrunner.protocol.journal import (
+    Began,
+    Borrowed,
+    Collected,
+    Ended,
+    Entry,
+    Exited,
+    FixtureCost,
+    Outcome,
+    Problem,
+    ProcessResult,
+    Stale,
+    Started,
+    Stopped,
+    Survey,
+    TorchSupport,
+    Troubled,
+    Waiting,
+    WorkDone,
+)
 from testrunner.protocol.requests import Files
 
-
-class Line(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
-    pass
-
-
-class Began(Line, frozen=True):
-    pid: int
-
-
-class Started(Line, frozen=True):
-    id: str
-
-
-class ProcessResult(Line, frozen=True):
-    id: str
-    outcome: Outcome
-    reason: str = ""
-    detail: str = ""
-    output: str = ""
-    seconds: float = 0.0
-    line: int = 0
-    at: float = 0.0  # when it went wrong, on the machine's monotonic clock
-    earlier: "tuple[ProcessResult, ...]" = ()  # the tries that a plugin discarded
-
-
-class Troubled(ProcessResult, frozen=True):
-    """The running case has failed or been skipped, and its teardown is still to come."""
-
-
-class Ended(ProcessResult, frozen=True):
-    pass
-
-
-class Problem(ProcessResult, frozen=True):
-    """An error or a skip outside every case."""
-
-
-class Waiting(Line, frozen=True):
-    port: int  # which another job holds; 0 when the wait is over
-
-
-class Borrowed(Line, frozen=True):
-    """The module has used a submodule that it does not import."""
-
-    submodule: str
-    lender: str
-
-
-class Stale(Line, frozen=True):
-    """The job must start again from a server that has not taken this step."""
-
-    step: str
-    reason: str
-
-
-class Stopped(Line, frozen=True):
-    reason: str
-    by_failures: bool = False
-
-
-class Answer(Line, frozen=True):
-    """What a survey or a probe found."""
-
-    value: dict[str, Any]
-
-
-class Finished(Line, frozen=True):
-    status: int
-    imports: dict[str, int]
-
-
-class Exited(Line, frozen=True):
-    status: int
-
-
-_decode = msgspec.json.Decoder(
-    Began
-    | Collected
-    | Started
-    | Troubled
-    | Ended
-    | Problem
-    | FixtureCost
-    | Waiting
-    | Borrowed
-    | Stale
-    | Stopped
-    | Answer
-    | Finished
-    | Exited
-).decode
+_DECODERS = {kind.__name__.encode(): msgspec.json.Decoder(kind).decode for kind in get_args(Entry)}
+_SIGNS_OF_PROGRESS = (Started, Ended, Collected, Waiting, WorkDone)
+_DAMAGED = Problem(ProcessResult("", Outcome.ERRORED, "its results are damaged. Is the disk full?"))
 
 
 @dataclass
@@ -110,17 +40,19 @@ class ProcessState:
     pid: int = 0
     collections: list[Collected] = field(default_factory=list)
     current: str = ""
-    troubled: Troubled | None = None
-    ended: deque[Ended] = field(default_factory=deque)  # waiting for the other ranks to end the same case
-    problems: list[Problem] = field(default_factory=list)
+    troubled: ProcessResult | None = None
+    ended: deque[ProcessResult] = field(
+        default_factory=deque
+    )  # waiting for the other ranks to end the same case
+    problems: list[ProcessResult] = field(default_factory=list)
     fixtures: deque[FixtureCost] = field(default_factory=deque)
     awaited_port: int = 0
     borrowed: list[Borrowed] = field(default_factory=list)
     stale: Stale | None = None
     stopped: str = ""
     by_failures: bool = False
-    answer: dict[str, Any] | None = None
-    finished: Finished | None = None
+    answer: Survey | TorchSupport | None = None
+    finished: WorkDone | None = None
     status: int | None = None  # how it ended, if it did so by itself
     _offset: int = 0
 
@@ -132,49 +64,51 @@ class ProcessState:
                     if not line.endswith(b"\n"):
                         break
                     self._offset += len(line)
-                    self._apply(line, now)
+                    self.apply(_decode(line), now)
         except FileNotFoundError:
             pass
 
-    def _apply(self, text: bytes, now: float) -> None:
-        try:
-            line = _decode(text)
-        except msgspec.DecodeError:  # a full disk cut the line before it short
-            line = Problem("", Outcome.ERRORED, "its results are damaged. Is the disk full?")
-        if isinstance(line, Started | Ended | Collected | Waiting | Finished):
+    def apply(self, entry: Entry, now: float) -> None:
+        if isinstance(entry, _SIGNS_OF_PROGRESS):
             self.heard = now
-        if self.stale and not isinstance(line, Finished):
+        if self.stale and not isinstance(entry, WorkDone):
             return  # the process is only unwinding
-        match line:
-            case Started():
-                self.current, self.troubled = line.id, None
-            case Ended():
-                self.ended.append(
-                    msgspec.structs.replace(line, at=self.troubled.at) if self.troubled else line
-                )
+        match entry:
+            case Started(case):
+                self.current, self.troubled = case, None
+            case Ended(result):
+                self.ended.append(result._replace(at=self.troubled.at) if self.troubled else result)
                 self.current, self.troubled = "", None
-            case Troubled():
-                self.troubled = line
-            case Began():
-                self.pid = line.pid
+            case Troubled(result):
+                self.troubled = result
+            case Began(pid):
+                self.pid = pid
             case Collected():
-                self.collections.append(line)
-            case Problem():
-                self.problems.append(line)
+                self.collections.append(entry)
+            case Problem(result):
+                self.problems.append(result)
             case FixtureCost():
-                self.fixtures.append(line)
-            case Waiting():
-                self.awaited_port = line.port
+                self.fixtures.append(entry)
+            case Waiting(port):
+                self.awaited_port = port
             case Stale():
-                self.stale, self.current = line, ""
+                self.stale, self.current = entry, ""
             case Borrowed():
-                self.borrowed.append(line)
-            case Stopped():
-                self.stopped = self.stopped or line.reason
-                self.by_failures = line.by_failures
-            case Answer():
-                self.answer = line.value
-            case Finished():
-                self.finished = line
-            case Exited():
-                self.status = line.status
+                self.borrowed.append(entry)
+            case Stopped(reason, by_failures):
+                self.stopped, self.by_failures = self.stopped or reason, by_failures
+            case Survey() | TorchSupport():
+                self.answer = entry
+            case WorkDone():
+                self.finished = entry
+            case Exited(status):
+                self.status = status
+
+
+def _decode(line: bytes) -> Entry:
+    kind, _, fields = line.partition(b" ")
+    try:
+        entry: Entry = _DECODERS[kind](fields)
+    except (KeyError, msgspec.DecodeError):  # a full disk cut the line before it short
+        return _DAMAGED
+    return entry

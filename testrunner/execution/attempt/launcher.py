@@ -1,6 +1,5 @@
 """Starting an interpreter or a command, and ending it with all that it started."""
 
-import json
 import os
 import select
 import signal
@@ -14,15 +13,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from typing_extensions import override
+
 import testrunner
 from testrunner import system
 from testrunner.protocol import messages
-from testrunner.protocol.requests import Boot
+from testrunner.protocol.requests import Boot, Forked, Gone, Kill
 
 # The checkout need not be installed, and the project's folder must not shadow what the worker imports.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import testrunner; del sys.path[0]; "
-    "from testrunner.worker.{} import main; main()"
+    "from testrunner.worker.main import main; main()"
 )
 
 
@@ -47,14 +48,14 @@ class Process:
         return self.status
 
     def _listen(self) -> None:
-        message = messages.receive(self._control)
-        if message is None:  # the keeper was killed, and the job with it
-            self._kept = False
-            self.signal(signal.SIGKILL)
-            message = {"status": -signal.SIGKILL}
-        self.pid = message.get("pid", self.pid)
-        self.status = message.get("status")
-        self.leftovers = message.get("leftovers", [])
+        match messages.receive(self._control):
+            case Forked(pid):
+                self.pid = pid
+            case Gone(status, leftovers):
+                self.status, self.leftovers = status, leftovers
+            case _:  # the keeper was killed, and the job with it
+                self.signal(signal.SIGKILL)
+                self._kept, self.status = False, -signal.SIGKILL
 
     def signal(self, number: int) -> None:
         if self.pid:
@@ -65,7 +66,7 @@ class Process:
         """Ask for its end. `close` waits for it."""
         if self.status is None:
             with suppress(OSError):
-                messages.send(self._control, {})
+                messages.send(self._control, Kill())
 
     def close(self) -> None:
         self.kill()
@@ -81,13 +82,16 @@ class UnkeptProcess(Process):
         self.pid, self.status, self.leftovers = child.pid, None, []
         self._child = child
 
+    @override
     def poll(self) -> int | None:
         self.status = self._child.poll()
         return self.status
 
+    @override
     def signal(self, number: int) -> None:
         """Nothing: the console has sent Ctrl-C to every process."""
 
+    @override
     def kill(self) -> None:
         import psutil
 
@@ -98,6 +102,7 @@ class UnkeptProcess(Process):
                     with suppress(psutil.Error):
                         process.kill()
 
+    @override
     def close(self) -> None:
         self.kill()
         self.status = self._child.wait()
@@ -116,14 +121,9 @@ def readable(channels: Sequence[Process | socket.socket], seconds: float) -> boo
 
 def python_command(boot: Boot) -> list[str]:
     descriptor, path = tempfile.mkstemp(".json", "boot-", boot.scratch)
-    with open(descriptor, "w", encoding="utf-8") as stream:
-        json.dump(vars(boot), stream)
-    return [*entry_command("main"), path]
-
-
-def entry_command(module: str) -> list[str]:
-    """Starts an interpreter at the `main` of one of the worker's modules."""
-    return [sys.executable, "-c", _BOOTSTRAP.format(module), str(Path(testrunner.__file__).parent.parent)]
+    with open(descriptor, "wb") as stream:
+        stream.write(messages.encode(boot))
+    return [sys.executable, "-c", _BOOTSTRAP, str(Path(testrunner.__file__).parent.parent), path]
 
 
 def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:

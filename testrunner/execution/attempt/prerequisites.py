@@ -12,8 +12,9 @@ from testrunner import system
 from testrunner.execution.attempt import launcher, rendezvous
 from testrunner.execution.attempt.verdicts import INTERRUPTED, describe_status
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Outcome, Settings
-from testrunner.protocol.journal import clipped_file
+from testrunner.model import CaseResult, Settings
+from testrunner.protocol.clipping import clipped_file
+from testrunner.protocol.journal import Outcome
 from testrunner.protocol.requests import Boot
 
 

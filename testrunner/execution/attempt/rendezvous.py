@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from testrunner.errors import RunnerError
@@ -45,7 +44,6 @@ def mpiexec_name() -> str:
     return os.environ.get("TESTRUNNER_MPIEXEC") or "mpiexec"
 
 
-@cache
 def mpiexec() -> tuple[str, ...]:
     """The launcher with the flags that its implementation needs, or nothing where there is none."""
     program = find_program(mpiexec_name())

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from testrunner.execution.attempt import blame, launcher, rendezvous, verdicts
-from testrunner.execution.attempt.journals import ProcessResult, ProcessState, Stale
+from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.verdicts import Cause, Remains
 from testrunner.execution.tasks import Finished, Progress, Remark, Running, Stop
-from testrunner.model import CaseResult, Outcome
-from testrunner.protocol.journal import clipped_file
+from testrunner.model import CaseResult
+from testrunner.protocol.clipping import clipped_file
+from testrunner.protocol.journal import Outcome, ProcessResult, Stale
 from testrunner.protocol.requests import STACKS_SIGNAL, Files
 
 _POLL = 0.05
@@ -41,6 +42,7 @@ class Supervisor:
         """Under MPI the one process is mpiexec, and each rank's journal says how that rank ended."""
         self.began = time.monotonic()
         self.states = [ProcessState(each, self.began) for each in files]
+        self.server_died = False  # before it could fork
         self._processes = processes
         self._timeout = timeout
         self._report = report
@@ -75,6 +77,16 @@ class Supervisor:
         return next((state.stale for state in self.states if state.stale), None)
 
     @property
+    def must_restart(self) -> bool:
+        return self.server_died or self.stale is not None
+
+    @property
+    def odd_exit(self) -> str:
+        """How a process ended, if a signal ended it or it left before its work was done."""
+        odd = (each.status for each in self.states if each.status and (each.status < 0 or not each.finished))
+        return next(map(verdicts.describe_status, odd), "")
+
+    @property
     def leftovers(self) -> tuple[str, ...]:
         return tuple(line for process in self._processes for line in process.leftovers)
 
@@ -87,7 +99,7 @@ class Supervisor:
         return results
 
     def _remains(self, files: Files) -> Remains:
-        log = clipped_file(files.log) + (clipped_file(launcher_log(files)) if self._under_mpi else "")
+        log = clipped_file(files.log) + (clipped_file(files.launcher_log) if self._under_mpi else "")
         stacks = verdicts.trim_stacks(clipped_file(files.stacks))
         if len(self.states) > 1:  # only the line shows whether a rank was waiting in native code for another
             stacks = _FRAME.sub(_with_source, stacks)
@@ -212,7 +224,3 @@ def _seal(journal: str) -> None:
 
 def _with_source(frame: re.Match[str]) -> str:
     return f"{frame[0]}\n    {linecache.getline(frame[1], int(frame[2])).strip()}".rstrip()
-
-
-def launcher_log(files: Files) -> str:
-    return os.path.join(files.folder, "launcher.log")

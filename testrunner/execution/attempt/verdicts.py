@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from msgspec.structs import replace
-
 from testrunner.execution.attempt.blame import combine
-from testrunner.execution.attempt.journals import ProcessResult, ProcessState
-from testrunner.model import CaseResult, Outcome
+from testrunner.execution.attempt.journals import ProcessState
+from testrunner.model import CaseResult
+from testrunner.protocol.journal import Outcome, ProcessResult
 
 INTERRUPTED = "the run was interrupted"
 _NO_TESTS = 5
@@ -102,7 +101,7 @@ def _problems(module: str, states: Sequence[ProcessState]) -> list[CaseResult]:
     by_rank = [{problem.id or module: problem for problem in reversed(state.problems)} for state in states]
     names = dict.fromkeys(name for problems in by_rank for name in problems)
     absent = ProcessResult("", Outcome.NOT_RUN, "it had no such problem")
-    return [combine([replace(problems.get(name, absent), id=name) for problems in by_rank]) for name in names]
+    return [combine([problems.get(name, absent)._replace(id=name) for problems in by_rank]) for name in names]
 
 
 def _stopped(name: str, left: Remains, reason: str) -> ProcessResult:
@@ -112,7 +111,7 @@ def _stopped(name: str, left: Remains, reason: str) -> ProcessResult:
 
 def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: float) -> ProcessResult:
     if state.ended:
-        return replace(state.ended[0], output=state.ended[0].output or left.printed)
+        return state.ended[0]._replace(output=state.ended[0].output or left.printed)
     earlier = state.troubled
     detail = "\n\n".join(filter(None, (earlier.detail if earlier else "", left.stacks)))
     output = "\n".join(filter(None, (earlier.output if earlier else "", left.printed)))
@@ -126,7 +125,7 @@ def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: f
             case, Outcome.TIMED_OUT, f"timed out after {seconds:.0f} s", detail, output, seconds
         )
     if earlier and (cause is not Cause.INTERRUPTED or earlier.outcome.is_failure):
-        return replace(earlier, detail=detail, output=output, seconds=seconds)
+        return earlier._replace(detail=detail, output=output, seconds=seconds)
     if ended_alone and not state.stopped:
         return ProcessResult(
             case, Outcome.ERRORED, "the session ended during this case", left.log, left.captured, seconds

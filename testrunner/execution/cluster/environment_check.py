@@ -1,37 +1,30 @@
 """Whether a worker would test what the runner would: the same files, packages and pytest settings."""
 
-import hashlib
 import os
-import platform
-import sys
-from collections.abc import Mapping, Sequence
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
-
-import msgspec
 
 import testrunner
 from testrunner.errors import RunnerError
-from testrunner.execution.cluster import checkout
 from testrunner.execution.cluster.messages import Environment
 from testrunner.files import write_atomically
-from testrunner.project import git
+from testrunner.project import git, packages
+from testrunner.project.file_tree import PROGRAM, Tree, digest
 
 CHECKOUT_VARIABLE = "TESTRUNNER_CHECKOUT"
 _PYTEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 _TOKEN = ".testrunner/cluster-token"
 _MOST_NAMED = 5
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
+# What running tests leaves behind, in a project that has not told git to ignore it.
+_LITTER = re.compile(r"(^|/)([^/]*\.egg-info/|dask-scratch-space/|coverage\.xml$|slurm-[^/]*\.out$)")
 
 
 def own_code() -> str:
     """A digest of testrunner's source as it is on disk."""
     paths = sorted(Path(testrunner.__file__).parent.rglob("*.py"))
-    return _digest(b"\0".join(path.read_bytes() for path in paths))
+    return digest(b"\0".join(path.read_bytes() for path in paths))
 
 
 def describe(root: Path, modules: Sequence[str], outputs: Sequence[Path]) -> Environment:
@@ -45,9 +38,9 @@ def describe(root: Path, modules: Sequence[str], outputs: Sequence[Path]) -> Env
         prefix=prefix,
         commit=git.ask(root, "rev-parse", "HEAD"),
         token=token,
-        files=checkout.listing(root, map(os.fsencode, modules), written),
+        files=_files(root, map(os.fsencode, modules), written),
         outputs=written,
-        packages=_packages(_top(root, prefix), os.environ),
+        packages=packages.versions(_top(root, prefix), os.environ),
         variables=_variables(os.environ),
     )
 
@@ -71,8 +64,8 @@ def verify(original: Environment, root: Path, environ: Mapping[str, str]) -> Non
     problems = []
     token = root / _TOKEN
     if not (token.is_file() and token.read_text() == original.token):
-        files = checkout.listing(root, original.files, original.outputs)
-        if different := checkout.differences(original.files, files):
+        files = _files(root, original.files, original.outputs)
+        if different := _differences(original.files, files):
             commit = git.ask(root, "rev-parse", "HEAD")
             moved = commit and original.commit and commit != original.commit
             at = f" (commit {commit[:10]}, not {original.commit[:10]})" if moved else ""
@@ -80,7 +73,7 @@ def verify(original: Environment, root: Path, environ: Mapping[str, str]) -> Non
                 f"in its checkout {root}{at}, {_some(different)}. "
                 "Bring it up to date, or have git ignore files that no test needs."
             )
-    ours, theirs = _packages(_top(root, original.prefix), environ), original.packages
+    ours, theirs = packages.versions(_top(root, original.prefix), environ), original.packages
     if different := [
         f"{name} is {ours.get(name, 'missing')} there and {theirs.get(name, 'missing')} here"
         for name in sorted({*ours, *theirs})
@@ -96,6 +89,32 @@ def verify(original: Environment, root: Path, environ: Mapping[str, str]) -> Non
         raise RunnerError(" Also, ".join(problems))
 
 
+def _files(root: Path, also: Iterable[bytes], outputs: Collection[bytes]) -> dict[bytes, str]:
+    """Each file that git does not ignore, and each of `also` that exists, by its path from the project's root."""
+    tree = Tree(root, in_git=not git.ask(root, "check-ignore", "."))
+    unignored = {path: value for path, value in tree.unignored().items() if not _LITTER.search(path)}
+    files = {
+        os.fsencode(posixpath.relpath(f"/{path}", f"/{tree.prefix}")): value
+        for path, value in unignored.items()
+    }
+    files |= {
+        path: tree.content(tree.path_of(os.fsdecode(path))).removesuffix(PROGRAM)
+        for path in {*also} - files.keys()
+    }
+    left_out = tuple(output + b"/" for output in outputs)
+    return {path: value for path, value in files.items() if value and not (path + b"/").startswith(left_out)}
+
+
+def _differences(runner: Mapping[bytes, str], worker: Mapping[bytes, str]) -> list[str]:
+    def fate(path: bytes) -> str:
+        return (
+            "is missing" if path not in worker else "differs" if path in runner else "is only on the worker"
+        )
+
+    paths = sorted(path for path in {*runner, *worker} if runner.get(path) != worker.get(path))
+    return [f"{path.decode(errors='replace')} {fate(path)}" for path in paths]
+
+
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _MOST_NAMED
     return ", ".join(items[:_MOST_NAMED]) + (f", and {more} more" if more > 0 else "")
@@ -107,29 +126,4 @@ def _top(root: Path, prefix: str) -> Path:
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: _digest(os.fsencode(environ.get(name, ""))) for name in _PYTEST_VARIABLES}
-
-
-def _packages(top: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """The interpreter and what a job could import, read from the names of metadata folders."""
-    found = {"Python": f"{platform.python_version()} on {sys.platform} {platform.machine()}"}
-    extra = filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))
-    for folder in map(Path, [*extra, *(entry for entry in sys.path if entry.endswith("-packages"))]):
-        for metadata in sorted([*folder.glob("*.dist-info"), *folder.glob("*-*.egg-info")]):
-            name, _, version = metadata.stem.partition("-")
-            found.setdefault(name.lower().replace(".", "_"), _build(metadata, version, top))
-    return {name: build for name, build in found.items() if name not in ("pip", "testrunner")}
-
-
-def _build(metadata: Path, version: str, top: Path) -> str:
-    """A version says little of a package that was installed from a folder or a repository."""
-    try:
-        origin = msgspec.json.decode((metadata / "direct_url.json").read_bytes())
-        record = (metadata / "RECORD").read_bytes().splitlines()
-    except (OSError, msgspec.DecodeError):
-        return version
-    if not origin.get("dir_info", {}).get("editable"):
-        sources = sorted(line for line in record if b".py," in line and not line.startswith(b".."))
-        return f"{version} (source {_digest(b''.join(sources))})"
-    folder = Path(url2pathname(urlparse(origin["url"]).path)).resolve()
-    return "editable in the checkout" if folder.is_relative_to(top) else f"{version} (editable elsewhere)"
+    return {name: digest(os.fsencode(environ.get(name, ""))) for name in _PYTEST_VARIABLES}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -17,17 +17,17 @@ from testrunner.errors import RunnerError
 from testrunner.execution.cluster import environment_check
 from testrunner.execution.cluster.messages import Assignment, Delivery, Handover, Invitation
 from testrunner.execution.cluster.workers import Lost, Worker, Workers
-from testrunner.execution.host import Host
+from testrunner.execution.local_executor import LocalExecutor
 from testrunner.execution.servers.tree import HEAVY
 from testrunner.execution.tasks import Ending, Machine, Progress, Slot, Stop, Task
-from testrunner.files import slug, write_atomically
+from testrunner.files import write_atomically
 from testrunner.model import Hardware, Job
 
 T = TypeVar("T")
 _POLL = 0.1
 _STRAGGLERS = 5.0  # how long the start waits for the other workers, once one is ready
 _STOPPING = {False: 15.0, True: 2.0}  # how long an attempt may take to end, by whether that is urgent
-_NEWS = msgpack.Decoder(Progress | None)
+_NEWS = {kind.__name__: kind for kind in get_args(Progress)}
 
 
 class Cluster:
@@ -36,7 +36,7 @@ class Cluster:
         address: str,
         patience: float,
         invitation: Invitation,
-        home: Host,
+        home: LocalExecutor,
         say: Callable[[str], None],
     ) -> None:
         """`home` keeps what comes back, and `say` tells of a wait before the run starts. Call `close` when done."""
@@ -44,7 +44,7 @@ class Cluster:
         self._invitation = invitation
         self._home = home
         self._say = say
-        self._pool = Workers(address, patience)
+        self._cluster = Workers(address, patience)
         self._places: dict[tuple[str, int | None], Worker] = {}  # of running attempts, by job and number
         self._importers: dict[str, set[str]] = defaultdict(set)  # the modules that lazily import a library
         self._staffed = time.monotonic()  # when a worker was last there
@@ -56,10 +56,10 @@ class Cluster:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def connect(self, timeout: float) -> None:
-        self._wait(self._pool.connect(timeout))
+        self._wait(self._cluster.connect(timeout))
 
     def close(self) -> None:
-        self._wait(self._pool.close())
+        self._wait(self._cluster.close())
 
     def prepare(self, jobs: Sequence[Job]) -> None:
         self._invitation = replace(self._invitation, jobs=tuple(jobs))
@@ -69,27 +69,29 @@ class Cluster:
 
     def _recruit(self) -> None:
         """Returns when the workers that are there now have been admitted or refused."""
-        pool = self._pool
-        self._wait(pool.invite(environment_check.own_code(), msgpack.encode(self._invitation)))
-        if not pool.workers and not pool.failure:
-            self._say(f"Waiting up to {self._patience:g} s for a worker to join {pool.address}")
+        cluster = self._cluster
+        self._wait(cluster.invite(environment_check.own_code(), msgpack.encode(self._invitation)))
+        if not cluster.workers and not cluster.failure:
+            self._say(f"Waiting up to {self._patience:g} s for a worker to join {cluster.address}")
         self._staffed, deadline = time.monotonic(), float("inf")
         while time.monotonic() < deadline:
             if self.machines():
                 deadline = min(deadline, time.monotonic() + _STRAGGLERS)
-            if not self._joining() and pool.machines:
+            if not self._joining() and cluster.machines:
                 return
-            if not self._joining() and pool.refusals:
+            if not self._joining() and cluster.refusals:
                 raise self._no_worker("no worker can run these tests.")
             time.sleep(_POLL / 10)
 
     def _joining(self) -> bool:
-        pool = self._pool
-        return any(name not in pool.machines and name not in pool.refusals for name in list(pool.workers))
+        cluster = self._cluster
+        return any(
+            name not in cluster.machines and name not in cluster.refusals for name in list(cluster.workers)
+        )
 
     def _no_worker(self, problem: str) -> RunnerError:
         by_reason: dict[str, list[str]] = {}
-        for name, reason in self._pool.refusals.items():
+        for name, reason in self._cluster.refusals.items():
             by_reason.setdefault(reason, []).append(name)
         lines = [
             f"Refused worker {', '.join(sorted(names))}: {reason}" for reason, names in by_reason.items()
@@ -97,15 +99,15 @@ class Cluster:
         return RunnerError("\n".join([problem, *lines]))
 
     def machines(self) -> Mapping[str, Machine]:
-        pool, now = self._pool, time.monotonic()
-        machines = pool.machines
-        if pool.failure:
-            raise RunnerError(pool.failure)
+        cluster, now = self._cluster, time.monotonic()
+        machines = cluster.machines
+        if cluster.failure:
+            raise RunnerError(cluster.failure)
         if machines:
             self._staffed = now
         elif now - self._staffed > self._patience:
             raise self._no_worker(
-                f"{pool.address} has had no usable worker for {self._patience:g} s. "
+                f"{cluster.address} has had no usable worker for {self._patience:g} s. "
                 "Start one, or raise cluster-wait."
             )
         return machines
@@ -115,10 +117,10 @@ class Cluster:
         """The most that any one worker offers."""
         if not self._invitation.jobs:
             self._recruit()
-        found = self._wait(self._pool.probe())
+        found = self._wait(self._cluster.probe())
         if not found:
             raise RunnerError(
-                self._pool.failure or "no worker is left to say which backends and GPUs it has."
+                self._cluster.failure or "no worker is left to say which backends and GPUs it has."
             )
         nowhere = {
             name: why
@@ -143,54 +145,52 @@ class Cluster:
         try:
             delivery = self._wait(self._attempt(task, slot, report, stop))
         except Lost:
-            if self._pool.failure:
-                raise RunnerError(self._pool.failure) from None
-            asked = self._invitation.invocation
-            measured = asked.coverage or asked.pytest_cov or asked.trace
-            return Ending(lost=True, ending="its worker was lost", redo=measured and not stop.requested)
+            if self._cluster.failure:
+                raise RunnerError(self._cluster.failure) from None
+            redo = self._invitation.invocation.observes and not stop.requested
+            return Ending(lost=True, ending="its worker was lost", redo=redo)
         except RunnerError as error:
             raise RunnerError(f"on worker {slot.machine}: {error}") from error
         finally:
             self._worked = time.monotonic()
         for name, content in delivery.artifacts.items():
-            write_atomically(self._home.artifacts / slug(task.job.id) / os.path.basename(name), content)
-        self._home.lazy_imports.learn(task.job.module, delivery.lazy_imports)
+            write_atomically(self._home.host.scratch.artifacts_of(task.job) / os.path.basename(name), content)
+        self._home.hints.learn(task.job.module, delivery.lazy_imports)
         in_transit = max(0.0, time.monotonic() - began - delivery.seconds)
         return replace(delivery.ending, waited=delivery.ending.waited + in_transit)
 
     async def _attempt(
         self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop
     ) -> Delivery:
-        pool, tag = self._pool, os.urandom(8).hex()
-        if slot.machine not in pool.machines:
+        cluster, tag = self._cluster, os.urandom(8).hex()
+        if slot.machine not in cluster.machines:
             raise Lost
-        worker, all_heard = pool.workers[slot.machine], asyncio.Event()
+        worker, all_heard = cluster.workers[slot.machine], asyncio.Event()
 
-        def hear(data: bytes) -> None:
-            news = _NEWS.decode(data)
-            report(news) if news else all_heard.set()
+        def hear(kind: str, data: bytes) -> None:
+            report(msgpack.decode(data, type=_NEWS[kind])) if kind in _NEWS else all_heard.set()
 
         def pass_remarks_on() -> None:
-            while pool.remarks:
-                report(pool.remarks.popleft())
+            while cluster.remarks:
+                report(cluster.remarks.popleft())
 
         pass_remarks_on()
-        self._places[task.job.id, task.number], pool.listeners[tag] = worker, hear
+        self._places[task.job.id, task.number], cluster.listeners[tag] = worker, hear
         stopper = asyncio.ensure_future(self._relay(stop, worker, pass_remarks_on))
         try:
             handover = await self._handover(task, worker)
             if handover and handover.start >= handover.stop:
                 return Delivery(Ending(forked=True))
             common = tuple(name for name, modules in self._importers.items() if len(modules) > 1)
-            delivery = await pool.run(worker, Assignment(tag, task, slot, handover, common), Delivery)
+            delivery = await cluster.run(worker, Assignment(tag, task, slot, handover, common), Delivery)
             for name, weight in delivery.lazy_imports.items():
                 if weight >= HEAVY:
                     self._importers[name].add(task.job.module)
-            await pool.unless_lost(worker, all_heard.wait())
+            await cluster.unless_lost(worker, all_heard.wait())
             return delivery
         finally:
             stopper.cancel()
-            del self._places[task.job.id, task.number], pool.listeners[tag]
+            del self._places[task.job.id, task.number], cluster.listeners[tag]
             pass_remarks_on()
 
     async def _handover(self, task: Task, helper: Worker) -> Handover | None:
@@ -199,7 +199,7 @@ class Cluster:
         if task.helps is None or owner is helper:
             return None
         with suppress(Lost):
-            return await self._pool.ask(owner, "hand_over", task, Handover) if owner else Handover()
+            return await self._cluster.ask(owner, "hand_over", task, Handover) if owner else Handover()
         return Handover()
 
     async def _relay(self, stop: Stop, worker: Worker, each_turn: Callable[[], None]) -> None:
@@ -211,6 +211,8 @@ class Cluster:
                 told = stop.urgent
                 deadline = min(deadline, time.monotonic() + _STOPPING[told])
                 with suppress(Lost, TimeoutError):
-                    await asyncio.wait_for(self._pool.ask(worker, "stop", told, type(None)), _STOPPING[True])
+                    await asyncio.wait_for(
+                        self._cluster.ask(worker, "stop", told, type(None)), _STOPPING[True]
+                    )
             await asyncio.sleep(_POLL)
-        self._pool.drop(worker, "it did not stop in time")
+        self._cluster.drop(worker, "it did not stop in time")

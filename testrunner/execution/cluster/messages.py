@@ -1,8 +1,8 @@
 """What the runner and a cluster worker hand each other. Dask carries each as msgpack bytes."""
 
-from testrunner.execution.attempt.environment import Invocation
+from testrunner.execution.recipes import Invocation
 from testrunner.execution.tasks import Ending, Slot, Task
-from testrunner.model import Job, Settings, Source, Value
+from testrunner.model import Job, Source, Value
 
 # One topic for all runs: a scheduler keeps the last events of every topic for as long as it lives.
 TOPIC = "testrunner"
@@ -25,10 +25,9 @@ class Invitation(Value, frozen=True):
     original: Environment
     env: dict[str, bytes]
     invocation: Invocation
-    defaults: Settings
     sources: dict[str, Source]
     lazy_imports: dict[str, dict[str, int]]  # the runner remembers them, since workers come and go
-    selected: tuple[str, ...]  # the modules of all shards
+    modules: tuple[str, ...]  # those of all shards
     jobs: tuple[Job, ...]
 
 

@@ -56,7 +56,7 @@ class Workers:
         self.refusals: dict[str, str] = {}  # likewise
         self.failure = ""
         self.remarks: deque[Remark] = deque()
-        self.listeners: dict[str, Callable[[bytes], None]] = {}  # by an attempt's tag
+        self.listeners: dict[str, Callable[[str, bytes], None]] = {}  # by an attempt's tag
         self._patience = patience
         self._probing = False
         self._client: Any = None
@@ -77,10 +77,10 @@ class Workers:
             with suppress(Exception):
                 await asyncio.wait_for(self._client.close(), _CLOSING)
 
-    def _hear(self, event: tuple[float, tuple[str, bytes]]) -> None:
-        tag, news = event[1]
+    def _hear(self, event: tuple[float, tuple[str, str, bytes]]) -> None:
+        tag, kind, news = event[1]
         if listener := self.listeners.get(tag):
-            listener(news)
+            listener(kind, news)
 
     def _spawn(self, work: Awaitable[None]) -> None:
         task = asyncio.ensure_future(work)

@@ -1,79 +1,127 @@
-"""Reading from a job's source what a server could import for it."""
+"""All the guesses at what servers should import for a job. A wrong guess costs only time.
+
+They come from the job's source, from what pytest imported during the survey, and from earlier runs.
+"""
 
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
-from testrunner.model import Framework, Source
-from testrunner.protocol.requests import Preload, package_of
+from testrunner.execution.servers.tree import HEAVY, Demand, Needs, PendingJob
+from testrunner.files import read_cache, write_cache
+from testrunner.model import Framework, Job, Source, Value
+from testrunner.project.import_resolver import INIT, PytestImports, absolute, folders_above
+from testrunner.protocol.imports import lineage, package_of
+from testrunner.protocol.journal import Survey
+from testrunner.protocol.requests import JOB_VARIABLES, Preload
 
-# To find its libraries, the project's own code is read too, but only this much of it. Jobs report the rest.
-_MOST_FILES_FOLLOWED = 30
-
-
-@dataclass(frozen=True)
-class Needs:
-    folder: str  # the deepest that holds all of the job's modules, with a slash at its end
-    conftests: tuple[str, ...] = ()  # the folders above the module that have one, from the top down
-    prefix: tuple[Preload, ...] = ()  # exactly what importing the module does first, in order
-    own_modules: tuple[str, ...] = ()  # its own name, and the empty packages above it
-    libraries: tuple[str, ...] = ()  # a guess at what else it imports. A wrong one costs only time
-    lazy: tuple[str, ...] = ()  # a guess at the heavy libraries that its cases import
-    ranked: bool = False
+_VERSION = 1
+_MOST_MODULES = 20_000
+# torch imports its compiler, which takes as long as torch itself, on the first use of an optimizer, for one.
+_DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 
 
-class NeedsReader:
-    def __init__(self, root: Path, sources: Mapping[str, Source]) -> None:
-        self._root = str(root)
-        self._sources = sources
-        self._followed: set[str] = set()
-        self._is_file = cache(lambda path: os.path.isfile(os.path.join(root, path)))
-        self._exists = cache(lambda path: os.path.exists(os.path.join(root, path)))
-        self._libraries_below = cache(self._follow)
-        self.of = cache(self._of_job)
+class _Learned(Value, frozen=True):
+    version: int
+    modules: dict[
+        str, dict[str, int]
+    ] = {}  # test module -> library module -> how many modules that brings in
+    unwanted: dict[str, dict[str, str]] = {}  # test module -> label of a step -> why a case needs it undone
 
-    def _of_job(self, modules: tuple[str, ...], framework: Framework) -> Needs:
-        each = [self._of_module(module, framework) for module in modules]
+
+class PreloadHints:
+    def __init__(self, root: Path, sources: Mapping[str, Source], cache: Path) -> None:
+        """Call `save` when done."""
+        self.sources = sources
+        self._root = root
+        self._imports = PytestImports(root, sources)
+        self._needs: dict[tuple[str, Framework], Needs] = {}
+        self._path = cache / "lazy-imports.json"
+        stored = read_cache(self._path, _Learned)
+        self._learned = stored if stored and stored.version == _VERSION else _Learned(_VERSION)
+        self._changed = False
+        self._lock = threading.Lock()
+
+    def guess(self, modules: Sequence[str], timeout: float) -> Demand:
+        """The libraries that most of these modules name. The project's own imports wait for the plan."""
+        likely = [self._of_module(module, "pytest") for module in modules]
+        counts = Counter(package for needs in likely for package in set(map(package_of, needs.libraries)))
+        demand = Demand(timeout=timeout, is_guess=True)
+        for number, needs in enumerate(likely):
+            common = tuple(step for step in needs.libraries if 2 * counts[package_of(step)] > len(likely))
+            demand.jobs[f"guess {number}"] = PendingJob(
+                Needs(needs.folder, needs.conftests, libraries=common), 1, {}
+            )
+        return demand
+
+    def demand(self, jobs: Sequence[Job], survey: Survey, fair_share: float) -> Demand:
+        """That of jobs with one recipe. `fair_share` is the seconds of work for each core."""
+        demand, by_pytest = Demand(timeout=max(job.settings.timeout for job in jobs)), {}
+        if jobs[0].settings.framework == "pytest":
+            demand.assume = survey.assume
+            by_pytest = {name: size for name, size in survey.imports.items() if size < HEAVY}
+        for job in jobs:
+            files = [self.sources[path] for path in self._files(job)]
+            ranked = job.settings.distributed or any(source.ranked for source in files)
+            # A module with a selector is first listed, and one that is longer than a core's share is split.
+            again = job.select or job.deselect or (job.splittable and job.estimate > fair_share)
+            late = {**by_pytest, **self.learned(job.module)}
+            if any(source.uses_dynamo for source in files) and not self._imports.holds("", "torch"):
+                late |= dict.fromkeys(_DYNAMO, HEAVY)
+            demand.jobs[job.id] = PendingJob(self.needs(job), 2 if ranked or again else 1, late)
+            if ranked or job.settings.gpus:
+                demand.varying = JOB_VARIABLES
+        return demand
+
+    def needs(self, job: Job) -> Needs:
+        each = [self._of_module(module, job.settings.framework) for module in job.modules]
         if len(each) == 1:
             return each[0]
         # pytest decides which module of a batch comes first, so a batch has no prefix.
         libraries = tuple(dict.fromkeys(step for needs in each for step in needs.libraries))
         shared = tuple(folder for folder in each[0].conftests if all(folder in n.conftests for n in each))
         folder = os.path.join(os.path.commonpath([needs.folder for needs in each]), "")
-        return Needs(folder, shared, libraries=libraries, ranked=any(needs.ranked for needs in each))
+        return Needs(folder, shared, libraries=libraries)
+
+    def _files(self, job: Job) -> list[str]:
+        is_pytest = job.settings.framework == "pytest"
+        return [*job.modules, *(self._imports.conftests(job.module) if is_pytest else ())]
 
     def _of_module(self, module: str, framework: Framework) -> Needs:
-        folders = [*reversed(list(_folders_above(module)))] if framework == "pytest" else []
-        conftests = [path for folder in folders if self._is_file(path := f"{folder}conftest.py")]
-        files = [*conftests, module]
-        needs = Needs(
-            folder=os.path.join(self._absolute(os.path.dirname(module)), ""),
-            conftests=tuple(self._absolute(os.path.dirname(path)) for path in conftests),
-            libraries=tuple(dict.fromkeys(step for path in files for step in self._libraries(path))),
-            lazy=tuple(name for path in files for name in self._sources[path].lazy_imports),
-            ranked=any(self._sources[path].ranked for path in files),
-        )
-        return self._with_prefix(needs, module, framework) if module.endswith(".py") else needs
+        if (module, framework) not in self._needs:
+            conftests = self._imports.conftests(module) if framework == "pytest" else []
+            needs = Needs(
+                folder=os.path.join(self._absolute(os.path.dirname(module)), ""),
+                conftests=tuple(self._absolute(os.path.dirname(path)) for path in conftests),
+                libraries=self._imports.libraries([*conftests, module]),
+            )
+            is_python = module.endswith(".py")
+            self._needs[module, framework] = (
+                self._with_prefix(needs, module, framework) if is_python else needs
+            )
+        return self._needs[module, framework]
 
     def _with_prefix(self, needs: Needs, module: str, framework: Framework) -> Needs:
         """Python imports the packages above the module, and then the module runs its first statements."""
-        home = self._home(module) if framework == "pytest" else next(_folders_above(module))
+        home = self._imports.home(module) if framework == "pytest" else folders_above(module)[-1]
         parts = module.removeprefix(home).removesuffix(".py").split("/")
         *packages, name = accumulate(parts, "{}.{}".format)
-        empty = [p for p in packages if self._sources[f"{home}{p.replace('.', '/')}/__init__.py"].is_empty]
+        empty = [p for p in packages if self.sources[f"{home}{p.replace('.', '/')}/{INIT}"].is_empty]
         steps = [package for package in packages if package not in empty]
-        for step in self._sources[module].first_imports if parts[-1] != "__init__" else ():
-            imported, _, attribute = _absolute_step(step, parts[:-1]).partition(":")
+        for step in self.sources[module].first_imports if parts[-1] != "__init__" else ():
+            imported, _, attribute = absolute(step, parts[:-1]).partition(":")
             if not imported or name in (imported, f"{imported}.{attribute}"):
                 break
-            steps += [each for each in accumulate(imported.split("."), "{}.{}".format) if each not in empty]
+            steps += [each for each in lineage(imported) if each not in empty]
             steps += [f"{imported}:{attribute}"] if attribute else []
         prefix = (
-            Preload("project", step, self._absolute(home) if self._is_in(home, package_of(step)) else "")
+            Preload(
+                "project", step, self._absolute(home) if self._imports.holds(home, package_of(step)) else ""
+            )
             for step in dict.fromkeys(steps)
         )
         return replace(needs, prefix=tuple(prefix), own_modules=(*empty, name))
@@ -81,57 +129,25 @@ class NeedsReader:
     def _absolute(self, folder: str) -> str:
         return os.path.normpath(os.path.join(self._root, folder))
 
-    def _is_in(self, folder: str, name: str) -> bool:
-        return self._is_file(f"{folder}{name}.py") or self._exists(f"{folder}{name}")
+    def learned(self, module: str) -> Mapping[str, int]:
+        return self._learned.modules.get(module, {})
 
-    def _home(self, path: str) -> str:
-        """The folder that pytest puts on `sys.path` for this file: the nearest that is no package."""
-        for folder in _folders_above(path):
-            if not (folder[:-1].rpartition("/")[2].isidentifier() and self._is_file(f"{folder}__init__.py")):
-                return folder
-        return ""
+    def learn(self, module: str, imports: Mapping[str, int]) -> None:
+        """Remember the libraries that a module had to import for itself."""
+        with self._lock:
+            if imports.keys() - self.learned(module).keys():
+                self._learned.modules[module] = {**self._learned.modules.pop(module, {}), **imports}
+                self._changed = True
 
-    def _libraries(self, path: str) -> Iterator[str]:
-        for step, files in self._imports(path):
-            yield from (each for file in files for each in self._libraries_below(file)) if files else [step]
+    def unwanted_by(self, job: Job) -> Mapping[str, str]:
+        return self._learned.unwanted.get(job.module, {})
 
-    def _follow(self, start: str) -> tuple[str, ...]:
-        found: dict[str, None] = {}
-        pending, seen = deque([start]), {start}
-        while pending:
-            path = pending.popleft()
-            if path in self._followed or len(self._followed) < _MOST_FILES_FOLLOWED:
-                self._followed.add(path)
-                for step, files in self._imports(path):
-                    found.update({} if files else {step: None})
-                    pending += [file for file in files if file not in seen]
-                    seen.update(files)
-        return tuple(found)
+    def learn_unwanted(self, job: Job, step: str, reason: str) -> None:
+        with self._lock:
+            self._learned.unwanted[job.module] = {**self.unwanted_by(job), step: reason}
+            self._changed = True
 
-    def _imports(self, path: str) -> Iterator[tuple[str, list[str]]]:
-        """Each import of the file, with the project's files that it may stand for."""
-        home = self._home(path)
-        for written in self._sources[path].imports:
-            if step := _absolute_step(written, path.removeprefix(home).split("/")[:-1]):
-                base = next((b for b in (home, "", "src/") if self._is_in(b, package_of(step))), None)
-                stems = (
-                    accumulate(step.replace(":", ".").split("."), "{}/{}".format) if base is not None else ()
-                )
-                paths = (f"{base}{stem}{ending}" for stem in stems for ending in (".py", "/__init__.py"))
-                yield step, list(filter(self._is_file, paths))
-
-
-def _absolute_step(step: str, package: list[str]) -> str:
-    """Empty for a relative import that leads out of the package."""
-    level = len(step) - len(rest := step.lstrip("."))
-    if level > len(package):
-        return ""
-    above = ".".join(package[: len(package) - level + 1])
-    return step if not level else f"{above}{'' if rest.startswith(':') else '.'}{rest}"
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    """From the file's own folder up to the root, each as a prefix: `a/b/`, `a/` and the empty one."""
-    while path:
-        path = path.rpartition("/")[0]
-        yield f"{path}/" if path else ""
+    def save(self) -> None:
+        if self._changed:
+            newest = dict(list(self._learned.modules.items())[-_MOST_MODULES:])
+            write_cache(self._path, _Learned(_VERSION, newest, self._learned.unwanted))

@@ -24,12 +24,13 @@ _LONGEST_IMPORT = 300.0
 
 @dataclass(frozen=True, eq=False)
 class Server:
+    interpreter: "Interpreter"
     requests: socket.socket
     labels: frozenset[str] = frozenset()  # of all steps that it has taken
     reads: Mapping[str, str | None] = field(default_factory=dict)
     idle: list[socket.socket] = field(default_factory=list)  # its keepers that are between jobs
 
-    def clash(self, env: Mapping[str, str]) -> str:
+    def clashing_variable(self, env: Mapping[str, str]) -> str:
         """A variable of a job that the server's conftests saw with another value, if there is one."""
         copied = WHOLE_ENVIRONMENT in self.reads
         return next(
@@ -44,14 +45,20 @@ class Interpreter:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = launcher.start(replace(boot, requests=theirs.fileno()), cwd, env, log)
-        self.servers = [Server(ours)]
+        self.servers = [Server(self, ours)]
         self._sockets = threading.Lock()
+
+    def hand_over(self, server: Server, channel: socket.socket) -> bool:
+        """Have the server fork, and the fork read its request from `channel`. False if the server is dead."""
+        with self._sockets, suppress(OSError):
+            return bool(socket.send_fds(server.requests, [b"."], [channel.fileno()]))
+        return False
 
     def _connect(self, server: Server) -> socket.socket:
         """The socket to a new fork. If the server is dead, that socket is at its end."""
         ours, theirs = socket.socketpair()
-        with self._sockets, theirs, suppress(OSError):
-            socket.send_fds(server.requests, [b"."], [theirs.fileno()])
+        with theirs:
+            self.hand_over(server, theirs)
         return ours
 
     def fork(self, server: Server, order: Order) -> Process:
@@ -66,7 +73,7 @@ class Interpreter:
                 else:
                     channel.close()
 
-        _send(channel, {"order": vars(order)})
+        messages.send(channel, order)
         return Process(channel, release)
 
     def extend(
@@ -74,13 +81,13 @@ class Interpreter:
     ) -> tuple[Loaded, Server | None] | None:
         """The answer, with the new server unless a step was unsafe. None if `server` itself has died."""
         channel = self._connect(server)
-        _send(channel, vars(request))
+        messages.send(channel, request)
         loaded = self._await(channel, timeout, request)
         if loaded is None or loaded.hazard:
             channel.close()
             return (loaded, None) if loaded else None
         labels = (Preload(request.kind, step).label for step in request.steps[: loaded.done])
-        new = Server(channel, server.labels.union(labels), {**loaded.reads, **server.reads})
+        new = Server(self, channel, server.labels.union(labels), {**loaded.reads, **server.reads})
         with self._sockets:
             self.servers.append(new)
         return loaded, new
@@ -95,15 +102,26 @@ class Interpreter:
                 if message is None:
                     fate = "ends the process"
                     break
-                if "step" not in message:
-                    return Loaded(**message)
-                step, pid, since = message["step"], message["pid"], time.monotonic()
+                if isinstance(message, Loaded):
+                    return message
+                step, pid, since = message.step, message.pid, time.monotonic()
         if not pid:
             return None
         if fate != "ends the process":
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         return Loaded(step, hazard=f"{Preload(request.kind, request.steps[step]).subject} {fate}")
+
+    def interrupt(self) -> None:
+        """Send SIGINT to all its descendants, those that the keeper has adopted included."""
+        import psutil
+
+        self._process.poll()
+        with suppress(psutil.Error):
+            keeper = psutil.Process(self._process.pid).parent() if self._process.pid else None
+            for process in keeper.children(recursive=True) if keeper else ():
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGINT)
 
     def retire(self) -> None:
         """Let the servers exit. The jobs that they forked go on."""
@@ -122,8 +140,3 @@ class Interpreter:
         self.kill()
         self.retire()
         self._process.close()
-
-
-def _send(channel: socket.socket, request: dict[str, object]) -> None:
-    with suppress(OSError):  # reading from the channel will show that it has ended
-        messages.send(channel, request)

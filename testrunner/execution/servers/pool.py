@@ -1,20 +1,19 @@
-"""Choosing, for each job, the warmest process from which it still behaves as in a fresh interpreter."""
+"""The warm servers of one machine, and the choice of the one that a job forks from. It can outlive a run."""
 
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from testrunner.execution.attempt.environment import Recipe
-from testrunner.execution.servers.hints import Needs
-from testrunner.execution.servers.interpreter import Server
-from testrunner.execution.servers.lazy_imports import LazyImports
-from testrunner.execution.servers.preloader import Demand, Preloader
-from testrunner.execution.servers.tree import HEAVY, Branch, PendingJob
-from testrunner.model import Job, Survey
-from testrunner.protocol.requests import JOB_VARIABLES, package_of
+from testrunner.execution.recipes import Recipe
+from testrunner.execution.scratch import Scratch
+from testrunner.execution.servers.interpreter import Interpreter, Server
+from testrunner.execution.servers.preloader import Preloader
+from testrunner.execution.servers.tree import Branch, Demand, Needs
+from testrunner.protocol.requests import Boot
 
-_MOST_INTERPRETERS = 8
+_MOST_RECIPES = 8
 _MOST_DEATHS = 50
 
 
@@ -25,126 +24,100 @@ class Fork:
     preloader: Preloader
     branch: Branch
     server: Server
-
-
-@dataclass(frozen=True)
-class Start:
-    fork: Fork | None  # None: a fresh interpreter
-    note: str = ""  # why it is no warmer
+    note: str  # why it is no warmer
 
 
 class ServerPool:
-    def __init__(self, start_preloader: Callable[[Recipe], Preloader], lazy: LazyImports, cores: int) -> None:
-        self._cores = cores
-        self._start_preloader = start_preloader
-        self._lazy = lazy
-        self._assume: dict[str, str] = {}
-        self._everywhere: dict[str, int] = {}  # what pytest itself imports in every job
+    def __init__(self, root: Path, scratch: Scratch, environ: Mapping[str, str]) -> None:
+        self.trouble = ""  # why it has given up
+        self._root, self._scratch, self._environ = root, scratch, environ
         self._demands: dict[Recipe, Demand] = {}
         self._open: dict[Recipe, Preloader] = {}  # the least recently used first
-        self._started: list[Preloader] = []
-        self._anticipating: Preloader | None = None
+        self._interpreters: list[Interpreter] = []
+        self._remarks: deque[str] = deque()
         self._deaths = 0
         self._lock = threading.RLock()
 
-    def open(self, recipe: Recipe) -> Preloader:
+    def start_interpreter(self, boot: Boot, cwd: Path, env: Mapping[str, str]) -> Interpreter:
+        """It ends with the pool."""
+        self._interpreters.append(
+            interpreter := Interpreter(boot, cwd, env, str(self._scratch.new_path(".log")))
+        )
+        return interpreter
+
+    def open(self, recipe: Recipe, timeout: float) -> Preloader:
         with self._lock:
             preloader = self._open.pop(recipe, None)
             if preloader is None:
-                preloader = self._start_preloader(recipe)
-                self._started.append(preloader)
+                boot, env = recipe.boot(self._root, self._scratch), recipe.variables(self._environ)
+                interpreter = self.start_interpreter(boot, self._root / recipe.cwd, env)
+                args = list(recipe.args) if recipe.framework == "pytest" else None
+                preloader = Preloader(interpreter, args, timeout, self._remarks.append)
                 if recipe in self._demands:
                     preloader.expect(self._demands[recipe])
             self._open[recipe] = preloader
-            if len(self._open) > _MOST_INTERPRETERS:
+            if len(self._open) > _MOST_RECIPES:
                 self._open.pop(next(iter(self._open))).interpreter.retire()
             return preloader
 
-    def anticipate(self, recipe: Recipe, likely: Sequence[Needs], timeout: float) -> None:
-        """Start on the libraries that most of these modules name. The project's own imports wait for the plan."""
-        counts = Counter(package for needs in likely for package in set(map(package_of, needs.libraries)))
-        members = {}
-        for number, needs in enumerate(likely):
-            common = tuple(step for step in needs.libraries if 2 * counts[package_of(step)] > len(likely))
-            members[f"guess {number}"] = PendingJob(
-                Needs(needs.folder, needs.conftests, libraries=common), 1, {}
-            )
-        self._anticipating = self.open(recipe)
-        self._anticipating.expect(Demand(members, timeout=timeout))
+    def find(self, recipe: Recipe) -> Preloader | None:
+        return self._open.get(recipe)
 
-    def surveyed(self, survey: Survey, imports: Mapping[str, int]) -> None:
-        if survey.assume and self._anticipating:  # its libraries have not seen these variables
-            self._anticipating.forget_libraries()
-        self._assume = survey.assume
-        self._everywhere = {name: size for name, size in imports.items() if size < HEAVY}
-
-    def expect(self, jobs: Sequence[tuple[Job, Recipe, Needs]]) -> None:
-        """Replace the demand on the servers by that of these jobs."""
-        demands: dict[Recipe, Demand] = defaultdict(Demand)
-        seconds = sum(job.estimate for job, _, _ in jobs)
-        for job, recipe, needs in jobs:
-            demand, is_pytest = demands[recipe], recipe.framework == "pytest"
-            ranked = job.settings.distributed or needs.ranked
-            # A module with a selector is first listed, and one that is longer than a core's share is split.
-            again = job.select or job.deselect or (job.splittable and self._cores * job.estimate > seconds)
-            learned = {**(self._everywhere if is_pytest else {}), **self._lazy.of(job.module)}
-            demand.members[job.id] = PendingJob(needs, 2 if ranked or again else 1, learned)
-            demand.varying.update(JOB_VARIABLES if ranked or job.settings.gpus else ())
-            demand.assume = self._assume if is_pytest else {}
-            demand.timeout = max(demand.timeout, job.settings.timeout)
+    def expect(self, demands: Mapping[Recipe, Demand]) -> None:
+        """Replace what is asked of the servers."""
         with self._lock:
             self._demands = dict(demands)
-            for recipe, preloader in self._open.items():
-                if recipe in demands:
-                    preloader.expect(demands[recipe])
+            for recipe in self._open.keys() & demands.keys():
+                self._open[recipe].expect(demands[recipe])
 
-    def start_for(
-        self, recipe: Recipe, job: str, needs: Needs | None, env: Mapping[str, str], avoid: Collection[str]
-    ) -> Start:
-        """Waits until the server is ready. `avoid` has the labels of steps that it must not have taken."""
+    def forget_guesses(self) -> None:
         with self._lock:
-            members = self._demands.get(recipe, Demand()).members.values()
-            if self._deaths > _MOST_DEATHS:
-                return Start(None, "its warm server keeps dying")
-            if recipe not in self._open and sum(member.processes for member in members) < 2:
-                return Start(None)
-            preloader = self.open(recipe)
+            for recipe in self._open.keys() & self._demands.keys():
+                if self._demands[recipe].is_guess:
+                    self._open[recipe].forget_libraries()
+
+    def fork_for(
+        self,
+        recipe: Recipe,
+        job: str = "",
+        needs: Needs | None = None,
+        env: Mapping[str, str] = {},
+        avoid: Collection[str] = (),
+    ) -> Fork | None:
+        """Waits for the warmest server that has taken no step in `avoid`. None where a server would not pay."""
+        with self._lock:
+            demand = self._demands.get(recipe, Demand())
+            if self.trouble or (
+                recipe not in self._open and sum(j.processes for j in demand.jobs.values()) < 2
+            ):
+                return None
+            preloader = self.open(recipe, demand.timeout)
         server, branch, note = preloader.server_for(job, needs, env, avoid)
-        preloader.started(job)
-        return Start(Fork(preloader, branch, server), note)
+        return Fork(preloader, branch, server, note)
 
-    def would_wait(self, recipe: Recipe, job: str) -> bool:
-        preloader = self._open.get(recipe)
-        return preloader is not None and preloader.would_wait(job)
-
-    def learn(
-        self, fork: Fork, module: str, needs: Needs, imports: Mapping[str, int], seconds: float
-    ) -> None:
-        """Take note of what a forked job had to import for itself, and of how long it took to collect."""
-        self._lazy.learn(module, imports)
-        fork.preloader.learn(fork.branch, needs, imports, seconds)
-
-    def foresee(self, recipe: Recipe, job: str, imports: Sequence[str]) -> None:
-        if preloader := self._open.get(recipe):
-            preloader.foresee(job, dict.fromkeys(imports, HEAVY))
+    def take_remarks(self) -> list[str]:
+        """What the user may want to know since the last call."""
+        with self._lock:
+            return [self._remarks.popleft() for _ in range(len(self._remarks))]
 
     def died(self, preloader: Preloader) -> None:
         with self._lock:
+            self._remarks.append("a warm server died, and is being replaced")
             self._deaths += preloader in self._open.values()
+            self.trouble = "its warm server keeps dying" if self._deaths > _MOST_DEATHS else ""
             self._open = {key: other for key, other in self._open.items() if other is not preloader}
         preloader.interpreter.retire()
 
     def abandon(self) -> None:
         """Stop every wait for a server."""
-        for preloader in list(self._started):
-            preloader.interpreter.abandoned = True
+        for interpreter in list(self._interpreters):
+            interpreter.abandoned = True
 
     def kill(self) -> None:
-        for preloader in self._started:
-            preloader.interpreter.kill()
+        """Start ending the servers, so that `close` need not wait for them."""
+        for interpreter in list(self._interpreters):
+            interpreter.kill()
 
     def close(self) -> None:
-        self.kill()
-        self._lazy.save()
-        for preloader in self._started:
-            preloader.interpreter.close()
+        for interpreter in self._interpreters:
+            interpreter.close()

@@ -3,35 +3,27 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from testrunner.execution.servers.hints import Needs
 from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.tree import (
     HEAVY,
     USUAL_PYTEST,
     Branch,
+    Demand,
+    Needs,
     PendingJob,
     Work,
     plan,
     with_unusual_libraries,
 )
-from testrunner.protocol.requests import Extension, Loaded, Preload, package_of
+from testrunner.protocol.imports import package_of
+from testrunner.protocol.requests import Extension, Loaded, Preload
 
 _MOST_SERVERS = 100
 _MOST_HAZARDS = 30
 _SLOW_START = 0.3  # seconds until a job has collected; an empty module takes a tenth of that
 _STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
-
-
-@dataclass
-class Demand:
-    """What the jobs that share a recipe ask of their servers."""
-
-    members: dict[str, PendingJob] = field(default_factory=dict)  # earliest first
-    varying: set[str] = field(default_factory=set)
-    assume: dict[str, str] = field(default_factory=dict)
-    timeout: float = 0.0
 
 
 class Preloader:
@@ -62,7 +54,7 @@ class Preloader:
     def expect(self, demand: Demand) -> None:
         with self._changed:
             self._demand = demand
-            self._unusual = with_unusual_libraries(demand.members)
+            self._unusual = with_unusual_libraries(demand.jobs)
             self._replan()
 
     def forget_libraries(self) -> None:
@@ -77,7 +69,7 @@ class Preloader:
     def _replan(self) -> None:
         is_spent = len(self.interpreter.servers) > _MOST_SERVERS or self._hazards.total() > _MOST_HAZARDS
         stopped = is_spent or self.interpreter.abandoned
-        self._queue = [] if stopped else self._start or list(plan(self._root, self._demand.members))
+        self._queue = [] if stopped else self._start or list(plan(self._root, self._demand.jobs))
         if self._queue and not self._working:
             self._working = True
             threading.Thread(target=self._work, daemon=True).start()
@@ -172,19 +164,16 @@ class Preloader:
             self._changed.wait_for(
                 lambda: not any(work in self._start or key in work.waiting for work in self._queue)
             )
+            self._demand.jobs.pop(key, None)
             way = self._root.way_of(needs)
             note = way[-1].problem if way[-1].step and way[-1].step.kind != "project" else ""
             for branch in reversed(way):
                 for server in reversed(branch.servers):
-                    if name := server.clash(env):
+                    if name := server.clashing_variable(env):
                         note = f"a conftest or plugin reads {name}, which differs between jobs"
                     elif server.labels.isdisjoint(avoid):
                         return server, branch, note
         raise AssertionError("the first server has taken no step")
-
-    def started(self, key: str) -> None:
-        with self._changed:
-            self._demand.members.pop(key, None)
 
     def learn(self, branch: Branch, needs: Needs, imports: Mapping[str, int], seconds: float) -> None:
         """Hear which libraries a job imported late, and how long it took to collect.
@@ -196,7 +185,7 @@ class Preloader:
             self._imported.update(list(imports))
             common = [name for name in imports if self._imported[name] > 1 and name not in branch.extra]
             step = branch.next_step(needs) if seconds > _SLOW_START else None
-            if len(self._demand.members) > 2 and (common or (step and step not in branch.slow)):
+            if len(self._demand.jobs) > 2 and (common or (step and step not in branch.slow)):
                 for name in common:
                     branch.extra[name] = imports[name] >= HEAVY and 2 * self._imported[name] >= self._finished
                 branch.slow.update([step] if step else ())
@@ -205,7 +194,7 @@ class Preloader:
     def foresee(self, key: str, imports: Mapping[str, int]) -> None:
         """Have the job wait for these, which is worth it although no other job here is known to need them."""
         with self._changed:
-            member = self._demand.members.get(key)
-            if member and imports.keys() - member.learned.keys():
-                self._demand.members[key] = PendingJob(member.needs, 2, {**member.learned, **imports})
+            job = self._demand.jobs.get(key)
+            if job and imports.keys() - job.late.keys():
+                self._demand.jobs[key] = PendingJob(job.needs, 2, {**job.late, **imports})
                 self._replan()

@@ -10,13 +10,24 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from testrunner.execution.servers.hints import Needs
 from testrunner.execution.servers.interpreter import Server
-from testrunner.protocol.requests import Loaded, Preload, package_of
+from testrunner.protocol.imports import package_of
+from testrunner.protocol.requests import Loaded, Preload
 
 HEAVY = 30  # an import that brings in this many modules is worth waiting for
 USUAL_PYTEST = Preload("pytest", "")  # with the conftests that all of the run's arguments share
 _MAIN_SHARE = 0.8  # of a branch's jobs
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a server could import for one job."""
+
+    folder: str  # the deepest that holds all of the job's modules, with a slash at its end
+    conftests: tuple[str, ...] = ()  # the folders above the module that have one, from the top down
+    prefix: tuple[Preload, ...] = ()  # exactly what importing the module does first, in order
+    own_modules: tuple[str, ...] = ()  # its own name, and the empty packages above it
+    libraries: tuple[str, ...] = ()  # a guess at what else it imports. A wrong one costs only time
 
 
 @dataclass(eq=False)
@@ -99,7 +110,18 @@ class PendingJob:
 
     needs: Needs
     processes: int
-    learned: Mapping[str, int]  # what it imported in earlier runs, with how many modules each brought in
+    late: Mapping[str, int]  # the libraries that its cases import, with how many modules each brings in
+
+
+@dataclass
+class Demand:
+    """What the jobs that share a recipe ask of their servers."""
+
+    jobs: dict[str, PendingJob] = field(default_factory=dict)  # by id, the earliest first
+    varying: Collection[str] = ()  # the variables that differ between them
+    assume: dict[str, str] = field(default_factory=dict)  # those that pytest's hooks will set
+    timeout: float = 0.0
+    is_guess: bool = False  # the survey has not named the modules yet
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,47 +132,41 @@ class Work:
     child: Preload | None = None
     libraries: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
-    waiting: Collection[str] = ()  # the members that should not start before it is done
+    waiting: Collection[str] = ()  # the jobs that should not start before it is done
     for_most: bool = False  # so there is no other job to run meanwhile
 
 
-Members = Mapping[str, PendingJob]
+PendingJobs = Mapping[str, PendingJob]
 
 
-def with_unusual_libraries(members: Members) -> set[str]:
-    """The members that are likely to import a large library, other than those which most members name."""
+def with_unusual_libraries(jobs: PendingJobs) -> set[str]:
+    """The jobs that are likely to import a large library, other than those which most jobs name."""
     named = {
-        key: set(map(package_of, member.needs.libraries)) - sys.stdlib_module_names
-        for key, member in members.items()
+        key: set(map(package_of, job.needs.libraries)) - sys.stdlib_module_names for key, job in jobs.items()
     }
     counts = Counter(package for packages in named.values() for package in packages)
     return {
         key
-        for key, member in members.items()
-        if member.needs.lazy
-        or any(size >= HEAVY for size in member.learned.values())
-        or any(2 * counts[package] < len(members) for package in named[key])
+        for key, job in jobs.items()
+        if any(size >= HEAVY for size in job.late.values())
+        or any(2 * counts[package] < len(jobs) for package in named[key])
     }
 
 
-def plan(branch: Branch, members: Members) -> Iterator[Work]:
+def plan(branch: Branch, jobs: PendingJobs) -> Iterator[Work]:
     """What is worth doing in and below this branch, the most urgent first."""
 
     def weight(keys: Iterable[str]) -> int:
-        return sum(members[key].processes for key in keys)
+        return sum(jobs[key].processes for key in keys)
 
-    total = weight(members)
+    total = weight(jobs)
     if total < 2 or not branch.servers:
         return
     branch.size = max(branch.size, total)
-    groups = _by_next_step(branch, members)
-    left = (
-        members.keys() - {key for keys in groups.values() for key in keys}
-        if branch.before_pytest
-        else members
-    )
-    if questions := _questions(members, left, branch.asked):
-        yield Work(branch, questions=questions, waiting=members, for_most=True)
+    groups = _by_next_step(branch, jobs)
+    left = jobs.keys() - {key for keys in groups.values() for key in keys} if branch.before_pytest else jobs
+    if questions := _questions(jobs, left, branch.asked):
+        yield Work(branch, questions=questions, waiting=jobs, for_most=True)
         return
     branch.main = main = branch.main or next(
         (s for s, keys in groups.items() if weight(keys) >= _MAIN_SHARE * branch.size), None
@@ -171,7 +187,7 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
 
     first = {step: None for step in branch.rescued if _is_lacking(branch, step)}
     later: list[Work] = []
-    for kind, steps, users in _wanted_libraries(branch, members, left):
+    for kind, steps, users in _wanted_libraries(branch, jobs, left):
         others = users - in_main
         children = {child_of.get(key) for key in users}
         is_left_to_a_child = len(children) == 1 and None not in children
@@ -182,10 +198,10 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
         elif weight(others) > 1 and not is_left_to_a_child:
             later.append(Work(branch, libraries=steps, waiting=() if kind == "light" else others))
     if first:
-        yield Work(branch, libraries=tuple(first), waiting=members, for_most=True)
+        yield Work(branch, libraries=tuple(first), waiting=jobs, for_most=True)
 
     def below(step: Preload) -> Iterator[Work]:
-        theirs = {key: members[key] for key in groups[step]}
+        theirs = {key: jobs[key] for key in groups[step]}
         if step in branch.children:
             yield from plan(branch.children[step], theirs)
         else:
@@ -200,23 +216,23 @@ def plan(branch: Branch, members: Members) -> Iterator[Work]:
         yield from below(step)
     yield from later
     if extra := tuple(step for step in branch.extra if _is_lacking(branch, step)):
-        waiting = members.keys() - child_of.keys() if any(branch.extra[step] for step in extra) else ()
+        waiting = jobs.keys() - child_of.keys() if any(branch.extra[step] for step in extra) else ()
         yield Work(branch, libraries=extra, waiting=waiting)
 
 
-def _by_next_step(branch: Branch, members: Members) -> dict[Preload, list[str]]:
+def _by_next_step(branch: Branch, jobs: PendingJobs) -> dict[Preload, list[str]]:
     groups = defaultdict(list)
-    for key, member in members.items():
-        step = branch.next_step(member.needs)
+    for key, job in jobs.items():
+        step = branch.next_step(job.needs)
         if step and not (step in branch.children and branch.children[step].problem):
             groups[step].append(key)
     return groups
 
 
-def _questions(members: Members, keys: Iterable[str], known: set[str]) -> tuple[str, ...]:
+def _questions(jobs: PendingJobs, keys: Iterable[str], known: set[str]) -> tuple[str, ...]:
     """The imports of which only a server can tell whether they are libraries, and whether they are done."""
-    names = {step.name for key in keys for step in members[key].needs.prefix}
-    names.update(step for key in keys for step in (*members[key].needs.libraries, *members[key].needs.lazy))
+    names = {step.name for key in keys for step in jobs[key].needs.prefix}
+    names.update(step for key in keys for step in jobs[key].needs.libraries)
     return tuple(names - known)
 
 
@@ -226,7 +242,7 @@ def _is_lacking(branch: Branch, step: str) -> bool:
 
 
 def _wanted_libraries(
-    branch: Branch, members: Members, keys: Collection[str]
+    branch: Branch, jobs: PendingJobs, keys: Collection[str]
 ) -> Iterator[tuple[str, tuple[str, ...], set[str]]]:
     """Steps that go together, with their users, for the earliest job first.
 
@@ -235,15 +251,12 @@ def _wanted_libraries(
     steps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     users: dict[tuple[str, str], set[str]] = defaultdict(set)
     light: dict[str, int] = defaultdict(int)
-    for key, member in members.items():
-        needs = member.needs
-        named = [step for step in needs.libraries if package_of(step) in branch.libraries]
-        lazy = {
-            **member.learned,
-            **{name: HEAVY for name in needs.lazy if package_of(name) in branch.libraries},
-        }
+    for key, job in jobs.items():
+        named = [step for step in job.needs.libraries if package_of(step) in branch.libraries]
         wanted = [(("named", package_of(step)), step) for step in named]
-        wanted += [(("heavy", name) if size >= HEAVY else ("light", ""), name) for name, size in lazy.items()]
+        wanted += [
+            (("heavy", name) if size >= HEAVY else ("light", ""), name) for name, size in job.late.items()
+        ]
         for group, step in wanted if key in keys else ():
             light[step] += 1
             if _is_lacking(branch, step) and (group[0] != "light" or light[step] > 1):

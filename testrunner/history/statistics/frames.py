@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from testrunner.history.runs import OUTCOMES, StoredRun
-from testrunner.model import Outcome
+from testrunner.protocol.journal import Outcome
 
 FAILURES = [outcome for outcome in OUTCOMES if outcome.is_failure]
 RUN_COLUMNS = ["id", "started", "commit", "branch", "clean", "instrumented"]

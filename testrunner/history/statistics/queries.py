@@ -8,7 +8,7 @@ import pandas as pd
 from testrunner.history.runs import OUTCOMES
 from testrunner.history.statistics import step_detection
 from testrunner.history.statistics.frames import FAILURES, History
-from testrunner.model import Outcome
+from testrunner.protocol.journal import Outcome
 
 RECENT = 10  # measurements whose median says how long something takes now
 CHUNK = 1_000_000  # results that are grouped at once, which bounds the memory

@@ -10,7 +10,8 @@ from testrunner.history.runs import Row, StoredJob, StoredRun
 from testrunner.history.timing_files import formats
 from testrunner.history.timing_files.formats import JobDetail, ModuleTimes, TimesFile, TimingSheet
 from testrunner.history.timing_files.module_names import ModuleNames
-from testrunner.model import Outcome, Timing, Timings
+from testrunner.model import Timing, Timings
+from testrunner.protocol.journal import Outcome
 
 _BATCH = "batch:"  # starts the key of a job that runs several modules, whose case ids stay whole
 

@@ -15,7 +15,8 @@ from testrunner.files import MAX_INPUT_BYTES
 from testrunner.history.runs import Seconds
 from testrunner.history.timing_files import json_outline, junit_tree
 from testrunner.history.timing_files.module_names import ModuleNames
-from testrunner.model import Outcome, Value
+from testrunner.model import Value
+from testrunner.protocol.journal import Outcome
 
 VERSION = 1
 # JUnit's elements and PyTorch's statuses.

@@ -3,34 +3,14 @@
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
 from posixpath import basename
 
-import msgspec
-
-from testrunner.errors import RunnerError
-from testrunner.files import read_cache, write_atomically
-from testrunner.project.file_tree import Tree
 from testrunner.project.import_resolver import INIT, ImportResolver
-from testrunner.project.scanning import References, scan
+from testrunner.project.scanning import References
 
-CACHE = "imports-1.msgpack"  # the number is the version of Facts and of the patterns that find them
 _COMPUTED = "a computed import or a child process"
-
-
-def facts_of(tree: Tree, state: Path, further: Iterable[str] = ()) -> dict[str, References]:
-    """The facts of all Python files and of `further` ones, cached by content in the folder `state`."""
-    cache = state / "cache" / CACHE
-    known = read_cache(cache, dict[str, References], msgspec.msgpack.decode) or {}
-    files = {**{path: tree.fingerprint(path) for path in further}, **tree.sources}
-    used = {value: known.get(value) or scan(tree.read(path)) for path, value in files.items()}
-    if used.keys() - known.keys():
-        with suppress(RunnerError):
-            write_atomically(cache, msgspec.msgpack.encode(used))
-    return {path: used[value] for path, value in files.items()}
 
 
 class Graph:

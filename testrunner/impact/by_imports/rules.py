@@ -8,14 +8,14 @@ from functools import cached_property
 from posixpath import basename
 
 from testrunner.impact import changed_files as changed_files
-from testrunner.impact.by_imports.borrowers import borrowers
 from testrunner.impact.file_kinds import Kind, builds_the_manual
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.model import Job
-from testrunner.project import git
+from testrunner.project import git, implicit_submodules
 from testrunner.project.import_resolver import INIT, folders_above, stem
 from testrunner.project.scanning import scan
+from testrunner.protocol.imports import submodules
 
 _PLUGIN = re.compile(r"""(?:(?<![\w-])-p|SETTINGS_MODULE|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
 _ENTRY_POINTS = re.compile(r"pytest11\W*((?:.*=.*\n)+)")
@@ -34,10 +34,8 @@ class ImportRules:
                 return Ground.OWN.because(path)
         chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
         if not chains:
-            lost = (
-                self._question.borrowing.named_by(job) & self._no_longer_lent if self._no_longer_lent else ()
-            )
-            return Ground.USES.because(f"{min(lost)}, which no test module imports any more") if lost else ""
+            lost = min(self._lost_submodules(job), default="")
+            return lost and Ground.USES.because(f"{lost}, which no test module imports any more")
         chain = min(chains, key=len)
         return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
 
@@ -86,20 +84,26 @@ class ImportRules:
         tree, base = self._question.tree, self._question.merge_base
         return changed_files.contents_at(tree, base, sorted(self._modules)) if base else {}
 
-    @cached_property
-    def _no_longer_lent(self) -> set[str]:
-        """Dotted names, those of libraries too, that only the old text of a test module imports."""
-        tests = (path for path in self._meaningful & self._old.keys() if self._question.is_among_tests(path))
-        names = {name for path in tests for name in scan(self._old[path]).imports.split() if "." in name}
-        return names and names - self._question.borrowing.lent
+    def _lost_submodules(self, job: Job) -> set[str]:
+        """Those that it uses without importing them, and that a changed test module may have imported."""
+        question = self._question
+        if not self._changed_tests or not (named := implicit_submodules.named_by(job, question.sources)):
+            return set()
+        if question.merge_base:
+            return named & self._formerly_lent - question.lent
+        # Nothing shows what the changed modules were, so each submodule of the project counts.
+        files = {name: question.modules.exactly(name, "") for name in named - question.lent}
+        loaded = question.graph.reached_from(self._roots(job)) if any(files.values()) else set()
+        return {name for name, paths in files.items() if paths and loaded.isdisjoint(paths)}
 
-    def _formerly_imported(self, path: str) -> set[str]:
-        """Any file, where nothing shows what this one was."""
-        modules = self._question.modules
-        if not self._question.merge_base:
-            return modules.paths
-        names = scan(self._old.get(path, b"")).imports.split()
-        return {file for name in names for file in modules.holding(name, path)}
+    @cached_property
+    def _changed_tests(self) -> set[str]:
+        return set(filter(self._question.is_among_tests, self._meaningful))
+
+    @cached_property
+    def _formerly_lent(self) -> set[str]:
+        texts = (self._old.get(path, b"") for path in self._changed_tests)
+        return {name for text in texts for step in scan(text).imports.split() for name in submodules(step)}
 
     @cached_property
     def _chains(self) -> dict[str, tuple[str, ...]]:
@@ -112,14 +116,13 @@ class ImportRules:
                 is_aside = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
                 if not is_aside or file in self._imported_by_tests:
                     starts.setdefault(file, (f"{path}, named in {file}",))
-        borrowed = borrowers(question) if starts or self._meaningful else {}
-        for path in sorted(self._meaningful) if borrowed else ():
-            for submodule in sorted(borrowed.keys() & self._formerly_imported(path)):
-                for file in borrowed[submodule]:
-                    starts.setdefault(file, (path, f"{submodule}, which it may have imported", file))
-        return question.graph.reaching(
-            starts | {path: (path,) for path in self._meaningful}, further=borrowed
-        )
+        starts |= {path: (path,) for path in self._meaningful}
+        users: dict[str, list[str]] = {}  # of submodules, which they do not import
+        for job in question.jobs if starts else ():
+            for name in implicit_submodules.named_by(job, question.sources):
+                for file in question.modules.exactly(name, ""):
+                    users.setdefault(file, []).extend(question.paths_of(job))
+        return question.graph.reaching(starts, further=users)
 
     def _roots(self, job: Job) -> list[str]:
         """The files that are loaded for a job without any import."""

@@ -1,4 +1,4 @@
-"""Which files an import statement loads, in which order, and who loads them without it."""
+"""Which files an import statement loads, and in which order."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -49,16 +49,6 @@ class ImportOrder:
             if part.name == name != "*" and part.role not in (Role.DOCSTRING, Role.EXPORT):
                 return part.conditional
         return True
-
-    def borrowers(self, target: str) -> int:
-        """The jobs that used a submodule, though no code of theirs imports it."""
-        program = self._program
-        jobs = program.loaders(target) if self._above(target) else 0
-        for site in program.mentioning(stem(target)):
-            imports = site.path != target and target in self._loads(site.path, site.part)
-            if imports or f"@{stem(target)}" in site.part.uses.split():
-                jobs &= ~program.runners(site)
-        return jobs
 
     def other_loaders(self, target: str, path: str) -> int:
         """The jobs in which `target` is still imported, by a file that is neither `path` nor loaded for it."""

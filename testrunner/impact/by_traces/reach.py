@@ -59,8 +59,6 @@ class Reach:
             if edit is None:
                 chain = (f"{path} is gone or does not compile",)
                 self.select(program.loaders(path), Ground.LOADS, chain)
-                for part in program.old(path):
-                    self._stop_lending(path, part, chain)
             else:
                 self._start(path, edit, program.loaders(path))
         for name in switches:
@@ -237,7 +235,6 @@ class Reach:
         remaining = certain_imports(program.new(path))
         kept = {target for each in remaining for target in links.targets(path, each)}
         targets = links.targets(path, part)
-        self._stop_lending(path, part, chain)
         for target in sorted(set(targets) - kept - {*program.modules.packages_above(path)}):
             self.select(jobs & ~self._loading.other_loaders(target, path), Ground.LOADS, (*chain, target))
         if part.name == "*":
@@ -248,11 +245,6 @@ class Reach:
         if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
             # It may have been there to patch or register something.
             self.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
-
-    def _stop_lending(self, path: str, part: Part, chain: Chain) -> None:
-        """A job may use a submodule that nothing of its own imports, since the warm server has it for another."""
-        for target in self._links.targets(path, part) if part.role is Role.IMPORT else ():
-            self.select(self._loading.borrowers(target), Ground.USES, (*chain, target))
 
     def _follow(self, change: ChangedName) -> None:
         path, name, gone, _, chain, swapped = change

@@ -70,7 +70,7 @@ class TraceRules:
         reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
         if any(map(question.is_among_tests, self.differing)):
             for name, jobs in self.recording.borrowed.items():
-                if name not in question.borrowing.lent:
+                if name not in question.lent:
                     reach.select(
                         int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",)
                     )

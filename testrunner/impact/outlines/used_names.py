@@ -90,7 +90,7 @@ class Walk:
         self.words.update(f"~{name}" for name, count in self._uses.items() if not count)
 
     def _run(self, stack: list[Any]) -> None:
-        note, push = self.shape.append, stack.append
+        note, push, special = self.shape.append, stack.append, self._SPECIAL
         while stack:
             node = stack.pop()
             kind = type(node)
@@ -109,8 +109,8 @@ class Walk:
                 stack += node[::-1]
             elif isinstance(node, ast.AST):
                 note(kind.__name__)
-                if kind in _SPECIAL:
-                    _SPECIAL[kind](self, node)
+                if kind in special:
+                    special[kind](self, node)
                 if kind not in _FIELDS:
                     _FIELDS[kind] = tuple(field for field in node._fields if field not in _MEANINGLESS)[::-1]
                 for field in _FIELDS[kind]:
@@ -228,13 +228,12 @@ class Walk:
             else:
                 self.words.update({f"!{root}", f"!{'' if is_variable else '.'}{last_name(node)}"})
 
-
-_SPECIAL: dict[type, Any] = {
-    ast.Import: Walk._import,
-    ast.ImportFrom: Walk._import,
-    ast.Call: Walk._call,
-    ast.Compare: Walk._compare,
-    ast.Global: Walk._global,
-    ast.arguments: Walk._signature,
-    **dict.fromkeys([ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete], Walk._assign),
-}
+    _SPECIAL: dict[type, Any] = {
+        ast.Import: _import,
+        ast.ImportFrom: _import,
+        ast.Call: _call,
+        ast.Compare: _compare,
+        ast.Global: _global,
+        ast.arguments: _signature,
+        **dict.fromkeys([ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete], _assign),
+    }

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Self
 from msgspec.structs import replace
 
 from testrunner import events
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Outcome, Purpose, RunRecord
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, RunRecord
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import lines, summary
 from testrunner.reporting.terminal.lines import BOLD, CYAN, GREEN, YELLOW, Style
@@ -22,7 +23,7 @@ class Terminal:
     the jobs own the terminal: then nothing is redrawn, and a job's cases are shown once it has ended."""
 
     def __init__(
-        self, *, verbose: int, interactive: bool, rerun: overview.Rerun, notes: Sequence[str] = ()
+        self, verbose: int, interactive: bool, rerun: overview.Rerun, notes: Sequence[str] = ()
     ) -> None:
         self._verbose = verbose
         self._interactive = interactive

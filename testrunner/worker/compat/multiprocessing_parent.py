@@ -10,11 +10,13 @@ import threading
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from multiprocessing import connection, context, popen_fork, reduction, resource_tracker, spawn, util
+from multiprocessing.process import BaseProcess
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from testrunner import system
 from testrunner.protocol import messages, origins, spawn_requests
+from testrunner.protocol.requests import Gone
 from testrunner.protocol.spawn_requests import ChildSetup, SpawnRequest
 
 # As multiprocessing's own command, but the payload is a file, so a warm child can still start over with it.
@@ -23,6 +25,13 @@ _FRESH = (
     "resource_tracker._resource_tracker._fd = {tracker}; sys.exit(spawn._main({payload}, {sentinel}))"
 )
 _LIMITS = range(16)  # every RLIMIT_ of Linux
+
+
+def is_supported() -> bool:
+    """Whether multiprocessing has the private names that a warm child needs. If not, each is really spawned."""
+    tracker = getattr(resource_tracker, "_resource_tracker", None)
+    needed = [(tracker, "_fd"), (spawn, "_main"), (BaseProcess, "_bootstrap"), (popen_fork.Popen, "_launch")]
+    return all(hasattr(owner, name) for owner, name in needed)
 
 
 class _Pickler(reduction.ForkingPickler):
@@ -73,7 +82,7 @@ class WarmPopen(popen_fork.Popen):
         self.finalizer = util.Finalize(self, _close, (self._keeper, self.sentinel, alive))
 
     def _pickle(self, process: Any) -> tuple[io.BytesIO, list[str]]:
-        preparation, data = spawn.get_preparation_data(process._name), io.BytesIO()
+        preparation, data = spawn.get_preparation_data(process.name), io.BytesIO()
         pickler = _Pickler(data)
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
@@ -111,11 +120,11 @@ class WarmPopen(popen_fork.Popen):
             channel.settimeout(None)
             with spawn_requests.address(self.scratch) as address:
                 channel.connect(address)
-            messages.send(channel, vars(request))
-            messages.send(channel, {"setup": vars(setup)})
+            messages.send(channel, request)
+            messages.send(channel, setup)
             socket.send_fds(channel, [b"."], [job, *numbers])
             if answer := messages.receive(channel):
-                self.pid, self._keeper = answer["pid"], channel.dup()
+                self.pid, self._keeper = answer.pid, channel.dup()
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
         if self._keeper is None:
@@ -123,9 +132,7 @@ class WarmPopen(popen_fork.Popen):
         if self.returncode is None and connection.wait([self.sentinel], 0 if flag == os.WNOHANG else None):
             with self._lock:
                 if self.returncode is None:  # with no answer, the keeper was killed, and the child with it
-                    self.returncode = (messages.receive(self._keeper) or {"status": -signal.SIGKILL})[
-                        "status"
-                    ]
+                    self.returncode = (messages.receive(self._keeper) or Gone(-signal.SIGKILL)).status
         return self.returncode
 
 

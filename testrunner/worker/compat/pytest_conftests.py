@@ -1,9 +1,10 @@
 """Loading the conftests that `python -m pytest MODULE` would load, and no others.
 
 pytest starts by loading those of all its arguments, which would let one folder's conftest into the jobs of
-another. It has no public way to choose them, so this file alone knows the private one.
+another. It has no public way to choose them. If the private one is gone, pytest loads them in its own way.
 """
 
+import inspect
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest.warnings import catch_warnings_for_item
 
 from testrunner.protocol import origins
 from testrunner.worker.server import collection_streams
@@ -36,6 +36,7 @@ class Conftests:
         """It starts with the conftests in and above `folders`. None stands for those that all arguments share."""
         self.usual: list[str] = []  # where pytest would have looked
         self._first = folders
+        self._can_choose = False
         self.config: Any = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -44,6 +45,9 @@ class Conftests:
     ) -> None:
         self.config = early_config
         plugins: Any = early_config.pluginmanager
+        self._can_choose = hasattr(plugins, "_set_initial_conftests") and _takes_our_arguments(plugins)
+        if not self._can_choose:
+            return
         plain = plugins._set_initial_conftests
 
         def choose(*arguments: Any, **keywords: Any) -> None:
@@ -67,11 +71,9 @@ class Conftests:
         """As pytest loads its first conftests: before it is configured, under its capture and warning filters."""
         config = self.config
         with collection_streams.captured(config), ExitStack() as stack:
-            if config.pluginmanager.has_plugin("warnings"):
-                stack.enter_context(
-                    catch_warnings_for_item(config=config, ihook=config.hook, when="config", item=None)
-                )
-            self._load(folders)
+            if catch := getattr(config.pluginmanager.get_plugin("warnings"), "catch_warnings_for_item", None):
+                stack.enter_context(catch(config=config, ihook=config.hook, when="config", item=None))
+            self._load(folders if self._can_choose else ())
 
     def _load(self, folders: Iterable[str]) -> None:
         config = self.config
@@ -109,6 +111,16 @@ class Conftests:
                 if code and not origins.is_library(code.co_filename) and set(code.co_names) - _HARMLESS_NAMES:
                     return f"pytest_{name}"
         return ""
+
+
+def _takes_our_arguments(plugins: Any) -> bool:
+    try:
+        inspect.signature(plugins._loadconftestmodules).bind(
+            Path(), "", Path(), consider_namespace_packages=False
+        )
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _folders_above(place: str) -> list[str]:

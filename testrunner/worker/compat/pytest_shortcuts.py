@@ -1,13 +1,18 @@
-"""Work that pytest would repeat in every job, done once in the server. None of it changes a result."""
+"""Sparing each job some of pytest's work. None of it changes a result, or fails if pytest has changed."""
 
-from collections.abc import Generator
+import os
+import sys
+from collections.abc import Container, Generator, Iterator
+from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import pytest
-from _pytest.fixtures import getfixturemarker
+
+from testrunner.worker.compat import pytest_fixtures
 
 
-class Shortcuts:
+class QuickFixtureSearch:
     """Each session searches some two thousand attributes of pytest's own modules for a dozen fixtures.
 
     That is a third of an empty job's time, mostly in copying the pages that it touches. So for the length of
@@ -17,11 +22,10 @@ class Shortcuts:
     def __init__(self, config: pytest.Config) -> None:
         plugins = [p for _, p in config.pluginmanager.list_name_plugin() if isinstance(p, ModuleType)]
         self._fixtures = {
-            module: [
-                name for name, value in vars(module).items() if callable(value) and getfixturemarker(value)
-            ]
+            module: list(fixtures)
             for module in plugins
             if module.__name__.startswith("_pytest.")
+            and (fixtures := pytest_fixtures.defined_in(module)) is not None
         }
 
     @pytest.hookimpl(wrapper=True)
@@ -33,3 +37,29 @@ class Shortcuts:
         finally:
             for module in self._fixtures:
                 del vars(module)["__dir__"]
+
+
+def _replace(patch: pytest.MonkeyPatch, module: str, name: str, value: object) -> None:
+    if hasattr(sys.modules.get(module), name):
+        patch.setattr(sys.modules[module], name, value)
+
+
+@contextmanager
+def listing_only(visible: Container[str]) -> Iterator[None]:
+    """pytest's walk sees only these paths. Hooks hide the others too, at the price of a call for each."""
+
+    def scandir(path: str, sort_key: Any = None) -> list[os.DirEntry[str]]:
+        with os.scandir(path) as entries:
+            kept = [entry for entry in entries if entry.path in visible]
+        return sorted(kept, key=sort_key or (lambda entry: entry.name))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("_pytest.main", "_pytest.python"):
+            _replace(patch, module, "scandir", scandir)
+        yield
+
+
+def skip_reading_last_failures(patch: pytest.MonkeyPatch) -> None:
+    """Though blocked, the plugins behind --lf and --nf would read the ids of the whole suite."""
+    for name in ("LFPlugin", "NFPlugin"):
+        _replace(patch, "_pytest.cacheprovider", name, lambda _: object())

@@ -4,62 +4,29 @@ A server saves what each batch of imports ran, and a job takes a copy of those f
 all that a fresh interpreter would have measured: data files, and a request that says how they were made.
 """
 
-import atexit
 import json
 import os
 import shutil
-import sys
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 
 import coverage
 from coverage.config import CoverageConfig
 
 from testrunner.protocol import origins
-
-REQUEST_VERSION = 1
-DATA_FILES = "coverage.data.*"
-REQUEST_FILES = "coverage.*.json"
+from testrunner.protocol.coverage_requests import (
+    DATA_FILES,
+    REQUEST_VERSION,
+    CoverageRequest,
+    CovOptions,
+    in_project,
+)
+from testrunner.worker.compat import other_plugins
 
 _VARIABLE = "COVERAGE_PROCESS_CONFIG"  # coverage.py's .pth file starts it in any interpreter that has this
-
-
-@dataclass(frozen=True)
-class CovOptions:
-    """pytest-cov's options. The defaults leave everything to the project's settings."""
-
-    source: list[str] | None = None
-    branch: bool | None = None
-    config_file: str = ".coveragerc"  # coverage.py takes this name to mean any of its usual files
-    reports: dict[str, str | None] = field(default_factory=dict)  # kind -> destination or modifier
-    fail_under: float | None = None
-    precision: int | None = None
-    append: bool = False
-    no_cov_on_fail: bool = False
-
-    def configure(self) -> coverage.Coverage:
-        return coverage.Coverage(source=self.source, branch=self.branch, config_file=self.config_file)
-
-
-@dataclass(frozen=True)
-class CoverageRequest:
-    version: int
-    root: str  # the checkout that was measured
-    options: CovOptions
-
-
-@contextmanager
-def in_project(root: str) -> Iterator[None]:
-    """Where coverage.py finds the project's settings, and the plugins that they name."""
-    sys.path.insert(0, root)
-    try:
-        with chdir(root):
-            yield
-    finally:
-        sys.path.remove(root)
 
 
 class CoverageMeter:
@@ -71,7 +38,7 @@ class CoverageMeter:
         self._options = self._agree_on(options)
         self._saved: list[str] = []  # folders of what this process ran before it was a job's
         with in_project(root), warnings.catch_warnings(action="ignore"):  # the runner shows them, once
-            self._config = _for_measuring(self._options.configure().config)
+            self._config = _for_measuring(coverage.Coverage(**self._options.arguments).config)
         self._start_stage()
 
     def _agree_on(self, options: CovOptions | None) -> CovOptions:
@@ -134,7 +101,7 @@ class CoverageMeter:
             os.environ[_VARIABLE] = config.serialize()
             cov = coverage.process_startup(force=True)
         assert cov is not None
-        atexit.unregister(cov._atexit)  # it would stop before the exit hooks of what a server preloaded
+        other_plugins.forget_exit_hook(cov)
         self.cov = cov
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 from testrunner.protocol.requests import Boot, Order
 
 if TYPE_CHECKING:
-    from testrunner.worker.observe.coverage_meter import CoverageMeter, CovOptions
+    from testrunner.protocol.coverage_requests import CovOptions
+    from testrunner.worker.observe.coverage_meter import CoverageMeter
 
 # What they set in each job for its children. It is not there yet while a server imports.
 INSTRUMENT_VARIABLES = ("COVERAGE_PROCESS_CONFIG", "PYTHONPATH", "TESTRUNNER_TRACE")

@@ -8,55 +8,29 @@ import ast
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from importlib.machinery import PathFinder
-from itertools import accumulate
-from typing import TYPE_CHECKING
+
+import pytest
 
 from testrunner.protocol import origins
+from testrunner.protocol.imports import imports_of, submodules
+from testrunner.protocol.journal import Borrowed, Journal
 from testrunner.worker.compat import import_hook
-
-if TYPE_CHECKING:
-    import pytest
-
-
-def imports_of(statements: Iterable[ast.stmt]) -> Iterator[str]:
-    """What a module's top level imports whatever happens, as `module` or `module:name`."""
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            yield from (alias.name for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom):
-            module = "." * statement.level + (statement.module or "")
-            yield from (f"{module}:{alias.name}" for alias in statement.names)
-        elif isinstance(statement, ast.Try | ast.With):
-            yield from imports_of([*statement.body, *getattr(statement, "orelse", ())])
-        elif isinstance(statement, ast.Assign | ast.Expr):
-            match statement.value:
-                case ast.Call(
-                    ast.Attribute(ast.Name("pytest"), "importorskip"), [ast.Constant(str(name)), *_]
-                ):
-                    yield name
-
-
-def submodules(step: str) -> list[str]:
-    """What `a.b:c` may import below its package: `a.b` and `a.b.c`."""
-    return list(accumulate(step.replace(":", ".").split("."), "{}.{}".format))[1:]
 
 
 class ImplicitSubmodules:
     """A pytest plugin."""
 
-    def __init__(
-        self, named: Iterable[str], config: "pytest.Config", tell: Callable[[str, str], None]
-    ) -> None:
-        """`named` are the dotted names in the module's text. `tell` hears of a submodule and who imports it."""
+    def __init__(self, named: Iterable[str], config: pytest.Config, journal: Journal) -> None:
+        """`named` are the dotted names in the module's text."""
         self._waiting = set(named)
         self._offered: set[str] = set()
         self._config = config
-        self._tell = tell
+        self._journal = journal
 
     def pytest_collection_finish(self) -> None:
         for name in sorted(self._waiting):
@@ -80,7 +54,7 @@ class ImplicitSubmodules:
         if is_import or not (lender := next((p for p in self._test_modules() if _imports(p, name)), "")):
             return False
         __import__(name)
-        self._tell(name, os.path.relpath(lender, self._config.rootpath))
+        self._journal.write(Borrowed(name, os.path.relpath(lender, self._config.rootpath)))
         self.pytest_collection_finish()
         return True
 

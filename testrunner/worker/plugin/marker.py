@@ -4,9 +4,14 @@ import itertools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
+
+from testrunner.worker.compat import pytest_fixtures
+
+if TYPE_CHECKING:
+    from testrunner.protocol.journal import Backend
 
 _BACKENDS = ("gloo", "nccl", "mpi")
 _USAGE = 'distributed(world_size=2, backends=["gloo"])'
@@ -34,23 +39,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("dist", _read(mark)[1], indirect=True)
 
 
-def ranks_wanted(item: pytest.Item) -> tuple[str, int] | None:
+def ranks_wanted(item: pytest.Item) -> "tuple[Backend, int] | None":
     """The backend and world size of a case that must run on ranks."""
     if mark := _acting_mark(item):
         # A mark on one parameter may change the world size, but the function's own mark has chosen the backend.
-        backend = item.callspec.params.get("dist") if hasattr(item, "callspec") else None
+        backend: Any = item.callspec.params.get("dist") if hasattr(item, "callspec") else None
         return (backend, _read(mark)[0]) if backend else None
     return None
 
 
 def _acting_mark(item: pytest.Item) -> pytest.Mark | None:
-    definitions = item._fixtureinfo.name2fixturedefs if isinstance(item, pytest.Function) else {}
-    for fixture in reversed(definitions.get("dist", ())):
-        if fixture.func.__module__ == __name__:
-            return item.get_closest_marker("distributed")
-        if "dist" not in fixture.argnames:  # an override that does not build on ours
-            break
-    return None
+    mark = item.get_closest_marker("distributed")
+    return mark if mark and pytest_fixtures.comes_from(item, "dist", __name__) else None
 
 
 def _read(mark: pytest.Mark) -> tuple[int, list[str]]:

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Generator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from testrunner.protocol import case_ids
-from testrunner.protocol.journal import clip
+from testrunner.protocol.case_filters import First, InPiece, Select, Share
+from testrunner.protocol.clipping import clip
+from testrunner.protocol.journal import Backend, FixtureCost, Outcome, Stopped
 from testrunner.protocol.unmocked import real
+from testrunner.worker import case_choice
 from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
@@ -46,9 +48,9 @@ class Outcomes:
             whole = isinstance(collector, pytest.Directory) and self._job.order.modules[0]
             name = whole or path + "".join(report.nodeid.partition("::")[1:])
             if report.skipped:
-                self._reporter.outside_cases(name, "skipped", _skip_reason(report))
+                self._reporter.outside_cases(name, Outcome.SKIPPED, _skip_reason(report))
             else:
-                self._reporter.outside_cases(name, "errored", *_failure(report), _output(report))
+                self._reporter.outside_cases(name, Outcome.ERRORED, *_failure(report), _output(report))
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -60,13 +62,14 @@ class Outcomes:
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
         """Deselect what this process will not run now, since this is when plugins look at the selection."""
         reporter, items = self._reporter, session.items
-        if named := unittest_names.selected(session.config, reporter.order.modules):
-            reporter.order = replace(reporter.order, select=[*reporter.order.select, named])
+        if named := unittest_names.selected(session.config, self._job.order.modules):
+            reporter.filters.insert(0, Select(named))
         self._collected = list(items)
-        if case_ids.narrows(reporter.order):
-            names = case_ids.name_cases(map(self._case_id, items))
+        if filters := [each for each in reporter.filters if not isinstance(each, First | Share)]:
+            names = case_choice.name_cases(map(self._case_id, items))
+            ordered = bool(_ordering_marks(items)) or _has_own_loop(session)
             # With no case left, a hook that guards against an empty collection would fail the job.
-            if kept := case_ids.choose(names, reporter.order, ordered=_is_ordered(session, items)).run:
+            if kept := case_choice.choose(names, filters, ordered=ordered).run:
                 _keep(session, [items[place] for place in kept.values()])
         self._shown = list(items)
         return (yield)
@@ -78,24 +81,25 @@ class Outcomes:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:
             reason = f"pytest stopped the module: {stop}"
-            self._job.journal.write("stopped", reason=reason, by_failures=isinstance(stop, session.Failed))
+            self._job.journal.write(Stopped(reason, by_failures=isinstance(stop, session.Failed)))
             raise
 
     def _choose(self, session: pytest.Session) -> None:
         items = self._collected
         if session.items != self._shown:  # a hook has changed them since the collection ended
             items = [*session.items, *_without(self._collected, self._shown)]
-        names = case_ids.name_cases(map(self._case_id, items))
+        names = case_choice.name_cases(map(self._case_id, items))
         ranked = {
             name: needs for name, item in zip(names, items, strict=True) if (needs := self._needs(item))
         }
         deselected = {case_ids.function_of(self._case_id(item)) for item in _without(self._found, items)}
+        marks = _ordering_marks(items)
         chosen = self._reporter.choose(
             names,
             ranked,
-            ordered=_is_ordered(session, items),
-            dependent=any(map(_builds_on_others, items)),
-            deselected=sorted(case_ids.name_cases(deselected)),
+            ordered=bool(marks) or _has_own_loop(session),
+            dependent=bool(marks - {"xdist_group"}) or any(item.path.suffix == ".ipynb" for item in items),
+            deselected=sorted(case_choice.name_cases(deselected)),
         )
         _keep(session, [items[place] for place in chosen.values()])
         for name, place in reversed(chosen.items()):
@@ -115,7 +119,7 @@ class Outcomes:
             return item.nodeid
         return self._module(item.path) + "".join(item.nodeid.partition("::")[1:])
 
-    def _needs(self, item: pytest.Item) -> tuple[str, int] | None:
+    def _needs(self, item: pytest.Item) -> tuple[Backend, int] | None:
         """The backend and world size of a marked case, unless this process is one of its ranks."""
         return None if self._job.order.marked else marker.ranks_wanted(item)
 
@@ -130,7 +134,7 @@ class Outcomes:
         if waiting:  # it was collected more than once
             self._waiting[id(item)] = waiting
         self._given_up = None
-        self._reporter.start(name or case_ids.name_cases([self._case_id(item)])[0])
+        self._reporter.start(name or case_choice.name_cases([self._case_id(item)])[0])
         result = yield
         line = item.location[1]
         go_on = self._reporter.finish(line + 1 if isinstance(line, int) and line >= 0 else 0, chosen=chosen)
@@ -148,17 +152,22 @@ class Outcomes:
             self._job.doubt_failure()
             reason, text = _failure(report)
             title = f"{report.head_line}\n" if subtest else ""
-            outcome = "failed" if report.when == "call" else "errored"
+            outcome = Outcome.FAILED if report.when == "call" else Outcome.ERRORED
             note(outcome, reason, title + text, _output(report))
         elif subtest:
             return
         elif report.skipped:
             expected = hasattr(report, "wasxfail")
-            note("xfailed" if expected else "skipped", report.wasxfail if expected else _skip_reason(report))
+            note(
+                Outcome.XFAILED if expected else Outcome.SKIPPED,
+                report.wasxfail if expected else _skip_reason(report),
+            )
         elif report.when == "call" and report.passed:
             output = _output(report) if self._job.order.ranks > 1 else ""  # another rank may fail
             note(
-                "passed", "passed, though marked xfail" if hasattr(report, "wasxfail") else "", output=output
+                Outcome.PASSED,
+                "passed, though marked xfail" if hasattr(report, "wasxfail") else "",
+                output=output,
             )
 
     def _discard_try(self, report: pytest.TestReport) -> None:
@@ -167,7 +176,7 @@ class Outcomes:
             self._given_up = number
             reason, text = _failure(report) if report.longrepr else ("a subtest failed", "")
             self._reporter.try_again(
-                "failed" if report.when == "call" else "errored", reason, text, _output(report)
+                Outcome.FAILED if report.when == "call" else Outcome.ERRORED, reason, text, _output(report)
             )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -177,7 +186,7 @@ class Outcomes:
         order = self._job.order
         partial_session.excuse_the_rest(session.config)
         # Ranks must end together, as their teardown may hold a collective.
-        split = (order.claim or order.piece is not None) and order.ranks == 1
+        split = (order.case_filter(Share) or order.case_filter(InPiece)) and order.ranks == 1
         with (
             partial_session.taking_turns(os.path.join(self._job.root, order.modules[0]))
             if split
@@ -190,35 +199,31 @@ class Outcomes:
         if fixturedef.scope == "function":
             return (yield)
         journal = self._job.journal
-        journal.write("fixture", scope=fixturedef.scope)
+        journal.write(FixtureCost(fixturedef.scope))
         start = real.clock()
         try:
             return (yield)
         finally:
-            journal.write("fixture", scope=fixturedef.scope, seconds=real.clock() - start)
+            journal.write(FixtureCost(fixturedef.scope, real.clock() - start))
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
-            self._job.journal.write("stopped", reason=f"pytest.exit was called: {excinfo.value.msg}")
+            self._job.journal.write(Stopped(f"pytest.exit was called: {excinfo.value.msg}"))
 
     def pytest_internalerror(self, excrepr: object) -> None:
         self._reporter.outside_cases(
-            self._job.order.modules[0], "errored", "internal error in pytest", str(excrepr)
+            self._job.order.modules[0], Outcome.ERRORED, "internal error in pytest", str(excrepr)
         )
 
 
-def _is_ordered(session: pytest.Session, items: Sequence[pytest.Item]) -> bool:
-    """Whether marks or a loop of the project's own decide the order, so that one process must run them all."""
-    loops = [impl for impl in session.config.hook.pytest_runtestloop.get_hookimpls() if not impl.wrapper]
-    if any(not impl.hookwrapper and impl.plugin_name != "main" for impl in loops):
-        return True
-    return any(mark.name in case_ids.ORDERING_MARKS for item in items for mark in item.iter_markers())
+def _has_own_loop(session: pytest.Session) -> bool:
+    """Whether the project or a plugin replaces pytest's loop over the cases, and so decides their order."""
+    loops = session.config.hook.pytest_runtestloop.get_hookimpls()
+    return any(not (loop.wrapper or loop.hookwrapper) and loop.plugin_name != "main" for loop in loops)
 
 
-def _builds_on_others(item: pytest.Item) -> bool:
-    """So does a step with an ordering mark, or the cell of a notebook."""
-    marks = {mark.name for mark in item.iter_markers()} - {"xdist_group"}
-    return item.path.suffix == ".ipynb" or not marks.isdisjoint(case_ids.ORDERING_MARKS)
+def _ordering_marks(items: Sequence[pytest.Item]) -> set[str]:
+    return {mark.name for item in items for mark in item.iter_markers()}.intersection(case_ids.ORDERING_MARKS)
 
 
 def _without(items: Sequence[pytest.Item], others: Sequence[pytest.Item]) -> list[pytest.Item]:

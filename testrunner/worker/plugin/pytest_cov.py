@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from testrunner.worker.observe.coverage_meter import CoverageMeter, CovOptions
+    from testrunner.protocol.coverage_requests import CovOptions
+    from testrunner.worker.observe.coverage_meter import CoverageMeter
 
 
 class CovPlugin:
@@ -32,7 +33,7 @@ class CovPlugin:
 
 
 def _options(given: Namespace) -> "CovOptions":
-    from testrunner.worker.observe.coverage_meter import CovOptions
+    from testrunner.protocol.coverage_requests import CovOptions
 
     return CovOptions(
         source=None if True in given.cov_source else given.cov_source or None,

@@ -8,14 +8,13 @@ import os
 import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
 
-import _pytest.main
-import _pytest.python
 import pytest
 
-from testrunner.protocol.journal import first_line
+from testrunner.protocol.clipping import first_line
+from testrunner.protocol.journal import Outcome, Problem, ProcessResult
 from testrunner.protocol.requests import as_argument
+from testrunner.worker.compat import pytest_shortcuts
 from testrunner.worker.job_process import JobProcess
 
 
@@ -33,16 +32,8 @@ class Scope:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        # Only a short cut: the hooks below hide the same entries, at the price of a call for each.
-        with pytest.MonkeyPatch.context() as patch:
-            for module in (_pytest.main, _pytest.python):
-                patch.setattr(module, "scandir", self._scandir, raising=False)
+        with pytest_shortcuts.listing_only(self._visible):
             return (yield)
-
-    def _scandir(self, path: Path, sort_key: Any = None) -> list[os.DirEntry[str]]:
-        with os.scandir(path) as entries:
-            visible = [entry for entry in entries if entry.path in self._visible]
-        return sorted(visible, key=sort_key or (lambda entry: entry.name))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -67,4 +58,4 @@ class Scope:
             if detail := self._job.order.survey_errors.get(module, ""):
                 cause = first_line(detail.rpartition("\nE ")[2])
                 reason = f"pytest cannot collect it along with the other folders: {cause}"
-            self._job.journal.write("problem", id=module, outcome="errored", reason=reason, detail=detail)
+            self._job.journal.write(Problem(ProcessResult(module, Outcome.ERRORED, reason, detail)))

@@ -13,24 +13,25 @@ from importlib.util import find_spec
 from typing import NoReturn
 
 import pytest
-from _pytest import cacheprovider
 
 from testrunner import system
-from testrunner.protocol.journal import clip, first_line
+from testrunner.protocol.clipping import clip, first_line
+from testrunner.protocol.journal import Outcome, Problem, ProcessResult
 from testrunner.protocol.requests import Boot, Extension
 from testrunner.worker import probe, secret_watch
+from testrunner.worker.compat import pytest_shortcuts, pytest_tmp_path
 from testrunner.worker.compat.pytest_conftests import Conftests
-from testrunner.worker.compat.pytest_shortcuts import Shortcuts
+from testrunner.worker.compat.pytest_shortcuts import QuickFixtureSearch
 from testrunner.worker.job_process import JobProcess, redirect
 from testrunner.worker.observe.instruments import Instruments
-from testrunner.worker.plugin import marker, temp_folders, unittest_names
+from testrunner.worker.plugin import marker, unittest_names
 from testrunner.worker.plugin.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.plugin.outcomes import Outcomes
 from testrunner.worker.plugin.scope import Scope
 from testrunner.worker.plugin.survey import SurveyPlugin
 from testrunner.worker.server import serve
 from testrunner.worker.server.fork_hazards import HazardWatch
-from testrunner.worker.server.hidden_modules import Stale
+from testrunner.worker.server.hidden_modules import StartAgain
 from testrunner.worker.server.preload import Extending, Preloaded
 
 # Options that would start a nested pool, or make each job write or read one shared file.
@@ -64,7 +65,7 @@ def start_and_serve(
 
     def fork_job(config: pytest.Config) -> JobProcess:
         extending.watch.__exit__()
-        config.pluginmanager.register(Shortcuts(config))
+        config.pluginmanager.register(QuickFixtureSearch(config))
         order = serve.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
         return JobProcess(order, boot, instruments, preloaded)
 
@@ -85,7 +86,7 @@ def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     plugins = [marker, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
     try:
         return int(pytest.main(list(args), plugins=plugins))
-    except Stale:
+    except StartAgain:
         return pytest.ExitCode.INTERRUPTED
 
 
@@ -121,17 +122,14 @@ class Gate:
         secret_watch.hear_options(config.getini("addopts"), job.scratch)
         self._load_conftests(job)
         if job.order.dotted_names:
-            config.pluginmanager.register(
-                ImplicitSubmodules(job.order.dotted_names, config, job.note_borrowed)
-            )
+            config.pluginmanager.register(ImplicitSubmodules(job.order.dotted_names, config, job.journal))
         if job.order.kind == "survey":
             config.pluginmanager.register(SurveyPlugin(job, config))
         else:
             config.pluginmanager.register(Scope(job, config))
             config.pluginmanager.register(Outcomes(job))
         _adjust(config, job)
-        for name in ("LFPlugin", "NFPlugin"):  # though blocked, they would read the ids of the whole suite
-            self._until_session.setattr(cacheprovider, name, lambda _: self, raising=False)
+        pytest_shortcuts.skip_reading_last_failures(self._until_session)
         return (yield)
 
     def _load_conftests(self, job: JobProcess) -> None:
@@ -144,7 +142,7 @@ class Gate:
             print(detail, file=sys.stderr)
             for module in job.order.modules:
                 reason = first_line(f"a conftest raises {type(error).__name__}: {error}")
-                job.journal.write("problem", id=module, outcome="errored", reason=reason, detail=clip(detail))
+                job.journal.write(Problem(ProcessResult(module, Outcome.ERRORED, reason, clip(detail))))
             job.end(pytest.ExitCode.USAGE_ERROR)
         if self.conftests.early_hook(collecting=True):
             job.hidden.disturbed = True
@@ -162,4 +160,4 @@ def _adjust(config: pytest.Config, job: JobProcess) -> None:
         config.pluginmanager.set_blocked(plugin)
     if not job.interactive:
         config.option.showcapture = "no"  # the journal carries it
-    temp_folders.assign(config, job.order)
+    pytest_tmp_path.assign(config, job.order, job.scratch)

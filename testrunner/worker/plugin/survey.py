@@ -1,7 +1,6 @@
 """The pytest plugin that lists a project's test modules without importing them."""
 
 import os
-import sys
 from collections.abc import Generator
 from contextlib import suppress
 from importlib.util import find_spec
@@ -11,7 +10,9 @@ from typing import NoReturn
 import pytest
 
 from testrunner.protocol import case_ids
-from testrunner.protocol.journal import clip
+from testrunner.protocol.clipping import clip
+from testrunner.protocol.journal import Survey
+from testrunner.worker.compat import other_plugins
 from testrunner.worker.job_process import JobProcess
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
@@ -22,7 +23,6 @@ class SurveyPlugin:
         self._job = job
         self._config = config
         self._modules: dict[str, None] = {}
-        self._broken: list[str] = []
         self._errors: dict[str, str] = {}
         self._answered = False
         config.option.maxfail = 0  # a folder that fails must not hide those after it
@@ -50,10 +50,9 @@ class SurveyPlugin:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if not report.passed:
-            self._broken.append(self._name(collector.path))
-            self._modules[self._broken[-1]] = None
+            self._modules[name := self._name(collector.path)] = None
             if report.failed:
-                self._errors[self._broken[-1]] = clip(report.longreprtext)
+                self._errors[name] = clip(report.longreprtext)
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -90,21 +89,22 @@ class SurveyPlugin:
         plugins = {
             getattr(plugin, "__name__", "") for _, plugin in self._config.pluginmanager.list_name_plugin()
         }
-        survey = dict(
-            modules=list(self._modules),
-            broken=self._broken,
+        survey = Survey(
+            modules=tuple(self._modules),
             errors=self._errors,
             rootdir=str(self._config.rootpath),
             packages=packages,
-            linking_marks=[mark for plugin, mark in _LINKING_MARKS.items() if plugin in plugins],
+            linking_marks=tuple(mark for plugin, mark in _LINKING_MARKS.items() if plugin in plugins),
             misnamed=case_ids.misnamed([self._job.root, *targets, *self._modules]),
-            **self._xdist,
-            targets=targets,
+            xdist_workers=self._xdist[0],
+            xdist_dist=self._xdist[1],
+            pytest_cov=self._config.pluginmanager.has_plugin("_cov"),
+            targets=tuple(targets),
             assume=self._assume,
             junit=self._junit,
-            rewrites_tests=_rewrites_tests(self._config),
+            rewrites_tests=other_plugins.rewrites_tests(self._config),
         )
-        self._job.journal.write("answer", value=survey)
+        self._job.journal.write(survey)
 
 
 def _leave() -> NoReturn:
@@ -113,21 +113,14 @@ def _leave() -> NoReturn:
     pytest.exit("testrunner has listed the modules", returncode=0)
 
 
-def _rewrites_tests(config: pytest.Config) -> bool:
-    """Whether inline-snapshot is set to edit source files. Only its private state also has its default flags."""
-    flags = set((getattr(config.option, "inline_snapshot", None) or "").split(","))
-    with suppress(KeyError, AttributeError):
-        flags |= set(sys.modules["inline_snapshot.pytest_plugin"].state().flags)
-    return not flags.isdisjoint({"create", "fix", "trim", "update", "review"})
-
-
-def _xdist_options(config: pytest.Config) -> dict[str, object]:
+def _xdist_options(config: pytest.Config) -> tuple[bool, str]:
+    """Whether they ask for workers, and the mode of --dist."""
     option = config.option
     if not hasattr(option, "numprocesses"):
-        return {}
+        return False, "no"
     dist = "load" if getattr(option, "distload", False) else str(getattr(option, "dist", "no"))
     remote = option.numprocesses is None and dist != "no" and getattr(option, "tx", None)
-    return {"xdist_workers": bool(option.numprocesses or remote), "xdist_dist": dist}
+    return bool(option.numprocesses or remote), dist
 
 
 def _locate_packages(targets: list[str]) -> dict[str, str]:

@@ -10,20 +10,23 @@ from functools import wraps
 from typing import Any
 
 from testrunner.protocol import origins
+from testrunner.protocol.requests import FREEZING
+from testrunner.worker.server.hidden_modules import HiddenModules
 
-was_asked = False
 
-
-def watch() -> None:
+def watch(modules: HiddenModules) -> None:
     for name in ("collect", "get_objects"):
-        setattr(gc, name, _watched(getattr(gc, name)))
+        setattr(gc, name, _watched(getattr(gc, name), modules))
 
 
-def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(function: Callable[..., Any], modules: HiddenModules) -> Callable[..., Any]:
     @wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        global was_asked
-        was_asked |= not origins.is_library(sys._getframe(1).f_code.co_filename)
+        if modules.is_frozen and not origins.is_library(sys._getframe(1).f_code.co_filename):
+            modules.doubt = modules.doubt or (
+                FREEZING,
+                "a case failed after it had asked the garbage collector",
+            )
         return function(*args, **keywords)
 
     return wrapper

@@ -41,7 +41,7 @@ class Record:
     loader: tuple[str | None, type] | None = None  # None for a module that another put in `sys.modules`
 
 
-class Stale(KeyboardInterrupt):
+class StartAgain(KeyboardInterrupt):
     """Unwinds a process that needs a module imported anew. pytest tears its fixtures down, as after Ctrl-C."""
 
 
@@ -50,17 +50,14 @@ class HiddenModules:
         self.records: dict[str, Record] = {}
         self.project_steps: list[Step] = []  # in the order in which a job must import them
         self.patched: set[str] = set()  # the modules that some preloaded import has changed
-        self.configured: set[str] = (
-            set()
-        )  # packages that plugins bring or import, and whose settings they may change
+        self.configured: set[str] = set()  # packages of plugins, which may have changed their settings
         self.excused: set[str] = set()
         self.disturbed = False  # code that was not recorded has run, and may have changed anything
-        self.first_imports: Collection[
-            str
-        ] = ()  # the job's module imports these before it does anything else
+        self.first_imports: Collection[str] = ()  # the job's module starts by importing these
         self.own_modules: Collection[str] = ()  # that module, and the empty packages above it
         self.on_stale: Callable[[str, str], None] = lambda step, reason: None
         self.doubt: tuple[str, str] | None = None  # the arguments for `on_stale`, should a case fail
+        self.is_frozen = False  # this is a job, and the garbage collector does not see what its server made
         self.is_rehearsal = False
         self.undo: list[Callable[[], None]] = []
         self._hidden: dict[str, Record] = {}

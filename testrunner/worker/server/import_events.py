@@ -49,9 +49,7 @@ class Replay:
     alone: str = ""  # the module being replayed, if it is not a part of the import that first loaded it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
     changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
-    last: dict[object, Callable[[], None]] = field(
-        default_factory=dict
-    )  # to be called at the end, one for each key
+    last: dict[object, Callable[[], None]] = field(default_factory=dict)  # one call for each key, at the end
 
 
 class Event(Protocol):

@@ -13,7 +13,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
 from testrunner.protocol import messages, origins
-from testrunner.protocol.requests import Extension, Loaded, Preload, package_of
+from testrunner.protocol.imports import lineage, package_of
+from testrunner.protocol.requests import Extension, Loaded, Preload, StepStarted
 from testrunner.worker.compat import import_hook
 from testrunner.worker.server import collection_streams, fork_hazards, gc_calls, import_events, seeds
 from testrunner.worker.server.fork_hazards import HazardWatch
@@ -38,10 +39,11 @@ class Preloaded:
         self.files: list[
             tuple[str, import_events.UsedFile]
         ] = []  # that conftests used, with the step's label
+        self.native_variables: dict[str, str] = {}  # that libraries have set behind `os.environ`
         self.can_hide = import_hook.install()
         import_hook.observer = self.modules
         fork_hazards.install_audit_hook()
-        gc_calls.watch()
+        gc_calls.watch(self.modules)
 
 
 class Extending:
@@ -80,9 +82,7 @@ class Extending:
         return loaded
 
     def announce(self) -> None:
-        """Name the step before it runs, since it may crash or hang."""
-        with suppress(ConnectionError):
-            messages.send(self._channel, {"step": self._done, "pid": os.getpid()})
+        messages.send(self._channel, StepStarted(self._done, os.getpid()))
 
     def conclude_conftests(self) -> Loaded:
         """What pytest and the conftests have imported is not hidden: every job below starts with it."""
@@ -199,8 +199,7 @@ class Extending:
         self._end(Loaded(self._done, hazard=f"{step.subject} {hazard}", instead=instead, expected=not hazard))
 
     def _end(self, loaded: Loaded) -> NoReturn:
-        with suppress(ConnectionError):
-            messages.send(self._channel, vars(loaded))
+        messages.send(self._channel, loaded)
         os._exit(0)
 
 
@@ -252,8 +251,7 @@ def _plugin_packages() -> set[str]:
 
 def _is_candidate(name: str, tainted: set[str]) -> bool:
     """Whether a library that a refused step imported is worth trying alone."""
-    parts = name.split(".")
-    lineage = {".".join(parts[: depth + 1]) for depth in range(len(parts))}
+    above = set(lineage(name))
     path = origins.file_of(name)
     installed = origins.is_library(path) and not origins.is_standard(path)
-    return installed and lineage <= sys.modules.keys() and not lineage & tainted
+    return installed and above <= sys.modules.keys() and not above & tainted

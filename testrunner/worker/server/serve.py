@@ -1,4 +1,4 @@
-"""The warm server: a single thread that forks, on request, a job or a server that has imported more.
+"""The warm server: a single thread that forks a job, a test's spawned child, or a server that has imported more.
 
 Each request is one socket. The server forks before reading from it, so it is never busy and never changes.
 """
@@ -6,13 +6,14 @@ Each request is one socket. The server forks before reading from it, so it is ne
 import gc
 import os
 import socket
-import weakref
 from contextlib import suppress
 from typing import Any
 
 from testrunner.protocol import messages
-from testrunner.protocol.requests import Boot, Extension, Loaded, Order
+from testrunner.protocol.requests import Boot, Kill, Loaded, Order
+from testrunner.protocol.spawn_requests import ChildSetup
 from testrunner.worker import keeper
+from testrunner.worker.compat import interpreter_exit
 from testrunner.worker.observe.instruments import Instruments
 from testrunner.worker.server import seeds
 from testrunner.worker.server.preload import Extending, Preloaded
@@ -25,42 +26,40 @@ def serve(
     while True:
         with preloaded.modules.shown():
             instruments.checkpoint()
-        settle()
-        with suppress(ConnectionError):
-            messages.send(requests, vars(loaded))
+        gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
+        interpreter_exit.skip_torch_finalizers()
+        messages.send(requests, loaded)
         seeded = seeds.seeded_state()  # Python reseeds `random` in each fork
-        requests = fork_for_next(requests)
+        requests = _fork_for_next(requests)
         request = _next_request(requests)
-        while "order" in request and keeper.keep_one(requests, boot.scratch):
+        while isinstance(request, Order) and keeper.keep_one(requests, boot.scratch):
             request = _next_request(requests)  # a keeper serves job after job, which halves the forks
         if seeded:
             seeds.restore(seeded)
-        if "order" in request:
-            return Order(**request["order"])
-        extension = Extension(**request)
-        if extension.kind == "pytest":
+        if isinstance(request, Order):
+            return request
+        if boot.serves == "children":
+            from testrunner.worker.server import spawned_child
+
+            if isinstance(request, ChildSetup):
+                spawned_child.run(requests, request, preloaded)
+            loaded = spawned_child.extend(requests, request, preloaded)
+        elif request.kind == "pytest":
             from testrunner.worker.plugin import session
 
-            session.start_and_serve(requests, extension, boot, instruments, preloaded)
-        loaded = Extending(extension, preloaded, requests).run()
+            session.start_and_serve(requests, request, boot, instruments, preloaded)
+        else:
+            loaded = Extending(request, preloaded, requests).run()
 
 
-def _next_request(requests: socket.socket) -> dict[str, Any]:
+def _next_request(requests: socket.socket) -> Any:
     while (request := messages.receive(requests)) is not None:
-        if request:  # an empty one asks to kill a job that has ended meanwhile
+        if not isinstance(request, Kill):  # that was meant for a job that has ended meanwhile
             return request
     os._exit(0)
 
 
-def settle() -> None:
-    gc.freeze()  # else each job's collections would touch, and so copy, every inherited page
-    # Each job would take 40 ms to unregister torch's operators on its way out.
-    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
-        if str(getattr(info.func, "__module__", "")).startswith("torch."):
-            finalizer.atexit = False
-
-
-def fork_for_next(requests: socket.socket) -> socket.socket:
+def _fork_for_next(requests: socket.socket) -> socket.socket:
     """Returns only in a child, with the socket of the request that it is for."""
     while True:
         try:

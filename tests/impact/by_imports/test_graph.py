@@ -2,9 +2,10 @@
 
 import pytest
 
-from testrunner.impact.by_imports.graph import Graph, facts_of
+from testrunner.impact.by_imports.graph import Graph
 from testrunner.project.file_tree import Tree
 from testrunner.project.scanning import scan
+from testrunner.project.source_index import SourceIndex
 
 LIBRARY = {f"src/pkg/{name}.py": b"" for name in ("a", "b", "types", "sub/__init__", "sub/c")}
 LIBRARY["src/pkg/__init__.py"] = b"__all__ = ['b']"
@@ -45,7 +46,7 @@ def test_edges(source, expected):
 
 def test_the_cache_follows_the_content_and_survives_damage(project, tmp_path):
     def imports():
-        return facts_of(Tree(project.root), tmp_path)["a.py"].imports
+        return SourceIndex(project.root, tmp_path / "cache").references(Tree(project.root))["a.py"].imports
 
     project.write({"a.py": "import b"}).commit()
     assert imports() == "b"

@@ -13,59 +13,15 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from testrunner import system
-from testrunner.protocol.requests import Order
-
-if TYPE_CHECKING:
-    import pytest
 
 NOTE = "kept-temp.json"  # in the run's scratch folder
 _LOCK = ".lock"
 _LOCK_SECONDS = 3 * 86400  # after which pytest takes a lock for that of a killed session
 
 
-def assign(config: "pytest.Config", order: Order) -> None:
-    """Call before pytest is configured. pytest empties its base folder, so each process needs its own."""
-    name = f"{order.temp_name}-{order.rank}" if order.ranks > 1 else order.temp_name
-    if name and (given := getattr(config.option, "basetemp", None)):
-        os.makedirs(given, exist_ok=True)
-        config.option.basetemp = os.path.join(given, name)
-        return
-    config.option.basetemp = order.files.temp
-    if name and config.pluginmanager.has_plugin("tmpdir"):
-        config.pluginmanager.register(_Retention(order.temp_note, name))
-
-
-class _Retention:
-    """It uses private names of pytest's factory. Without them, `tmp_path` lies in scratch and is not kept."""
-
-    def __init__(self, note: str, name: str) -> None:
-        self._note = note
-        self._name = name
-
-    def pytest_sessionstart(self, session: "pytest.Session") -> None:
-        config = session.config
-        factory: Any = getattr(config, "_tmp_path_factory", None)
-        keep = int(config.getini("tmp_path_retention_count"))
-        known = hasattr(factory, "_given_basetemp") and hasattr(factory, "_basetemp")
-        if not known or not keep or config.getini("tmp_path_retention_policy") == "none":
-            return
-        plain = factory.getbasetemp
-
-        def getbasetemp() -> Path:
-            if factory._basetemp is None:
-                with suppress(OSError):
-                    factory._given_basetemp = _run_folder(self._note, keep) / self._name
-                plain()
-                factory._given_basetemp = None  # or the policy "failed" would spare it as the user's own
-            return Path(plain())
-
-        factory.getbasetemp = getbasetemp
-
-
-def _run_folder(note: str, keep: int) -> Path:
+def run_folder(note: str, keep: int) -> Path:
     with open(note, "a+", encoding="utf-8") as stream:
         if system.POSIX:
             os.lockf(stream.fileno(), os.F_LOCK, 0)

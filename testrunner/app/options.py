@@ -1,0 +1,83 @@
+"""What the user asks of `run`, `plan` and `why`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from testrunner.model import Isolation, JobResult
+
+
+class Options(argparse.Namespace):
+    """`cli/options.py` has the flag and the help for each."""
+
+    selectors: list[str] = []
+    include: list[str] = []
+    exclude: list[str] = []
+    first: str | None = None
+    last: str | None = None
+    keyword: str | None = None
+    marker: str | None = None
+    last_failed: bool = False
+    tag: list[str] = []
+    exclude_tag: list[str] = []
+    jit: bool = False
+    exclude_jit_executor: bool = False
+    ignore_win_blocklist: bool = False
+    determine_from: Path | None = None
+    changed_since: str | None = None
+    run_all: bool = False
+    audit: bool = False
+    record: bool = False
+    shard: list[int] | None = None
+    shard_from_env: bool = False
+    times: Path | None = None
+    plan: Path | None = None
+    store: str | None = None
+    history_key: str | None = None
+    export_past_test_times: str | None = None  # empty: the times-file setting
+    jobs: int | None = None
+    numprocesses: int | str | None = None  # a string asks for all cores
+    dist: str | None = None
+    bring_to_front: list[str] = []
+    continue_through_error: bool = False
+    pytest: bool = False
+    isolation: "Isolation | None" = None
+    timeout: float | None = None
+    retries: int | None = None
+    quarantine: Path | None = None
+    backend: list[str] = []
+    require_backend: list[str] = []
+    cluster: str | None = None
+    cluster_env: list[str] = []
+    coverage: bool = False
+    no_capture: bool = False
+    pdb: bool = False
+    verbose: int = 0
+    dry_run: bool = False
+    json: bool = False
+    report_dir: Path | None = None
+    junit_xml: Path | None = None
+    output: Path | None = None  # of `plan`
+    passthrough: list[str] = []
+
+    @property
+    def interactive(self) -> bool:
+        return self.no_capture or self.pdb
+
+    @property
+    def selects_by_change(self) -> bool:
+        return bool(self.determine_from or self.changed_since) and not self.run_all
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files and folders that the flags name, which are the runner's own and no test's."""
+        given = (self.report_dir, self.junit_xml, self.determine_from, self.plan, self.times, self.output)
+        return [path for path in given if path]
+
+    def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
+        """Whether this command may have dropped cases that the project's usual run has."""
+        typed = self.keyword or self.marker or self.last_failed or self.passthrough
+        return bool(typed or (os.environ.get("PYTEST_ADDOPTS") and any(r.deselected for r in results)))

@@ -1,0 +1,120 @@
+"""Starting this machine's first warm server, before the rest of the runner is even imported."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from testrunner import system
+from testrunner.app.options import Options
+from testrunner.app.steps import secrets
+from testrunner.app.workspace import Workspace
+from testrunner.errors import RunnerError
+from testrunner.execution.host import Host
+from testrunner.execution.recipes import Invocation
+from testrunner.execution.scratch import lack_of_room
+from testrunner.execution.servers.hints import PreloadHints
+from testrunner.model import Settings
+from testrunner.project import test_files
+from testrunner.project.source_index import SourceIndex
+
+FLAGS = ("isolation", "timeout", "retries")
+SETTINGS = (*FLAGS, "split")
+_GUESSED_MODULES = 6
+_SEARCHED_FOLDERS = 100
+
+
+@dataclass(frozen=True)
+class Startup:
+    host: Host
+    invocation: Invocation
+    sources: SourceIndex
+    hints: PreloadHints
+
+
+@contextmanager
+def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
+    """An error from within gets its true cause, and loses the secrets that test processes have set."""
+    invocation, cache = _invocation(workspace, options), workspace.state / "cache"
+    host = Host(workspace.root, 1 if options.interactive else workspace.config.jobs or system.usable_cores())
+    with ExitStack() as cleanup:
+        cleanup.callback(host.close)
+        host.warm_up(invocation)
+        sources = SourceIndex(workspace.root, cache)
+        hints = PreloadHints(workspace.root, sources, cache)
+        cleanup.callback(sources.save)
+        cleanup.callback(hints.save)
+        try:
+            yield Startup(host, invocation, sources, hints)
+        except RunnerError as error:
+            if full := lack_of_room(host.scratch.path):
+                raise full from None
+            error.args = secrets.masker(workspace, options, host.scratch.path).value(error.args)
+            raise
+
+
+def guess_libraries(workspace: Workspace, options: Options, started: Startup) -> None:
+    """Have the libraries of a few likely modules imported while pytest lists the rest.
+
+    Not where anything but paths may narrow the run: a wrong guess keeps the server busy for a second.
+    """
+    root, invocation = workspace.root, started.invocation
+    by_name = (options.selectors or options.include) and not invocation.targets
+    by_change = options.determine_from or options.changed_since or options.last_failed
+    by_rule = workspace.config.rule or options.first or options.last or options.plan
+    if by_name or by_change or by_rule or options.dry_run or options.cluster is not None:
+        return
+    starts = invocation.targets or [name for name in ("tests", "test") if (root / name).is_dir()] or ["."]
+    found = (path for start in starts for path in test_files.under(root / start, _SEARCHED_FOLDERS))
+    modules = [Path(os.path.relpath(path, root)).as_posix() for path in islice(found, _GUESSED_MODULES)]
+    demand = started.hints.guess(modules, invocation.defaults.timeout)
+    started.host.servers.expect({started.host.recipe(invocation.defaults, invocation): demand})
+
+
+def open_workspace(options: Options) -> Workspace:
+    names = ("store", "history_key", "jobs", *FLAGS)
+    return Workspace.open(**{name: getattr(options, name) for name in names})
+
+
+def _invocation(workspace: Workspace, options: Options) -> Invocation:
+    # Pieces of a module may be collected on different machines, and sets must come out in one order on all.
+    sharded = options.shard or options.shard_from_env
+    entropy = workspace.checkout.commit.encode() if sharded else os.urandom(8)
+    return Invocation(
+        defaults=Settings(**defaults(workspace)),
+        targets=_targets(workspace, options),
+        passthrough=tuple(options.passthrough),
+        keyword=options.keyword or "",
+        marker=options.marker or "",
+        no_capture=options.no_capture,
+        pdb=options.pdb,
+        trace=options.record,
+        coverage=options.coverage,
+        hash_seed=zlib.crc32(entropy) or 1,
+    )
+
+
+def defaults(workspace: Workspace) -> dict[str, Any]:
+    return {name: value for name in SETTINGS if (value := getattr(workspace.config, name)) is not None}
+
+
+def locate(workspace: Workspace, selector: str) -> str | None:
+    """The existing path, from the root, that a selector starts with."""
+    for base in (Path.cwd(), workspace.root):
+        path = os.path.normpath(base / selector.partition("::")[0].replace("\\", "/"))
+        if selector and os.path.exists(path):
+            return Path(os.path.relpath(path, workspace.root)).as_posix()
+    return None
+
+
+def _targets(workspace: Workspace, options: Options) -> tuple[str, ...]:
+    """Where all selectors are paths, pytest starts from them, as it would on its own command line."""
+    included = [locate(workspace, selector) for selector in (*options.selectors, *options.include)]
+    others = [*options.exclude, *options.bring_to_front, *filter(None, (options.first, options.last))]
+    if None in included or not all(locate(workspace, selector) for selector in others):
+        return ()
+    return tuple(dict.fromkeys(filter(None, included)))

@@ -1,0 +1,67 @@
+"""The installed packages, read from their metadata folders without importing any."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from testrunner.files import read_cache
+from testrunner.project.file_tree import digest
+
+
+class _Package(NamedTuple):
+    metadata: Path
+    origin: dict[str, Any]  # its direct_url.json, if it was installed from a folder or a repository
+
+    def comes_from(self, top: Path) -> bool:
+        return f"{self.origin.get('url')}/".startswith(f"{top.as_uri()}/")
+
+
+def _installed(folders: Iterable[str]) -> Iterator[_Package]:
+    for folder in filter(os.path.isdir, folders):
+        for name in sorted(os.listdir(folder)):
+            if name.endswith((".dist-info", ".egg-info")):
+                metadata = Path(folder, name)
+                yield _Package(metadata, read_cache(metadata / "direct_url.json", dict[str, Any]) or {})
+
+
+def fingerprint(top: Path) -> str:
+    """Of the interpreter and the packages, for traces. The project's own is left out, as a trace covers it."""
+    outside = (
+        each for each in sys.path if "-packages" in each or not Path(each).resolve().is_relative_to(top)
+    )
+    found = {
+        package.metadata.name + str(package.origin.get("vcs_info", {}).get("commit_id", ""))
+        for package in _installed(outside)
+        if not package.comes_from(top)
+    }
+    return digest(repr((sys.version_info[:3], sorted(found))).encode())
+
+
+def versions(top: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """The interpreter and what a job could import, in words by which two machines can be compared."""
+    found = {"Python": f"{platform.python_version()} on {sys.platform} {platform.machine()}"}
+    folders = [
+        *environ.get("PYTHONPATH", "").split(os.pathsep),
+        *(each for each in sys.path if each.endswith("-packages")),
+    ]
+    for package in _installed(folders):
+        name, _, version = package.metadata.stem.partition("-")
+        if version:
+            found.setdefault(name.lower().replace(".", "_"), _build(package, version, top))
+    return {name: build for name, build in found.items() if name not in ("pip", "testrunner")}
+
+
+def _build(package: _Package, version: str, top: Path) -> str:
+    """A version says little of a package that was installed from a folder or a repository."""
+    record = package.metadata / "RECORD"
+    if not package.origin or not record.is_file():
+        return version
+    if package.origin.get("dir_info", {}).get("editable"):
+        return "editable in the checkout" if package.comes_from(top) else f"{version} (editable elsewhere)"
+    sources = sorted(
+        line for line in record.read_bytes().splitlines() if b".py," in line and line[:2] != b".."
+    )
+    return f"{version} (source {digest(b''.join(sources))})"

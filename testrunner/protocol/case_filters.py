@@ -1,0 +1,53 @@
+"""The filters that choose a process's cases. An order lists them, and each narrows what the one before left.
+
+`worker/case_choice.py` applies them. They come in the order in which they are defined here.
+"""
+
+from testrunner.protocol.messages import message
+
+
+@message
+class Select:
+    """Keep these ids, each with all the cases below it."""
+
+    ids: list[str]
+
+
+@message
+class Deselect:
+    ids: list[str]
+
+
+@message
+class InPiece:
+    """Keep one shard's piece of a module: the named cases or, for the `rest`, all the others."""
+
+    names: list[str]
+    rest: bool
+    whole_classes: bool  # the names are those of classes
+
+
+@message
+class Remaining:
+    """Keep the cases that an earlier attempt left without a verdict."""
+
+    places: dict[str, int]  # of those cases in the earlier collection
+    total: int  # the size of that collection
+
+
+@message
+class First:
+    count: int
+
+
+@message
+class Share:
+    """Offer the unstarted cases to a helper. A helper first takes its own cases from another attempt."""
+
+    claim: str  # the file in which it offers them
+    whole_classes: bool
+    helps: str = ""  # the claim to take cases from
+    cut: int = 0  # the first of them to take
+
+
+CaseFilter = Select | Deselect | InPiece | Remaining | First | Share

@@ -1,0 +1,62 @@
+"""Naming the collected cases, and applying the filters of an order to them."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from testrunner.protocol.case_filters import CaseFilter, Deselect, First, InPiece, Remaining, Select
+from testrunner.protocol.case_ids import class_of, lies_under
+from testrunner.worker import secret_watch
+
+
+def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> list[str]:
+    """Ids that are unique and valid UTF-8."""
+    seen = {} if seen is None else seen
+    names = []
+    for node_id in secret_watch.hide_in_ids(node_ids):
+        name = node_id.encode("utf-8", "backslashreplace").decode()
+        seen[name] = seen.get(name, 0) + 1
+        names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return names
+
+
+@dataclass(frozen=True)
+class Choice:
+    module: list[str]  # the module's cases that the selectors keep
+    job: dict[str, int]  # the job's share of them, with their places among all that was collected
+    run: dict[str, int]  # this process's share of those
+
+
+def choose(
+    names: list[str],
+    filters: Sequence[CaseFilter],
+    *,
+    ordered: bool,
+    dependent: bool = False,
+    ranked: Container[str] = (),
+) -> Choice:
+    """`ordered` cases all go to the one piece that takes the rest, which every shard sees alike.
+
+    `dependent` ones are never cut short. `ranked` ones belong to the job, but another attempt runs them.
+    """
+    module = job = run = {name: place for place, name in enumerate(names)}
+    for each in filters:
+        match each:
+            case Select(ids):
+                wanted = secret_watch.respell(ids, names)
+                module = job = run = {name: run[name] for name in run if lies_under(name, wanted)}
+            case Deselect(ids):
+                dropped = set(secret_watch.hide_in_ids(ids))
+                module = job = run = {name: run[name] for name in run if not lies_under(name, dropped)}
+            case InPiece(listed, rest, whole_classes):
+                named, unit = set(() if ordered else listed), class_of if whole_classes else str
+                job = run = {name: run[name] for name in run if (unit(name) in named) != rest}
+            case Remaining(places, total) if places.keys() <= run.keys() or len(run) != total:
+                run = {name: run[name] for name in run if name in places}
+            case Remaining(places):
+                # The ids hold something like an address, so they changed with the process. Their order did not.
+                in_order = list(run.values())
+                run = {name: in_order[place] for name, place in places.items()}
+            case First(count) if not (dependent and count):
+                run = {name: run[name] for name in islice((n for n in run if n not in ranked), count)}
+    return Choice(list(module), job, {name: run[name] for name in run if name not in ranked})

@@ -1,0 +1,50 @@
+"""Giving each process its own folder for `tmp_path`, inside the one that the run keeps."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from testrunner.protocol import temp_folders
+from testrunner.protocol.requests import Order
+
+
+def assign(config: pytest.Config, order: Order, scratch: str) -> None:
+    """Call before pytest is configured. pytest empties its base folder, so each process needs its own."""
+    name = f"{order.temp_name}-{order.rank}" if order.ranks > 1 else order.temp_name
+    if name and (given := getattr(config.option, "basetemp", None)):
+        os.makedirs(given, exist_ok=True)
+        config.option.basetemp = os.path.join(given, name)
+        return
+    config.option.basetemp = order.files.temp
+    if name and config.pluginmanager.has_plugin("tmpdir"):
+        config.pluginmanager.register(_Retention(os.path.join(scratch, temp_folders.NOTE), name))
+
+
+class _Retention:
+    """It uses private names of pytest's factory. Without them, `tmp_path` lies in scratch and is not kept."""
+
+    def __init__(self, note: str, name: str) -> None:
+        self._note = note
+        self._name = name
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config = session.config
+        factory: Any = getattr(config, "_tmp_path_factory", None)
+        keep = int(config.getini("tmp_path_retention_count"))
+        known = hasattr(factory, "_given_basetemp") and hasattr(factory, "_basetemp")
+        if not known or not keep or config.getini("tmp_path_retention_policy") == "none":
+            return
+        plain = factory.getbasetemp
+
+        def getbasetemp() -> Path:
+            if factory._basetemp is None:
+                with suppress(OSError):
+                    factory._given_basetemp = temp_folders.run_folder(self._note, keep) / self._name
+                plain()
+                factory._given_basetemp = None  # or the policy "failed" would spare it as the user's own
+            return Path(plain())
+
+        factory.getbasetemp = getbasetemp
