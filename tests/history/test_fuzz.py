@@ -18,8 +18,9 @@ from testrunner.history.statistics import frames
 from testrunner.history.store import FolderStore
 from testrunner.history.timing_files import conversion, formats
 from testrunner.history.timing_files.module_names import ModuleNames
-from testrunner.model import PLAN_VERSION, Job, Outcome, Plan, Selection
+from testrunner.model import PLAN_VERSION, Job, Plan, Selection
 from testrunner.planning import estimates, sharding
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import junit
 
 ROUNDS = 100

@@ -6,7 +6,8 @@ import pytest
 from made_up_runs import DAY, START, record, result
 
 from testrunner.history import runs, summary
-from testrunner.model import Job, Outcome, Piece, Timing
+from testrunner.model import Job, Piece, Timing
+from testrunner.protocol.journal import Outcome
 
 A, B, MODULE = "test_m.py::a", "test_m.py::b", "test_m.py"
 NORMAL = {"a": 10.0, "b": 20.0}

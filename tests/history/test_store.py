@@ -9,7 +9,6 @@ import pytest
 from made_up_runs import record, result
 from s3_server import bucket, s3_port  # noqa: F401
 
-from testrunner.app.steps import run_history
 from testrunner.errors import UsageError
 from testrunner.history import packing, pins, runs, summary
 from testrunner.history.store import BadRecord, StoreError, open_store
@@ -67,14 +66,14 @@ def test_shards_that_race_get_one_pin(store):
 
 
 def test_sixteen_uploads_at_once_lose_nothing(store):
-    at_once(lambda number: run_history.share(store, [run(number, f"test_{number}.py")]))
+    at_once(lambda number: summary.add_runs(store, [run(number, f"test_{number}.py")], print))
     assert len(summary.read(store, "key", pytest.fail).timings.jobs) == 16
     assert [each.id for each in runs.read_runs(store, "key", 3)] == ["run-15", "run-14", "run-13"]
 
 
 def test_history_keys_are_kept_apart(store):
-    run_history.share(store, [run(1, history_key="linux/cuda")])
-    run_history.share(store, [run(2, "test_b.py", history_key="linux")])
+    summary.add_runs(store, [run(1, history_key="linux/cuda")], print)
+    summary.add_runs(store, [run(2, "test_b.py", history_key="linux")], print)
     assert list(summary.read(store, "linux", pytest.fail).timings.jobs) == ["test_b.py"]
     assert runs.history_keys(store) == ["linux", "linux/cuda"]
 
@@ -100,7 +99,7 @@ def test_bad_records_are_named_and_skipped(tmp_path, monkeypatch):
 
 
 def test_a_damaged_summary_is_rebuilt_from_the_runs(store):
-    run_history.share(store, [run(1)])
+    summary.add_runs(store, [run(1)], print)
     store.put(store.list("summaries/")[0], b"junk")
     notes = []
     assert summary.read(store, "key", notes.append).timings.jobs["test_a.py"].seconds == 3.0
@@ -120,7 +119,7 @@ def test_a_long_history_is_listed_whole_and_read_in_part(s3):
     at_once(lambda n: [server.client.put_object(Bucket=server.name, Key=k, Body=data) for k in keys[n::4]], 4)
     assert len(store.list("runs/")) == 1001
     server.requests.clear()
-    run_history.share(store, [run(1, "test_new.py")])
+    summary.add_runs(store, [run(1, "test_new.py")], print)
     assert len(server.requests) == summary.FETCHED + 4
     server.requests.clear()
     assert set(summary.read(store, "key", pytest.fail).timings.jobs) == {"test_a.py", "test_new.py"}

@@ -2,7 +2,8 @@
 
 from made_up_runs import record
 
-from testrunner.model import CaseResult, Job, JobResult, Outcome
+from testrunner.model import CaseResult, Job, JobResult
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import github
 
 ODD = CaseResult(

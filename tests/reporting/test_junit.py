@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Outcome, RankReport
+from testrunner.model import RankReport
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import junit
 
 

@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Attempt, Omission, Outcome, Piece, RankReport
+from testrunner.model import Attempt, Omission, Piece, RankReport
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import folder, tables
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

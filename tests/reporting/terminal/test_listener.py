@@ -5,7 +5,8 @@ import pytest
 from records import HOSTILE, case, record, result
 
 from testrunner import events
-from testrunner.model import Attempt, Outcome, Piece, RankReport
+from testrunner.model import Attempt, Piece, RankReport
+from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import summary
 from testrunner.reporting.terminal.lines import Style
