@@ -1,4 +1,4 @@
 """A test runner and CI orchestrator. Test processes import this package, so it imports nothing.
 
-PYTEST_DONT_REWRITE: it is imported before pytest meets its entry point, which would give a warning.
+PYTEST_DONT_REWRITE: this package is imported before pytest loads it as a plugin, and pytest would warn.
 """

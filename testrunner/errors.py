@@ -38,7 +38,7 @@ class UsageError(RunnerError):
 
 
 def shortage(error: BaseException) -> RunnerError | None:
-    """The error to show if the machine ran out of something. That can strike any call, whose own advice is wrong."""
+    """An error with advice if the machine ran out of disk, memory, files or processes. Otherwise None."""
     cause: BaseException | None = error
     while cause and not (isinstance(cause, OSError) and cause.errno in _SHORTAGES):
         cause = cause.__cause__
@@ -53,7 +53,7 @@ def missing_extra(feature: str, extra: str, package: str) -> UsageError:
 
 
 def suggestion(name: str, known: list[str]) -> str:
-    """A sentence that offers the known names nearest to a wrong one, or nothing when none is near."""
+    """A "Did you mean ...?" sentence with the known names closest to `name`, or "" if none is close."""
     import difflib
 
     near = difflib.get_close_matches(name, known, n=3, cutoff=0.6)

@@ -17,7 +17,7 @@ class AttemptStarted(Value, frozen=True):
 
 
 class CaseStarted(Value, frozen=True):
-    """Sent for the case that an attempt is seen running. Quick cases finish without one."""
+    """Sent when the supervisor sees a case running. A quick case may finish without this event."""
 
     job: Job
     attempt: int

@@ -1,4 +1,4 @@
-"""Reading the files that users hand us, writing ours whole, and naming them."""
+"""Reading users' files with clear errors, writing files atomically, and making safe file names."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from testrunner.janitor import Janitor
 
 T = TypeVar("T")
 MAX_INPUT_BYTES = 256 * 2**20
-_SLOW_TO_WRITE = 2**20  # bytes; a smaller draft exists for less time than its janitor would take to start
+_SLOW_TO_WRITE = 2**20  # bytes; a smaller file is written faster than a Janitor could start
 
 
 def read_bytes(path: Path, what: str) -> bytes:
@@ -40,7 +40,7 @@ def read_text(path: Path, what: str) -> str:
 
 
 def read_cache(path: Path, kind: type[T], decode: Callable[..., T] = msgspec.json.decode) -> T | None:
-    """What a cache file holds, or nothing if it is missing, oversized or damaged in any way."""
+    """The decoded content of a cache file, or None if it is missing, oversized or damaged."""
     try:
         return decode(read_bytes(path, "the cache"), type=kind) if path.is_file() else None
     except (RunnerError, OSError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
@@ -48,13 +48,13 @@ def read_cache(path: Path, kind: type[T], decode: Callable[..., T] = msgspec.jso
 
 
 def write_cache(path: Path, value: object, encode: Callable[[object], bytes] = msgspec.json.encode) -> None:
-    """A cache that cannot be written, as when it holds a file name that is not UTF-8, only costs time."""
+    """Write a cache file. Errors, such as a path in `value` that is not UTF-8, are ignored."""
     with suppress(RunnerError, UnicodeError):
         write_atomically(path, encode(value))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """No reader sees part of a file. A link stays a link, and a device or a pipe is simply written to."""
+    """Write a file so that no reader sees half of it. A link, device or pipe is written to, not replaced."""
     try:
         if stream := _standard_stream(path):
             stream.flush()
@@ -70,19 +70,19 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_input(path: Path, data: bytes) -> None:
-    """Write a file that a later command will read, unless that command would have to refuse it."""
+    """Write a file that a later command will read. Raises if it is too large for `read_bytes`."""
     if len(data) > MAX_INPUT_BYTES:
         raise RunnerError(f"{path} would be over the limit of {MAX_INPUT_BYTES // 2**20} MiB.")
     write_atomically(path, data)
 
 
 def is_stored(path: Path) -> bool:
-    """Whether an output is a file with earlier content, and not a device, a pipe or our own standard output."""
+    """Whether `path` is an existing regular file, other than our own standard output or error."""
     return path.is_file() and not _standard_stream(path)
 
 
 def remove_output(path: Path) -> None:
-    """Remove what an earlier command wrote there, but no link or device that leads to it."""
+    """Remove an earlier command's output file and its temporary files. Links and devices are left alone."""
     target = Path(os.path.realpath(path))
     if is_stored(path):
         target.unlink()
@@ -91,7 +91,7 @@ def remove_output(path: Path) -> None:
 
 
 def _standard_stream(path: Path) -> TextIO | None:
-    """/dev/stdout may lead to a log file, which must be neither replaced nor written over."""
+    """Our stdout or stderr, if `path` is the same file. /dev/stdout may be a log that we must not replace."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):

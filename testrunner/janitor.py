@@ -5,13 +5,13 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-# `read` returns when the pipe closes, which the kernel sees to however we end. A test may have left a folder
-# without write permission, and the processes of jobs may write for a moment longer.
+# `read` returns when the pipe closes, which happens however the runner ends. The second try is for a folder
+# that a test left without write permission, and for job processes that keep writing for a moment.
 _SCRIPT = 'read -r _; rm -rf -- "$1" || { sleep 1; chmod -R u+rwx -- "$1"; rm -rf -- "$1"; }'
 
 
 class Janitor:
-    """It is a shell, because that starts in a millisecond. Windows has none."""
+    """A shell that removes a path when the runner dies. A shell starts quickly. Does nothing on Windows."""
 
     def __init__(self, path: Path) -> None:
         """`path` is an empty folder, or a file that is about to be made."""
@@ -23,7 +23,7 @@ class Janitor:
             raise
 
     def dismiss(self) -> None:
-        """End it, without removing anything."""
+        """Stop the shell without removing anything."""
         if self._process:
             with self._process:
                 self._process.kill()

@@ -1,7 +1,7 @@
 """Hiding secrets in the values that a run shows and stores.
 
-All that comes back from a test process, and each record and plan, passes through `Masker.value`. It masks
-every text but those listed here as names, so a field that is added later is masked without further thought.
+Everything that a test process sends back, and each record and plan, passes through `Masker.value`. It masks
+every string except the fields in `_NAMES`, so a new field is masked by default.
 Case ids need no masking on the way: test processes put placeholders into them (protocol/secret_values.py).
 """
 
@@ -23,8 +23,8 @@ from testrunner.redaction import Redactor
 
 T = TypeVar("T")
 
-# The fields by which modules, cases, jobs and runs are found again. A password such as `postgres` may well be
-# part of one, as in tests/postgres/test_db.py. The results in `cases` were masked as they arrived.
+# Fields that identify modules, cases, jobs and runs. Masking would break them, as a password like `postgres`
+# may be part of one (tests/postgres/test_db.py). The results in `cases` were masked as they arrived.
 _NAMES = frozenset(
     {"id", "name", "case", "cases", "run", "ranked", "digest", "select", "deselect", "rerun", "piece"}
     | {"deselected", "module", "variant", "batch", "batched", "unlisted", "scope", "worker", "borrowed"}
@@ -37,9 +37,9 @@ class Masker:
     def __init__(
         self, variables: Mapping[str, str], arguments: Sequence[str] = (), scratch: Path | None = None
     ) -> None:
-        """With a host's `scratch` folder, it also learns the secrets that the processes of that host set."""
+        """With a host's `scratch` folder, also mask the secrets that tests on that host set as they run."""
         self._secrets: secret_values.Secrets = {}
-        self._values: dict[str, set[str]] = {}  # all that each placeholder may stand for
+        self._values: dict[str, set[str]] = {}  # placeholder name -> the secrets that it may stand for
         self._redact = Redactor()
         self._announced = str(scratch / secret_values.ANNOUNCED) if scratch else ""
         self._read = 0
@@ -56,7 +56,7 @@ class Masker:
             self._secrets.setdefault(secret, name)
             self._values.setdefault(name, set()).add(secret)
 
-    def _catch_up(self) -> None:
+    def _read_announced(self) -> None:
         try:
             if os.path.getsize(self._announced) == self._read:
                 return
@@ -71,9 +71,9 @@ class Masker:
                 self._add(secret_values.find(dict([json.loads(line)])))
 
     def value(self, value: T) -> T:
-        """A text, or a frozen value with all the texts in it, masked."""
+        """Return a string, or a copy of a container or struct, with every secret in it masked."""
         with self._lock:
-            self._catch_up()
+            self._read_announced()
             return self._masked(value) if self._secrets else value
 
     def _masked(self, value: Any) -> Any:
@@ -92,7 +92,7 @@ class Masker:
         return replace(value, **{name: self._masked(each) for name, each in texts.items() if each})
 
     def ids(self, ids: Iterable[str]) -> list[str]:
-        """Ids that come from elsewhere than a test process, spelled as one would spell them."""
+        """Replace the secrets in case ids with placeholders, as a test process does for its own ids."""
         with self._lock:
             return secret_values.hide_in_ids(ids, self._secrets)
 
@@ -101,7 +101,7 @@ class Masker:
             return secret_values.with_placeholders([text], self._secrets)[0]
 
     def pytest_ids(self, case: str) -> list[str]:
-        """What pytest may have called a case, to compare with an id that a user wrote. Never to be shown."""
+        """The ids that pytest may have given a case, with the secrets put back. Never display these."""
         ids = [case]
         with self._lock:
             for name in set(secret_values.PLACEHOLDER.findall(case)) & self._values.keys():
@@ -111,7 +111,7 @@ class Masker:
 
 
 def _is_plain_pass(value: object) -> bool:
-    """Most results hold no text at all, and a run may have a million."""
+    """Whether this is a case result without any text. Skipping those matters in a run of a million cases."""
     return isinstance(value, CaseResult) and not (
         value.reason or value.detail or value.output or value.ranks or value.earlier
     )
@@ -129,5 +129,5 @@ def _maskable_fields(kind: type[msgspec.Struct]) -> list[str]:
 
 
 def _is_choice(annotation: object) -> bool:
-    """Whether a field holds one of a few fixed words, which a masked record could not be read without."""
+    """Whether a field's type has a `Literal`. Masking such a value would make the record undecodable."""
     return get_origin(annotation) is Literal or any(map(_is_choice, get_args(annotation)))

@@ -36,7 +36,7 @@ class Settings(Value, frozen=True):
     serial: bool = False
     group: str = ""
     isolation: Isolation = "fork"
-    split: bool | None = None  # None: as xdist's -n or pytest-split's timing file allows
+    split: bool | None = None  # None: allowed if the project uses xdist's -n or pytest-split
     batch: str = ""
     timeout: float = 1800.0
     retries: int = 0
@@ -63,7 +63,7 @@ class Settings(Value, frozen=True):
         return self.backend is not None or self.launch != "env"
 
     def width(self, cores: int) -> int:
-        """How many of a machine's cores the job holds. A world larger than the machine takes all of it."""
+        """How many of a machine's cores the job holds. A job with more ranks than cores holds all of them."""
         processes = (self.world_size or USUAL_WORLD_SIZE) if self.distributed else 1
         return cores if self.serial else min(cores, self.cpus * processes)
 
@@ -84,16 +84,16 @@ class Job(Value, frozen=True):
     variant: str = ""
     settings: Settings = Settings()
     batched: tuple[str, ...] = ()  # further modules that share its process
-    unlisted: tuple[str, ...] = ()  # those of its modules that only a rule adds, not pytest's own walk
+    unlisted: tuple[str, ...] = ()  # its modules that a rule adds and pytest would not discover
     select: tuple[str, ...] = ()  # node ids to keep, each with all below it; none keeps everything
     deselect: tuple[str, ...] = ()
     rerun: tuple[str, ...] = ()  # under --lf, the ids that failed; it keeps only those
     piece: Piece | None = None
     splittable: bool = False  # its cases may run in separate processes
-    whole_classes: bool = False  # but not those of one class, nor those outside all classes
+    whole_classes: bool = False  # split only between classes; the cases outside classes stay together
     estimate: float = 0.0  # seconds, start-up included
     skip: str = ""  # why the machine that got it cannot run it
-    broken: bool = False  # that reason is a fault of the machine, so the job fails
+    broken: bool = False  # `skip` is a fault of the machine, so the job fails instead of skipping
 
     @property
     def can_be_cut(self) -> bool:
@@ -102,7 +102,7 @@ class Job(Value, frozen=True):
 
     @property
     def splits_between_cores(self) -> bool:
-        """A helper holds only further cores, so it cannot serve a job that needs more than that."""
+        """Whether it may be split between cores. Not if it needs more than cores, such as GPUs or ranks."""
         rules = self.settings
         return self.splittable and not (rules.serial or rules.group or rules.gpus or rules.distributed)
 
@@ -116,7 +116,7 @@ class Job(Value, frozen=True):
 
     @property
     def key(self) -> str:
-        """The name under which history knows it; the pieces of a module share it."""
+        """The job's name in history, such as `tests/test_a.py@gloo`. The pieces of a module share it."""
         name = f"batch:{self.settings.batch}" if self.settings.batch else self.module
         return f"{name}@{self.variant}" if self.variant else name
 
@@ -147,8 +147,8 @@ class Links(Value, frozen=True):
 
     offers: frozenset[str] = frozenset()  # the names that its `dependency` marks give to its cases
     needs: frozenset[str] = frozenset()  # the names and node ids on which its cases depend
-    takes_part: bool = False  # it has a `dependency` mark, so others can depend on it
-    offers_any: bool = False  # it computes a name, which could be any
+    takes_part: bool = False  # it has a `dependency` mark, so other modules can depend on it
+    offers_any: bool = False  # a `dependency` name is computed, so it could be any name
     needs_any: bool = False
     neighbours: frozenset[str] = frozenset()  # the cases that its `order` marks name
     groups: frozenset[str] = frozenset()  # from `xdist_group`
@@ -160,10 +160,10 @@ class Source(Value, frozen=True):
     cases: int = 0  # a guess
     lines: int = 0
     is_empty: bool = False  # importing it does nothing
-    first_imports: tuple[str, ...] = ()  # those with which it starts: `module` or `module:name`
-    imports: tuple[str, ...] = ()  # all that its top level imports, whatever happens
-    reaches: tuple[str, ...] = ()  # dotted names that it uses below the packages that it imports
-    port: int = 0  # a fixed one at which its ranks meet
+    first_imports: tuple[str, ...] = ()  # the imports at its very top, as `module` or `module:name`
+    imports: tuple[str, ...] = ()  # the modules that its top level imports unconditionally
+    reaches: tuple[str, ...] = ()  # dotted names that it uses on imported packages, as `xml.dom`
+    port: int = 0  # a fixed port on which its ranks connect, or 0
     ranked: bool = False  # it mentions the `distributed` marker
     ordered: bool = False  # it mentions a mark that orders cases
     links: Links | None = None
@@ -174,7 +174,7 @@ class Source(Value, frozen=True):
 
 class Hardware(Value, frozen=True):
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
-    unavailable: dict[str, str] = {}  # a backend, "mpiexec" or "torch" -> why
+    unavailable: dict[str, str] = {}  # a backend, "mpiexec" or "torch" -> why it cannot be used
     may_grow: bool = False  # machines with more GPUs may still join
 
 
@@ -185,7 +185,7 @@ class Timing(Value, frozen=True):
     overhead: float = 0.0  # start-up, import and exit: what each further piece pays again
     cases: dict[str, float] = {}  # case id -> seconds, in the file's order where that is known
     partial: bool = False  # only filtered or unfinished runs timed it, so it may hold more cases
-    whole: bool = False  # its ids change between runs, so no piece can name them
+    whole: bool = False  # its case ids change between runs, so it cannot be split between shards
 
 
 class Timings(Value, frozen=True):
@@ -222,7 +222,7 @@ class RankReport(Value, frozen=True):
 
 
 class CaseResult(Value, frozen=True):
-    """The verdict on one case. A fault of the module itself, such as a failed import, has its path as id."""
+    """The verdict on one case. For a fault of the whole module, such as a failed import, `id` is its path."""
 
     id: str
     outcome: Outcome
@@ -250,7 +250,7 @@ Purpose = Literal["first", "help", "resume", "retry", "ranked"]
 
 
 class Attempt(Value, frozen=True):
-    """One execution of a job. `help` took over part of a running module; `ranked` ran its marked cases."""
+    """One execution of a job. A `help` attempt takes over part of a running module; `ranked` runs ranks."""
 
     start: float  # seconds since the run began
     seconds: float
@@ -309,7 +309,7 @@ class RunRecord(Value, frozen=True):
     has_coverage: bool = False  # its report folder holds coverage data
     signal: int = 0  # the signal that interrupted it
     problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
-    may_be_empty: bool = False  # a shard, a change or the platform explains a run without cases
+    may_be_empty: bool = False  # having no cases is expected, because of sharding, selection or the platform
 
     def cases(self) -> Iterator[tuple[Job, CaseResult]]:
         for result in self.results:

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
-    # The runner brings the marker along, and starts ranks itself.
+    # Under testrunner the marker plugin is already registered, and the runner starts the ranks itself.
     if not plugins.is_registered(marker) and not any(_offers_dist(p) for _, p in plugins.list_name_plugin()):
         plugins.register(marker)
         plugins.register(_Launcher())
 
 
 def _offers_dist(plugin: object) -> bool:
-    """A conftest's fixture outranks ours anyway, but that of a plugin loaded before ours would not."""
+    """Whether a plugin has its own `dist` fixture, which ours would override. A conftest's wins anyway."""
     if (
         not isinstance(plugin, ModuleType)
         or plugin.__name__.startswith("_pytest")
@@ -30,7 +30,7 @@ def _offers_dist(plugin: object) -> bool:
         return False
     try:
         return "dist" in (pytest_fixtures.defined_in(plugin) or {}).values()
-    except Exception:  # an object of the plugin's refuses to be looked at
+    except Exception:  # inspecting one of the plugin's objects raised
         return "dist" in vars(plugin)
 
 

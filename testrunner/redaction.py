@@ -8,7 +8,7 @@ from testrunner.protocol.secret_values import spellings
 
 MASK = "***"
 
-# A piece is found by one of the blocks into which its secret is cut. Any seven characters hold a whole block.
+# Pieces are found by searching for the secret's 4-character blocks. Any 7 characters of it contain a block.
 _BLOCK = 4
 _SHORTEST_PIECE = 2 * _BLOCK - 1
 _LONG_PIECE = 16
@@ -27,19 +27,19 @@ Span = tuple[int, int]
 class Redactor:
     def __init__(self) -> None:
         self._whole: set[str] = set()
-        self._divisible: set[str] = set()  # the texts whose pieces are masked too
+        self._divisible: set[str] = set()  # the strings whose fragments are masked too
 
     def add(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
             self._whole |= spellings(secret)
-            # Other paths and URLs begin in the same way, and must stay readable.
+            # Fragments of an existing path, or of a URL's scheme and host, also occur in harmless text.
             if not (os.path.isabs(secret) and os.path.exists(secret)):
                 for part in filter(None, _SCHEME_AND_HOST.split(secret)):
                     lines = part.splitlines()
                     self._divisible |= {each for line in lines for each in spellings(line)}
 
     def __call__(self, text: str) -> str:
-        """A text without secrets comes back as it is. One with secrets loses its colors."""
+        """Return `text` with its secrets masked and its colors removed, or unchanged if it has no secret."""
         plain = _COLOR.sub("", text) if "\x1b" in text or r"\x1b" in text else text
         spans = [span for secret in self._whole if secret in plain for span in _occurrences(secret, plain)]
         spans += [span for secret in self._divisible for span in _pieces(secret, plain)]
@@ -69,12 +69,12 @@ def _pieces(secret: str, text: str) -> Iterator[Span]:
                 start -= 1
             while end < len(text) and end + shift < len(secret) and text[end] == secret[end + shift]:
                 end += 1
-            if _gives_away(text, start, end, is_head=start + shift == 0, is_tail=end + shift == len(secret)):
+            if _is_leak(text, start, end, is_head=start + shift == 0, is_tail=end + shift == len(secret)):
                 yield start, end
 
 
-def _gives_away(text: str, start: int, end: int, *, is_head: bool, is_tail: bool) -> bool:
-    """Whether a piece comes from its secret. `testing` also occurs elsewhere than in `key-for-testing`."""
+def _is_leak(text: str, start: int, end: int, *, is_head: bool, is_tail: bool) -> bool:
+    """Whether a fragment looks cut from the secret. `testing` alone is no leak of `key-for-testing`."""
     cut_before, cut_after = text.endswith(_CUT_BEFORE, 0, start), text.startswith(_CUT_AFTER, end)
     if end - start < _SHORTEST_PIECE:
         return (is_head and cut_after) or (is_tail and cut_before)
@@ -82,7 +82,7 @@ def _gives_away(text: str, start: int, end: int, *, is_head: bool, is_tail: bool
     return (
         cut_before
         or cut_after
-        # A second cut may have taken the mark of the first, and left only the line break that came with it.
+        # If the text was clipped twice, the first "..." may be gone, and only its line break remains.
         or (is_tail and start == line)
         or (is_head and text.startswith("\n", end))
         or end - start >= _LONG_PIECE

@@ -1,4 +1,4 @@
-"""All that differs between operating systems. Elsewhere than on Linux, each answer is the modest one."""
+"""Calls that differ between operating systems. Outside Linux, most do nothing or return an empty result."""
 
 import os
 import signal
@@ -37,12 +37,12 @@ def die_with(parent: int) -> None:
 
 
 def memory_file() -> int:
-    """Python builds for old systems, such as conda-forge's, lack `os.memfd_create` and `os.pidfd_open`."""
+    """Create an in-memory file through libc. Some Python builds, as conda-forge's, lack `os.memfd_create`."""
     return _checked(libc().memfd_create(b"testrunner", _MFD_CLOEXEC))
 
 
 def process_descriptor(pid: int) -> int:
-    """It becomes readable when the process ends."""
+    """Open a descriptor that becomes readable when the process ends. Some builds lack `os.pidfd_open`."""
     return _checked(libc().syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
@@ -86,12 +86,12 @@ def command_line(pid: int) -> str:
 
 
 def other_threads() -> list[str]:
-    """The names of this process's threads but the first, native ones included."""
+    """The names of this process's threads other than the main one, native threads included."""
     return [_proc(f"self/task/{task}/comm").strip() for task in _listing("self/task") if task != os.getpid()]
 
 
 def descriptors() -> dict[int, str]:
-    """What each open descriptor leads to."""
+    """Map each open file descriptor to its target, such as a path or `socket:[123]`."""
     found = {}
     for descriptor in _listing("self/fd"):
         with suppress(OSError):

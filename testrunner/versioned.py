@@ -1,4 +1,4 @@
-"""Decoding our own JSON formats, whose `version` is checked before the rest is believed."""
+"""Decoding our own JSON formats. The `version` field is checked first, so a newer file gets a clear error."""
 
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ class _Header(Value, frozen=True):
 def decode(
     data: bytes | str, kind: type[T], version: int, name: str, fix: str, error: type[RunnerError] = UsageError
 ) -> T:
-    """`name` stands for the file in errors, and the sentence `fix` says what to do about a damaged one."""
+    """Decode JSON as `kind`. Errors call the file `name`, and add the sentence `fix` if it is damaged."""
     try:
         if (found := msgspec.json.decode(data, type=_Header).version) > version:
             raise error(f"{name} has format {found}, and this testrunner reads up to {version}. Upgrade it.")

@@ -1,4 +1,4 @@
-"""The envelope of stored objects: gzipped JSON with a version."""
+"""The format of stored objects: gzipped JSON with a version."""
 
 import zlib
 from typing import TypeVar
@@ -15,7 +15,7 @@ GZIP = 31  # zlib's name for the gzip container, whose checksum reveals damage
 
 
 def pack(value: Value, level: int = 1) -> bytes:
-    """Raises BadRecord for a value that `load` would refuse, so that it never replaces one that can be read."""
+    """Encode and compress a value. Raises BadRecord if it is too large for `load` to read back."""
     text = msgspec.json.encode(value)
     check_size(len(text), "the object to store")
     data = zlib.compress(text, level, GZIP)

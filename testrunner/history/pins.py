@@ -1,4 +1,4 @@
-"""The snapshot of a changing store that the first shard takes, so that all shards plan from the same one."""
+"""A pin is a snapshot of the store. The first shard takes it, so that all shards plan from the same data."""
 
 from collections.abc import Callable
 
@@ -22,12 +22,12 @@ class Pin(Value, frozen=True):
 
 
 def agree(store: Store, name: str, snapshot: Callable[[], Pin]) -> Pin:
-    """The pin called `name`. Only where there is none yet is `snapshot` called, and the first writer wins."""
+    """Return the pin called `name`, creating it from `snapshot()` if there is none. The first writer wins."""
     key = f"pins/{name}.json.gz"
     if pin := packing.load(store, key, Pin, VERSION):
         return pin
     ours = snapshot()
-    # Some S3 look-alikes accept a create-only write and overwrite all the same.
+    # Some S3-compatible servers overwrite on a create-only write. Two creates of one key reveal that.
     if store.create(_PROBE, b"") and store.create(_PROBE, b""):
         raise StoreError(f"the store {store.url} ignores create-only writes (If-None-Match).")
     if store.create(key, packing.pack(ours)):

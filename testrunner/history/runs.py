@@ -42,7 +42,7 @@ class StoredJob(Value, frozen=True):
     cases: Count
     seconds: Seconds  # in all its attempts
     variant: str = ""
-    overhead: Seconds | None = None  # of one attempt, outside its cases; None where a fault hides it
+    overhead: Seconds | None = None  # of one attempt, outside its cases; None after a crash or retry
     piece: bool = False  # other shards ran the rest of the module
     filtered: bool = False  # a selector or an argument may have dropped cases
     collected: Count = 0
@@ -99,7 +99,7 @@ def condense(record: RunRecord) -> StoredRun:
     for result in record.results:
         own = _rows(result)
         job, seconds = result.job, sum(attempt.seconds for attempt in result.attempts)
-        smooth = bool(result.attempts) and not any(
+        ran_cleanly = bool(result.attempts) and not any(
             attempt.ending or attempt.purpose in ("resume", "retry") for attempt in result.attempts
         )
         outside = max(0.0, seconds - sum(row[2] for row in own))
@@ -111,7 +111,7 @@ def condense(record: RunRecord) -> StoredRun:
                 cases=len(own),
                 seconds=round(seconds, 4),
                 variant=job.variant,
-                overhead=round(outside / len(result.attempts), 4) if smooth else None,
+                overhead=round(outside / len(result.attempts), 4) if ran_cleanly else None,
                 piece=job.piece is not None,
                 filtered=record.filtered or bool(job.select or job.deselect),
                 deselected=() if record.filtered else result.deselected,
@@ -135,11 +135,11 @@ def condense(record: RunRecord) -> StoredRun:
 
 
 def _rows(result: JobResult) -> list[Row]:
-    """Session fixtures are taken out of the case that happened to set them up: every process pays them."""
-    unpaid = {index: attempt.shared_setup for index, attempt in enumerate(result.attempts)}
+    """A row for each case. Session fixture time is subtracted from the case that happened to set them up."""
+    setup_left = {index: attempt.shared_setup for index, attempt in enumerate(result.attempts)}
     rows = []
     for case in result.cases:
-        setup = unpaid.pop(case.attempt) if 0 < unpaid.get(case.attempt, 0) <= case.seconds else 0.0
+        setup = setup_left.pop(case.attempt) if 0 < setup_left.get(case.attempt, 0) <= case.seconds else 0.0
         rows.append((case.id, case.outcome, case.seconds - setup))
     return rows
 
@@ -149,7 +149,7 @@ def folder_of(history_key: str) -> str:
 
 
 def key_of(run: StoredRun) -> str:
-    """Keys count down in time, so that the first page of a listing holds the newest runs."""
+    """The run's key in a store. Later runs get smaller keys, so a listing starts with the newest."""
     countdown = _END_OF_TIME_MS - int(run.started * 1000)
     return f"{folder_of(run.history_key)}{countdown:013d}-{slug(run.id)}.json.gz"
 
@@ -159,7 +159,7 @@ def is_imported(key: str) -> bool:
 
 
 def write_run(store: Store, run: StoredRun) -> int:
-    """Returns its size in bytes."""
+    """Store the run, and return its size in bytes."""
     data = packing.pack(run)
     store.put(key_of(run), data)
     return len(data)
@@ -168,9 +168,9 @@ def write_run(store: Store, run: StoredRun) -> int:
 def read_runs(
     store: Store, history_key: str, limit: int | None, skipped: Callable[[str], object] = lambda why: None
 ) -> Iterator[StoredRun]:
-    """The newest runs first. `skipped` gets a sentence on each record that cannot be used.
+    """Read runs, newest first. `skipped` is called with a message for each record that cannot be used.
 
-    Imported files only fill what real runs leave of `limit`: a folder that was just downloaded is all new.
+    Real runs fill `limit` before imported ones, because files that were just downloaded all look new.
     """
     keys = store.list(folder_of(history_key), limit)
     if len(keys) == limit and any(map(is_imported, keys)):
@@ -193,11 +193,11 @@ def fetch(store: Store, keys: Sequence[str], skipped: Callable[[str], object]) -
 
     if isinstance(store, FolderStore) or len(keys) < 2:
         return filter(None, map(load, keys))
-    return filter(None, _overlapped(load, keys))
+    return filter(None, _load_batches(load, keys))
 
 
-def _overlapped(load: Callable[[str], StoredRun | None], keys: Sequence[str]) -> Iterable[StoredRun | None]:
-    """Several requests at a time, but never so many that the runs pile up in memory."""
+def _load_batches(load: Callable[[str], StoredRun | None], keys: Sequence[str]) -> Iterable[StoredRun | None]:
+    """Load the keys in order, one batch of parallel requests at a time, which bounds the memory."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:

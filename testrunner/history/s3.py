@@ -20,7 +20,7 @@ CONNECTIONS = 16
 
 
 class S3Store:
-    """Without credentials its requests are anonymous, which a public bucket allows."""
+    """A store in a bucket. Without credentials, requests are anonymous, which a public bucket allows."""
 
     def __init__(self, url: str, patient: bool) -> None:
         self.url = url.rstrip("/")

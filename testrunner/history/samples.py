@@ -11,12 +11,12 @@ from testrunner.model import Timing
 from testrunner.protocol.case_ids import function_of
 from testrunner.protocol.journal import Outcome
 
-KEPT = 5  # samples of each duration; their median is the estimate
-FRESH_SECONDS = 7 * 86400  # for how long clean samples keep instrumented ones out
+KEPT = 5  # samples kept of each duration; their median is the estimate
+FRESH_SECONDS = 7 * 86400  # for this long after a clean run, instrumented samples are ignored
 
 
 class Grade(IntEnum):
-    """A better sample replaces all worse ones. A worse one is ignored."""
+    """How reliable a duration is. A higher grade replaces all samples of a lower one; a lower is ignored."""
 
     SKIPPED = 0
     FAILED = 1  # it may have stopped early
@@ -38,36 +38,36 @@ class Samples(Struct, omit_defaults=True):
     complete: bool = False  # unfiltered runs have shown all its cases
     digest: str = ""  # of the cases that it last collected
     collected: int = 0
-    commit: str = ""  # the clean checkout that gave the digest
+    commit: str = ""  # the commit at which `digest` was taken, if the checkout was clean
     confirmed: list[str] = []  # cases seen under the digest, while other pieces are still to come
-    unstable: bool = False  # one commit gave different ids
+    unstable: bool = False  # two runs of one commit collected different case ids
     clean_at: float = 0.0
 
     def add(self, run: StoredRun, job: StoredJob, rows: Sequence[Row]) -> None:
         ran = [row for row in rows if row[1] is not Outcome.NOT_RUN]
         grade = Grade.SLOWED if run.instrumented else Grade.CLEAN
         self._age(run)
-        # A filtered run refines what is known. It defines the set of cases only while nothing better does.
+        # A filtered run only updates known cases, unless no unfiltered run has listed all the cases yet.
         defining = not (job.filtered and self.complete)
         for case, outcome, seconds in ran:
             if outcome.has_usable_duration:
-                worth = grade
+                case_grade = grade
             elif "::" in case:
-                worth = Grade.SKIPPED if outcome is Outcome.SKIPPED else Grade.FAILED
+                case_grade = Grade.SKIPPED if outcome is Outcome.SKIPPED else Grade.FAILED
             else:
                 continue
             if defining or case in self.cases:
                 # The time until a timeout says nothing about the case.
                 seconds = 0.0 if outcome is Outcome.TIMED_OUT else seconds
-                self.cases[case] = _with(self.cases.get(case, _EMPTY), worth, seconds)
+                self.cases[case] = _with_sample(self.cases.get(case, _EMPTY), case_grade, seconds)
         if job.overhead is not None and any(row[1].has_usable_duration for row in ran):
-            self.overhead = _with(self.overhead, grade, job.overhead)
+            self.overhead = _with_sample(self.overhead, grade, job.overhead)
         if not rows and not job.digest and job.seconds and not job.filtered:
-            self.total = _with(self.total, grade, job.seconds)
+            self.total = _with_sample(self.total, grade, job.seconds)
         if ran:
-            # A module's own failure, such as a failed import, is over once any of its cases has run.
+            # A failure of the module itself, such as a failed import, is cleared once any of its cases runs.
             settled = {name for row in ran for name in (row[0], row[0].partition("::")[0])}
-            if run.imported:  # another tool's file does not show that a failure here is over
+            if run.imported:  # a pass in another tool's file does not clear a failure of ours
                 settled = {row[0] for row in ran if row[1].is_failure}
             self.failed = [case for case in self.failed if case not in settled]
             self.failed += [row[0] for row in ran if row[1].is_failure]
@@ -75,17 +75,17 @@ class Samples(Struct, omit_defaults=True):
             self._confirm(run, job, [row[0] for row in ran if row[0] in self.cases])
 
     def timing(self) -> Timing | None:
-        """Nothing until something has passed: a skipped module's time would pass for its real one."""
+        """The job's estimate, or None until something has passed: a skipped module's time would mislead."""
         if not any(grade >= Grade.SLOWED for grade, _ in self.cases.values()):
             return Timing(_median(self.total)) if self.total[1] else None
         cases = {case: _median(series) for case, series in self.cases.items()}
         overhead, inside = _median(self.overhead), math.fsum(cases.values())
-        unseen = max(1.0, self.collected / len(cases))
-        seconds = round(overhead + inside * unseen, 4)
+        scale_for_unseen = max(1.0, self.collected / len(cases))
+        seconds = round(overhead + inside * scale_for_unseen, 4)
         return Timing(seconds, overhead, cases, whole=self.unstable, partial=not self.complete)
 
     def _age(self, run: StoredRun) -> None:
-        """A project that has moved to measuring every run must not keep its last clean times for ever."""
+        """Demote old clean samples, so that a project that always runs with coverage gets fresh estimates."""
         if not run.instrumented:
             self.clean_at = max(self.clean_at, run.started)
         elif self.clean_at and run.started - self.clean_at > FRESH_SECONDS:
@@ -93,7 +93,7 @@ class Samples(Struct, omit_defaults=True):
             self.overhead, self.total, self.clean_at = _demoted(self.overhead), _demoted(self.total), 0.0
 
     def _confirm(self, run: StoredRun, job: StoredJob, seen: list[str]) -> None:
-        """Forget the cases that no longer exist, once all that do have been seen."""
+        """Forget the cases that no longer exist, once every case of the latest collection has been seen."""
         commit = run.commit if run.clean and not job.filtered else ""
         if job.digest != self.digest:
             self.unstable |= bool(commit) and commit == self.commit and job.collected == self.collected
@@ -116,7 +116,7 @@ class Samples(Struct, omit_defaults=True):
             self.confirmed, self.complete = [], not job.filtered
 
 
-def _with(series: Series, grade: Grade, seconds: float) -> Series:
+def _with_sample(series: Series, grade: Grade, seconds: float) -> Series:
     if grade < series[0] or not 0 <= seconds < math.inf:
         return series
     earlier = series[1][1 - KEPT :] if grade == series[0] else ()
@@ -128,6 +128,6 @@ def _demoted(series: Series) -> Series:
 
 
 def _median(series: Series) -> float:
-    """Of an even number, the lower of the middle two: disturbances make tests slower, not faster."""
+    """The median. For an even count it is the lower middle value, since noise only makes tests slower."""
     values = sorted(series[1])
     return values[(len(values) - 1) // 2] if values else 0.0

@@ -15,7 +15,7 @@ class StoreError(RunnerError):
 
 
 class BadRecord(StoreError):
-    """An object is damaged, oversized or from a newer version. Every reader finds it so."""
+    """An object is damaged, oversized or from a newer version. Reading it again will not help."""
 
 
 class Store(Protocol):
@@ -40,7 +40,7 @@ class Store(Protocol):
 
 
 def open_store(url: str, root: Path, patient: bool = True) -> Store:
-    """The store at `s3://bucket/prefix`, or in a folder from `root`. Only a patient one retries requests."""
+    """Open `s3://bucket/prefix`, or a folder relative to `root`. With `patient`, S3 requests are retried."""
     if url.startswith("s3://"):
         try:
             from testrunner.history.s3 import S3Store
@@ -58,7 +58,7 @@ def check_size(size: int, name: str) -> None:
 
 
 class FolderStore:
-    """The folder is made on the first write. Its parent must exist, or a missing mount would look empty."""
+    """A store in a folder, made on first write. Its parent must exist, so a missing mount is an error."""
 
     def __init__(self, folder: Path) -> None:
         self.url = str(folder)
@@ -100,7 +100,7 @@ class FolderStore:
             return sorted(key for key in self._walk(parent + slash) if key.startswith(prefix))[:limit]
 
     def size(self, key: str) -> int:
-        """In bytes. 0 for an object that another run has just deleted."""
+        """The object's size in bytes, or 0 if another run has just deleted it."""
         with self._failing_to("read", key):
             try:
                 return (self._folder / key).stat().st_size

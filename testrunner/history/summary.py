@@ -21,7 +21,7 @@ from testrunner.model import Timings, Value
 VERSION = 1
 LISTED = 500  # the newest runs that are compared with the summary
 FETCHED = 100  # at most this many of them are read
-LATE_SECONDS = 86400  # a run that is older than a job's latest by more than this says nothing new
+LATE_SECONDS = 86400  # a run this much older than a job's latest run is ignored for that job
 FORGOTTEN_SECONDS = 180 * 86400
 
 
@@ -39,9 +39,9 @@ class Summary(Value, frozen=True):
 
 
 def read(store: Store, history_key: str, skipped: Callable[[str], object], repair: bool = False) -> Summary:
-    """One read, one listing, and a read for each run that the stored summary lacks.
+    """Load the stored summary, and add the recent runs that it does not include yet.
 
-    With `repair`, what had to be added is stored, so that the next reader meets neither the work nor the damage.
+    With `repair`, a summary that was damaged or out of date is written back for the next reader.
     """
     summary, damaged = Summary(VERSION), False
     try:

@@ -1,7 +1,7 @@
 """Where traces are kept in a store.
 
-Each writer joins its own traces with all that it can read, and names the objects that it took in. So a
-reader needs only the newest object, and one more for each writer that worked at the same time.
+Each writer merges its traces with the stored bundles, and lists the bundles that it merged. A reader
+therefore needs only the newest bundle, and one more for each writer that worked at the same time.
 """
 
 import time
@@ -22,12 +22,12 @@ _END_OF_TIME_MS = 10**13 - 1
 
 class Bundle(Value, frozen=True):
     version: int  # of `traces`
-    includes: tuple[str, ...]  # the keys of the objects that it makes needless
+    includes: tuple[str, ...]  # the keys of the older bundles that were merged into it
     traces: msgspec.Raw
 
 
 def read(store: Store, history_key: str, version: int, note: Callable[[str], object]) -> dict[str, Bundle]:
-    """The bundles that no newer one includes, by key. An unusable one only costs its traces."""
+    """The bundles that no newer one includes, by key. A damaged one is skipped and reported to `note`."""
     bundles: dict[str, Bundle] = {}
     included: set[str] = set()
     for key in store.list(_folder(history_key), KEPT):
@@ -45,11 +45,11 @@ def read(store: Store, history_key: str, version: int, note: Callable[[str], obj
 def write(
     store: Store, history_key: str, version: int, traces: bytes, joined: dict[str, Bundle], tidy: bool
 ) -> None:
-    """`traces` is JSON, and holds all of `joined`. With `tidy`, those objects are then deleted."""
+    """Store the JSON `traces`, which include the bundles in `joined`. With `tidy`, delete those bundles."""
     folder, content = _folder(history_key), msgspec.Raw(traces)
     includes = sorted({key for name, bundle in joined.items() for key in (name, *bundle.includes)})[:KEPT]
     data = packing.pack(Bundle(version, tuple(includes), content))
-    # Keys count down, and a bundle must be listed before those in it even if this machine's clock is behind.
+    # Newer bundles get smaller keys. This one must precede those it includes, even if our clock is behind.
     earlier = (int(count) - 1 for key in joined if (count := key.removeprefix(folder)[:13]).isdecimal())
     countdown = min([_END_OF_TIME_MS - int(time.time() * 1000), *earlier])
     store.put(f"{folder}{countdown:013d}-{urandom(4).hex()}.json.gz", data)

@@ -1,1 +1,1 @@
-"""Which jobs a change can reach."""
+"""Selection by change: deciding which jobs a set of changed files can affect."""

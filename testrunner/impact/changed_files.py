@@ -17,7 +17,7 @@ _DEEPEN = "Run `git fetch --unshallow`, or check out with `fetch-depth: 0` in Gi
 
 
 def parse_list(text: str, tree: Tree) -> list[str]:
-    """The paths of a list such as `git diff --name-only` prints, with or without `-z`."""
+    """Parse a list of paths as `git diff --name-only` prints it, with or without `-z`."""
     lines = (line.strip() for line in re.split(r"[\r\n\0]", text))
     paths = {_normalize(line, tree.top) for line in lines if line}
     # `git diff --relative` in a project's subfolder gives paths from there.
@@ -40,7 +40,7 @@ def _normalize(line: str, top: Path) -> str:
 
 
 def former_names(tree: Tree, paths: list[str]) -> list[str]:
-    """`git diff --name-only` gives only the new name of a renamed module, which its importers may not know."""
+    """The old names of the renamed modules in `paths`. `git diff --name-only` lists only the new ones."""
     if not any(path.endswith(".py") for path in paths):
         return []
     commits = git.ask(tree.top, "rev-list", f"-{_RECENT_COMMITS}", "HEAD", "--")
@@ -88,7 +88,7 @@ def since(tree: Tree, base: str) -> list[str]:
 
 
 def contents_at(tree: Tree, commit: str, paths: Iterable[str]) -> dict[str, bytes]:
-    """The content that these files had, for those that existed."""
+    """The content of each file at `commit`. Files that did not exist then are left out."""
     wanted = [path for path in paths if "\n" not in path]
     request = b"".join(os.fsencode(f"{commit}:{path}\n") for path in wanted)
     answer = git.run(tree.top, "cat-file", "--batch=%(objectsize)", stdin=request) if wanted else b""

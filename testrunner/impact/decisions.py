@@ -20,11 +20,11 @@ from testrunner.model import Job
 class Decision(NamedTuple):
     runs: bool
     reason: str
-    traced: bool = False  # a valid trace was the basis
+    traced: bool = False  # the decision rests on a valid trace
 
 
 class _TraceEntry(NamedTuple):
-    """Where a job's trace, or one piece's, is."""
+    """The trace of a job or of one piece, with its recording's rules and its position in that recording."""
 
     traced: TraceRules
     position: int
@@ -46,7 +46,7 @@ class Decider:
                 entries.setdefault(trace.id, []).append(_TraceEntry(traced, position, trace))
         ids = trace_ids(question.jobs, question.arguments)
         self._entries = {key: entries.get(name, []) for key, name in ids.items()}
-        self._drift: dict[TraceRules, str] = {}
+        self._stale_files: dict[TraceRules, str] = {}
 
     def why_everything(self) -> str:
         """The reason that no job can be skipped, if there is one."""
@@ -66,16 +66,16 @@ class Decider:
         return next(filter(None, map(self._static.unknown, untraced)), "")
 
     def decisions(self) -> dict[str, Decision]:
-        """By job key."""
+        """Decide for each job whether it runs. The result is keyed by `Job.key`."""
         reaches = self._reaches()
-        canaries = self._canaries({path for reach in reaches.values() for path in reach.disturbed})
+        checks = self._import_checks({path for reach in reaches.values() for path in reach.disturbed})
         decisions = {}
         for job in self._question.jobs:
             found = (reaches[each.traced].reasons.get(each.position) for each in self._entries[job.key])
-            decisions[job.key] = self._decide(job, next(filter(None, found), ""), canaries.get(job.key, ""))
+            decisions[job.key] = self._decide(job, next(filter(None, found), ""), checks.get(job.key, ""))
         return decisions
 
-    def _decide(self, job: Job, by_trace: str, canary: str) -> Decision:
+    def _decide(self, job: Job, by_trace: str, import_check: str) -> Decision:
         question, entries = self._question, self._entries[job.key]
         if (question.tree.top / question.paths_of(job)[0]).is_dir():
             return Decision(True, Ground.LOADS.because(f"{job.module} has a conftest that fails"))
@@ -88,7 +88,7 @@ class Decider:
             or by_trace
             or self._by_inputs(job)
             or (self._without_trace(job, flaw) if flaw else "")
-            or canary
+            or import_check
             or (Ground.ALWAYS.because() if job.settings.always_run else "")
         )
         if reason:
@@ -102,8 +102,8 @@ class Decider:
     def _by_inputs(self, job: Job) -> str:
         if not job.settings.inputs:
             return ""
-        drifted = (path for entry in self._entries[job.key] for path in entry.traced.differing)
-        inputs = (p for p in (*self._changed, *drifted) if self._question.matches(job.settings.inputs, p))
+        stale = (path for entry in self._entries[job.key] for path in entry.traced.differing)
+        inputs = (p for p in (*self._changed, *stale) if self._question.matches(job.settings.inputs, p))
         return next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
 
     def _without_trace(self, job: Job, flaw: str) -> str:
@@ -119,7 +119,7 @@ class Decider:
         return next((Ground.READ.because(f"it may read {path} ({flaw})") for path in data), "")
 
     def _flaw(self, entries: Sequence[_TraceEntry]) -> str:
-        """Why these traces cannot be the only basis for skipping their job."""
+        """Why these traces are not enough to skip their job, or "" if they are."""
         if not entries:
             return "it has no trace"
         if len(entries) != entries[0].trace.piece[2]:
@@ -129,23 +129,23 @@ class Decider:
                 return f"its trace is not used: {trace.flaw}"
             if traced.recording.packages != self._knowledge.packages:
                 return "the installed packages differ from those of its trace"
-            if traced not in self._drift:
-                drifted = filterfalse(traced.differs_in_linting, traced.differing)
-                self._drift[traced] = next(filter(self._unknown, drifted), "")
-            if self._drift[traced]:
-                return f"{self._drift[traced]} has changed since its trace"
+            if traced not in self._stale_files:
+                stale = filterfalse(traced.differs_in_linting, traced.differing)
+                self._stale_files[traced] = next(filter(self._unknown, stale), "")
+            if self._stale_files[traced]:
+                return f"{self._stale_files[traced]} has changed since its trace"
         return ""
 
     def _unknown(self, path: str) -> str:
-        """Why a change to this file may affect any job, unless it is Python code."""
+        """Why a change to this file may affect any job, or "". `ImportRules.unknown` covers Python files."""
         question, kind = self._question, self._question.kind(path)
         if kind is Kind.CONFIGURATION:
             return f"{path} changed, which can affect any test"
         if kind in (Kind.PYTHON, Kind.DOCUMENTATION) or question.is_declared(path):
             return ""
         is_folder = (question.tree.top / path).is_dir()  # a submodule, or a link
-        is_aside = self._recordings and (is_housekeeping(path) or example_folder(path, question.tree.prefix))
-        if kind is Kind.NATIVE or is_folder or not (is_aside or self._is_traced(path)):
+        is_minor = self._recordings and (is_housekeeping(path) or example_folder(path, question.tree.prefix))
+        if kind is Kind.NATIVE or is_folder or not (is_minor or self._is_traced(path)):
             return f"{path} changed, and nothing shows which tests depend on it"
         user = question.configuration_naming(path)
         return f"{path} changed, and {user} may use it" if user else ""
@@ -154,18 +154,18 @@ class Decider:
         return any(traced.explains(path) for traced in self._recordings)
 
     def _reaches(self) -> dict[TraceRules, Reach]:
-        """A flawed trace cannot clear a job, but what it does show still counts."""
+        """Search each recording for affected jobs. A flawed trace can select its job, but not skip it."""
         wanted: dict[TraceRules, int] = {}
         for entries in self._entries.values():
             for traced, position, _ in entries:
                 wanted[traced] = wanted.get(traced, 0) | 1 << position
         return {traced: traced.reach(jobs, self._changed, self._knowledge) for traced, jobs in wanted.items()}
 
-    def _canaries(self, disturbed: set[str]) -> dict[str, str]:
-        """However harmless a top-level change looks, the quickest job that loads the file runs."""
+    def _import_checks(self, disturbed: set[str]) -> dict[str, str]:
+        """Pick the quickest job that loads each file, so that a broken import is seen. Maps key to reason."""
         entries = [(entry, key) for key, entries in self._entries.items() for entry in entries]
         entries.sort(key=lambda each: (bool(each[0].trace.flaw), each[0].trace.seconds, each[1]))
-        canaries: dict[str, str] = {}
+        checks: dict[str, str] = {}
         for path in sorted(disturbed):
             loading = (
                 key
@@ -173,5 +173,5 @@ class Decider:
                 for (traced, position, _), key in entries
                 if traced.loaders(path, surely=surely) >> position & 1
             )
-            canaries.setdefault(next(loading, ""), Ground.CANARY.because(path))
-        return canaries
+            checks.setdefault(next(loading, ""), Ground.CANARY.because(path))
+        return checks

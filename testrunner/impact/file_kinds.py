@@ -9,8 +9,8 @@ from testrunner.protocol.observations import PYPROJECT
 
 class Kind(Enum):
     PYTHON = auto()
-    CONFIGURATION = auto()  # of the build, the environment, CI or pytest: it can change any test
-    NATIVE = auto()  # source that is compiled, unseen by any trace
+    CONFIGURATION = auto()  # of the build, the environment, CI or pytest, so it can affect any test
+    NATIVE = auto()  # compiled source, whose use no trace records
     DOCUMENTATION = auto()
     DATA = auto()
 
@@ -37,7 +37,7 @@ _DOCUMENT_NAME = re.compile(
     r"(\.(md|rst|txt|cff|bib))?",
     re.IGNORECASE,
 )
-# Tools that look at the code or the repository read these, and no test run does.
+# Files that only repository tools read, such as pre-commit or GitHub. No test run reads them.
 _HOUSEKEEPING = re.compile(
     r"""^(
         \.pre-commit-config\.ya?ml | \.?readthedocs\.ya?ml | \.?codecov\.ya?ml | \.editorconfig | \.mailmap
@@ -52,7 +52,7 @@ _EXAMPLE_FOLDERS = ("examples/", "tutorials/", "notebooks/", "demos/")
 
 
 def builds_the_manual(path: str, prefix: str) -> bool:
-    """Whether a Python file is such as `docs/conf.py` or `setup.py`, which name documents for no test."""
+    """Whether it is a file like `docs/conf.py` or `setup.py`, which names documents only to build them."""
     return path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS) or bool(_CONFIGURATION.search(path))
 
 
@@ -67,7 +67,7 @@ def is_housekeeping(path: str) -> bool:
 
 
 def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
-    """`prefix` leads to the project. Prose that lies `beside_code`, in a package or among tests, is data."""
+    """Classify a path. `prefix` is the project's folder. Prose in a package or test folder counts as data."""
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)
     if is_housekeeping(path):
         return Kind.DATA

@@ -1,4 +1,4 @@
-"""What a `pyproject.toml` says to all but linters and formatters, whose tables concern only who reads the file."""
+"""Telling whether a `pyproject.toml` changed in more than its settings for linters and formatters."""
 
 import tomllib
 from posixpath import basename
@@ -13,7 +13,7 @@ _LINTERS = {
 
 
 def essence(tree: Tree, path: str) -> str:
-    """A digest, or nothing for another kind of file or one that does not parse."""
+    """A digest of a `pyproject.toml` without its linter tables. "" for other files and for invalid TOML."""
     if basename(path) != PYPROJECT or path not in tree.tracked:
         return ""
     try:

@@ -1,4 +1,4 @@
-"""The question that selection answers: these jobs, these changes, and what is known about each file."""
+"""The input of selection by change: the jobs, the changed files, and what is known about each file."""
 
 import posixpath
 import re
@@ -26,7 +26,7 @@ class Question:
     jobs: Sequence[Job]
     sources: SourceIndex
     changed: Sequence[str]
-    merge_base: str = ""  # empty where a list names the changes
+    merge_base: str = ""  # empty under --determine-from
     ignore: tuple[str, ...] = ()
     arguments: Sequence[str] = ()  # what every job's pytest gets
     outputs: Sequence[str] = ()  # files and folders that the runner itself reads or writes
@@ -35,7 +35,7 @@ class Question:
         return is_within(path, self.outputs) or self.matches(self.ignore, path)
 
     def matches(self, patterns: tuple[str, ...], path: str) -> bool:
-        """Globs start at the project's root."""
+        """Whether one of the globs, which start at the project's root, matches `path`."""
         relative = posixpath.relpath(f"/{path}", f"/{self.tree.prefix}") if patterns else ""
         return any(globs.matcher(pattern)(relative) for pattern in patterns)
 
@@ -88,7 +88,7 @@ class Question:
 
     @cached_property
     def lent(self) -> set[str]:
-        """The submodules that a test may use without importing them."""
+        """The submodules that some test module imports, and that other tests may therefore use unimported."""
         return implicit_submodules.imported_by(self.jobs, self.sources)
 
     @cached_property
@@ -97,7 +97,7 @@ class Question:
 
     @cached_property
     def _test_folders(self) -> set[str]:
-        """A package's `test_helpers.py` makes no test folder, unless it is collected."""
+        """The folders with test files. In a package, `test_helpers.py` counts only if it is collected."""
         named = {path: posixpath.dirname(path) for path in self.tree.sources if _TEST_FILE.search(path)}
         return {
             folder

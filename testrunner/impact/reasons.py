@@ -1,6 +1,6 @@
-"""How a reason for running a job is worded, and what its wording says about the chance of a failure.
+"""The wording of the reasons for running a job, and how likely each reason makes a failure.
 
-A plan keeps only the words, so the order of starting is read back from them.
+A plan stores only the text of a reason, so `likelihood` parses that text to order the jobs.
 """
 
 from enum import StrEnum
@@ -9,7 +9,7 @@ LINK = " -> "
 
 
 class Ground(StrEnum):
-    """The opening of a reason, from the likeliest to fail to the least likely."""
+    """The first words of a reason, ordered from the most likely to fail to the least likely."""
 
     OWN = "its own file changed"
     RAN = "it ran changed code"
@@ -23,12 +23,12 @@ class Ground(StrEnum):
     AUDIT = "--audit runs it, though selection would skip it"
 
     def because(self, *chain: str) -> str:
-        """A reason whose chain leads from the change to the job."""
+        """The full reason: these words, then the steps from the change to the job, joined by arrows."""
         return f"{self}: {LINK.join(chain)}" if chain else str(self)
 
 
 def likelihood(reason: str) -> float:
-    """Higher for a stronger ground and, on equal grounds, for a shorter chain."""
+    """A score for ordering jobs: higher for an earlier `Ground` and, within one, for a shorter chain."""
     for rank, ground in enumerate(reversed(Ground)):
         if reason.startswith(ground):
             return rank + 1 / (2 + reason.count(LINK))

@@ -39,7 +39,7 @@ class Admission:
         return replace(job, settings=settings, skip=refusal.reason if refusal else "")
 
     def admit(self, settings: Settings) -> tuple[Settings, CaseResult | None]:
-        """The settings for this hardware, and the nameless result that stands in for a run that it cannot give."""
+        """Return the settings fitted to this machine and, if they cannot run, a skip or error result."""
         if self._only and settings.backend and settings.backend not in self._only:
             return settings, CaseResult(
                 "", Outcome.SKIPPED, reason=f"--backend does not name {settings.backend}"
@@ -55,14 +55,14 @@ class Admission:
 
 
 def _fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
-    """The settings with their world size and GPUs fixed, and why they cannot run here, if so."""
+    """Return the settings with world size and GPUs filled in, and why they cannot run here, or ""."""
     backend, gpus = settings.backend, len(hardware.gpus)
     under_mpi = settings.launch == "mpiexec" or backend == "mpi"
     waits = hardware.may_grow and settings.gpus > gpus  # for a machine with the GPUs that its rule asks for
     if settings.distributed:
         usual = 2 if gpus == 2 and not under_mpi else USUAL_WORLD_SIZE
         world = 1 if backend == "test" else settings.world_size or usual
-        least = world if backend == "nccl" else 0  # it refuses two ranks on one device
+        least = world if backend == "nccl" else 0  # NCCL refuses two ranks on one device
         settings = replace(settings, world_size=world, gpus=max(settings.gpus, least))
     reason = hardware.unavailable.get(backend or "", "")
     if under_mpi:
@@ -75,13 +75,13 @@ def _fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
 
 
 def _fault(settings: Settings, hardware: Hardware) -> str:
-    """Why the job must fail here. Only a torch that works can tell that a backend or a GPU is missing."""
+    """The error of a broken torch, if the job needs torch to check for a backend or GPU. Otherwise ""."""
     asks_torch = settings.gpus > 0 or settings.backend not in (None, "test")
     return hardware.unavailable.get("torch", "") if asks_torch else ""
 
 
 def _backend_problem(backend: str, hardware: Hardware) -> str:
-    """Why no job at all could use the backend."""
+    """Why this machine cannot use the backend at all, or "" if it can."""
     extra = {
         "mpi": hardware.unavailable.get("mpiexec", ""),
         "nccl": "" if hardware.gpus else "there is no GPU",

@@ -14,7 +14,7 @@ SLURM = "SLURM_ARRAY_TASK_"
 
 
 def from_environment(environ: Mapping[str, str]) -> tuple[int, int]:
-    """I and N, with I counted from 1."""
+    """Return this machine's shard number, counted from 1, and the number of shards."""
     found = {
         index: (_number(environ, index) - first + 1, _number(environ, count))
         for index, count, first in SERVICES

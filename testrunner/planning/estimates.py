@@ -1,4 +1,4 @@
-"""What each job is expected to cost: from timings where they know it, else from its source.
+"""Estimating each job's duration: from recorded timings if there are any, and otherwise from its source.
 
 Sums use `math.fsum`, because `sum` rounds differently from Python 3.12 on and shards must agree.
 """
@@ -17,7 +17,7 @@ from testrunner.protocol.case_ids import class_of, lies_under
 class _Costs(NamedTuple):
     start: float  # seconds for each job
     rate: float  # seconds for each case that its source shows
-    per_line: float = 0.0  # few but long cases are often the slow ones
+    per_line: float = 0.0  # seconds for each source line, as few but long cases are often slow
 
 
 UNTIMED = _Costs(0.2, 0.1, 0.01)  # what a project without any timing is assumed to cost
@@ -25,8 +25,10 @@ SAMPLED = 200
 
 
 def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source]) -> tuple[Job, ...]:
-    """The jobs with their estimates. One that has an estimate keeps it where the timings know nothing."""
-    found = [timings.jobs.get(job.key) or (None if job.estimate else _borrowed(job, timings)) for job in jobs]
+    """Return the jobs with `estimate` set. A job without timings keeps the estimate it already has."""
+    found = [
+        timings.jobs.get(job.key) or (None if job.estimate else _by_module(job, timings)) for job in jobs
+    ]
     known = [(job, timing) for job, timing in zip(jobs, found, strict=True) if timing and not timing.partial]
     typical = cache(lambda: _typical(known, sources))  # sources are read only where there is a guess to make
     estimated = []
@@ -34,7 +36,7 @@ def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source
         if timing is None:
             seconds = job.estimate or _guess(job, typical(), sources)
         elif job.piece or job.select or job.deselect or job.rerun:
-            seconds = _part(job, timing)
+            seconds = _seconds_of_subset(job, timing)
         elif timing.partial:
             seconds = timing.seconds + typical().rate * max(0, _count(job, sources) - len(timing.cases))
         else:
@@ -53,7 +55,7 @@ def _count(job: Job, sources: Mapping[str, Source]) -> int:
 
 
 def _typical(known: Sequence[tuple[Job, Timing]], sources: Mapping[str, Source]) -> _Costs:
-    """The medians of an even sample of the timed jobs."""
+    """The median start-up time and time for each case, over an evenly spaced sample of the timed jobs."""
     if not known:
         return UNTIMED
     sample = sorted(known, key=lambda pair: pair[0].key)[:: math.ceil(len(known) / SAMPLED)]
@@ -68,15 +70,15 @@ def _middle(values: Iterable[float]) -> float:
     return ordered[len(ordered) // 2]
 
 
-def _borrowed(job: Job, timings: Timings) -> Timing | None:
-    """Other tools time modules, and know nothing of variants and batches."""
+def _by_module(job: Job, timings: Timings) -> Timing | None:
+    """A timing from the job's modules, for files of other tools, which have no variants or batches."""
     parts = [timings.jobs[module] for module in job.modules if module in timings.jobs]
     if len(parts) < len(job.modules):
         return None
     return Timing(math.fsum(part.seconds for part in parts)) if job.batched else parts[0]
 
 
-def _part(job: Job, timing: Timing) -> float:
+def _seconds_of_subset(job: Job, timing: Timing) -> float:
     if not timing.cases:
         return job.estimate or timing.seconds
     select, deselect = set(job.rerun or job.select), set(job.deselect)

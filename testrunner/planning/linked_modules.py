@@ -28,7 +28,7 @@ def linked_modules(
 def _keys(
     module: str, links: Links, kinds: Collection[str]
 ) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """What others can find this module by, and what it looks for in them."""
+    """Return the keys that this module offers and those it seeks. A match links the two modules."""
     parts = module.split("/")
     groups = [("group", name) for name in sorted(links.groups) if "xdist_group" in kinds]
     offered, sought = [*groups, *(("file", "/".join(parts[depth:])) for depth in range(len(parts)))], groups
@@ -44,7 +44,7 @@ def _keys(
 
 
 def missed(cases: Iterable[tuple[Job, CaseResult]]) -> list[str]:
-    """A sentence on each case that pytest-dependency skipped, though what it needs has passed in another job."""
+    """A warning for each case that pytest-dependency skipped because its dependency passed in another job."""
     cases = list(cases)
     needs = [
         (job, case.id, found[1])

@@ -15,7 +15,7 @@ _LONGEST_TIMEOUT = 1e9  # TOML has `inf`, but JSON does not, so a record or plan
 def variants(
     rules: Sequence[Rule], defaults: Mapping[str, Any], forced: Mapping[str, Any]
 ) -> Iterator[tuple[str, Settings]]:
-    """`rules` are those that match. They override `defaults`, and flags, in `forced`, override them."""
+    """Yield each variant's name and settings. `rules` override `defaults`, and `forced` overrides both."""
     values = dict(defaults)
     named: Mapping[str, Overrides] = {}
     for rule in rules:

@@ -31,7 +31,7 @@ class Request:
     ignore_win_blocklist: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that rules override
     forced: Mapping[str, Any] = field(default_factory=dict)  # settings that override rules
-    linking_marks: Sequence[str] = ()  # those that the project's plugins act on
+    linking_marks: Sequence[str] = ()  # the marks, such as `dependency`, whose plugins are active
     permission: splitting.Permission = field(default_factory=splitting.Permission)
 
 

@@ -23,7 +23,7 @@ class Selectors:
     def __init__(
         self, modules: Sequence[str], root: str = "", here: str = "", test_folders: Sequence[str] = ()
     ) -> None:
-        """`here` is the current directory from the root, against which a path is tried first."""
+        """`here` is the current directory relative to the root. A path is tried from there first."""
         self._modules = modules
         self._root = root
         self._here = here
@@ -40,7 +40,7 @@ class Selectors:
         return dict(under)
 
     def _spellings(self, module: str) -> list[str]:
-        """Its path from the root and from each test folder above it."""
+        """The module's path from the root, and from each test folder above it."""
         parts = module.split("/")
         inside = [
             d
@@ -100,7 +100,7 @@ class Selectors:
         return tuple(exact or modules)
 
     def _by_glob(self, text: str) -> tuple[str, ...]:
-        """Also a folder named from a test folder. A glob without a slash matches names at any depth."""
+        """The modules that a glob or folder matches, also from a test folder. `a_*` matches at any depth."""
         anywhere = ["**/" + text] if "/" not in text and any(c in text for c in "*?[") else []
         for glob in [*anywhere, *self._paths(text)]:
             matches = globs.matcher(glob)
@@ -114,5 +114,5 @@ class Selectors:
         return ()
 
     def matching(self, pattern: str) -> tuple[str, ...]:
-        """The modules that a rule's pattern covers: all that bear a name, and none if it names nothing."""
+        """The modules that a rule's pattern covers. Unlike a selector, it may be ambiguous or match none."""
         return self._by_path(pattern) or tuple(self._named.get(pattern, ())) or self._by_glob(pattern)

@@ -33,10 +33,10 @@ class _Item(NamedTuple):
     """A job, or some of its cases."""
 
     job: Job
-    ticks: int  # on its own, `overhead` included
+    ticks: int  # its duration in microseconds, `overhead` included
     width: int  # cores that it holds
     overhead: int = 0
-    cases: Mapping[str, float] = {}  # their seconds; none where it cannot be split
+    cases: Mapping[str, float] = {}  # case -> seconds; empty if the job cannot be split
     span: int = 0  # its least duration on a machine that may spread its cases over cores
     named: tuple[str, ...] = ()  # the cases of a piece that was cut off
 
@@ -49,7 +49,7 @@ class _Shard:
     items: list[_Item] = field(default_factory=list)
     busy: int = 0  # core-ticks
     alone: int = 0  # ticks in jobs that hold all cores
-    chain: int = 0  # the longest sequence among the others: one job, or one group
+    chain: int = 0  # ticks of the longest job or group among those that share the cores
     groups: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -60,7 +60,7 @@ class _Shard:
         return max((self.busy + item.ticks * item.width) // self.cores, sum(self._path_with(item)))
 
     def room(self, item: _Item, limit: int) -> int:
-        """For how long a piece of `item` could run here."""
+        """The most ticks that a piece of `item` could take here, if the shard is to end by `limit`."""
         room = (limit * self.cores - self.busy) // item.width
         if item.width == self.cores:
             return min(room, limit - self.alone - self.chain)
@@ -83,7 +83,7 @@ class _Shard:
 
 
 def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1) -> Shards:
-    """`count` shards of `cores` cores each. The jobs carry their estimates; `timings` gives their cases."""
+    """Deal the jobs to `count` shards of `cores` cores each. `timings` is needed to split modules."""
     # A job shorter than this fits into the tolerance of any shard, so it is never split.
     least = (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
     items = [_item(job, timings, cores, least) for job in jobs]
@@ -92,7 +92,7 @@ def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1)
     low = int(floor * TOLERANCE)
     best = _pack(items, count, cores, low, split=False)
     if _longest(best) > low and any(item.cases for item in items):
-        # The lowest limit that can be kept lies between the floor and what whole modules give.
+        # Binary search for the lowest limit that splitting can meet, up to the time without splitting.
         high, limit = int(_longest(best) / TOLERANCE), low
         for _ in range(SEARCH_STEPS):
             shards = _pack(items, count, cores, limit, split=True)
@@ -114,7 +114,7 @@ def duration(shard: Sequence[Job], timings: Timings, cores: int) -> float:
 
 
 def fewest_shards(jobs: Sequence[Job], timings: Timings, seconds: float, cores: int, most: int) -> int:
-    """The fewest shards that finish within `seconds`, or else that come as near to it as `most` would."""
+    """The fewest shards that finish within `seconds`, or else that are about as fast as `most` shards."""
 
     def longest(count: int) -> float:
         return max(duration(shard, timings, cores) for shard in partition(jobs, timings, count, cores))
@@ -177,7 +177,7 @@ def _longest(shards: list[_Shard]) -> int:
 
 
 def _pack(items: Sequence[_Item], count: int, cores: int, limit: int, split: bool) -> list[_Shard]:
-    """Longest first, each to the idlest shard. What would end after `limit` leaves a piece that fits."""
+    """Give each item, longest first, to the idlest shard. With `split`, cut one that would pass `limit`."""
     shards = [_Shard(cores) for _ in range(count)]
     waiting = [(-item.ticks, item.job.key, item) for item in items]
     heapq.heapify(waiting)
@@ -194,7 +194,7 @@ def _pack(items: Sequence[_Item], count: int, cores: int, limit: int, split: boo
 
 
 def _cut(item: _Item, room: int) -> tuple[_Item, _Item] | None:
-    """The cases that fit in `room`, and the others. Neighbours stay together, as they share fixtures."""
+    """Split an item into the cases that fit in `room` and the rest. None if that is not worth a start-up."""
     taken, left, ticks = {}, {}, item.overhead
     for case, seconds in item.cases.items():
         if ticks + _ticks(seconds) <= room:

@@ -1,6 +1,6 @@
-"""The one rule for which modules may be cut, between cores and between shards alike.
+"""Deciding which modules may be split, both between cores and between shards.
 
-Cutting a module can hide a failure, so it takes the project's word that the cases are independent.
+Splitting can hide a failure, so the project must have declared that its cases are independent.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ _WHOLE_FILES = ("loadfile", "each")
 
 @dataclass(frozen=True)
 class Permission:
-    """What the project has told other tools about its cases."""
+    """The project's xdist and pytest-split settings, which show whether its cases may run apart."""
 
-    workers: bool = False  # xdist's -n asks for at least one
+    workers: bool = False  # xdist's -n asks for at least one worker
     dist: str = "no"  # xdist's --dist
-    durations: bool = False  # it has a timing file of pytest-split's
+    durations: bool = False  # the project has a pytest-split timing file
 
     @property
     def given(self) -> bool:
@@ -27,9 +27,9 @@ class Permission:
 
 
 def apply(job: Job, permission: Permission, source: Source) -> Job:
-    """A `split` setting decides where there is one. Otherwise the permission does.
+    """Mark the job as splittable if its `split` setting allows that or, without one, `permission` does.
 
-    A job that collects an ordering mark stays whole in any case. Seeing one in its text keeps shards balanced.
+    A module whose source has an ordering mark will run whole anyway, so it is also planned whole.
     """
     allowed = permission.given if job.settings.split is None else job.settings.split
     if not (allowed and job.can_be_cut) or source.ordered:

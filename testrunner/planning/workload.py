@@ -10,7 +10,7 @@ from testrunner.planning import estimates
 
 
 class Workload(Value, frozen=True):
-    """`--dry-run` prints it, the dispatcher runs it, and the record holds it."""
+    """One machine's jobs, which `--dry-run` prints and the dispatcher runs."""
 
     plan: Plan
     jobs: tuple[Job, ...]  # with their estimates, in the order in which they start
@@ -29,16 +29,15 @@ class Preferences:
 def for_shard(
     plan: Plan, index: int, timings: Timings, sources: Mapping[str, Source], wanted: Preferences
 ) -> Workload:
-    """`timings` may be this machine's own, since other shards need not agree with them."""
+    """The workload of shard `index`. `timings` only affects this shard, so it may be local to the machine."""
     jobs, omissions = plan.shards[index - 1], list(plan.omissions)
     for number, others in enumerate(plan.shards, 1):
         omissions += [
             Omission(job.id, "shard", f"it is in shard {number}") for job in others if number != index
         ]
     failed = {job.key: cases for job in jobs if (cases := timings.failed.get(job.key))}
-    if (
-        wanted.last_failed and failed
-    ):  # as with pytest's --lf, everything runs when nothing is known to have failed
+    # As with pytest's --lf, everything runs when nothing is known to have failed.
+    if wanted.last_failed and failed:
         omissions += [
             Omission(job.key, "select", "it did not fail last time") for job in jobs if job.key not in failed
         ]
@@ -46,7 +45,7 @@ def for_shard(
     places = {module: place for place, module in enumerate(dict.fromkeys(wanted.front))}
 
     def urgency(job: Job) -> tuple[float, ...]:
-        """Modules brought to the front, changed test files, recent failures, likely failures, then the longest."""
+        """Sort key: `front` modules, changed test files, recent failures, likely failures, the longest."""
         return (
             min(places.get(module, len(places)) for module in job.modules),
             not any(module in wanted.changed for module in job.modules),

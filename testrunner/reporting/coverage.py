@@ -35,7 +35,7 @@ class Findings:
 
 
 def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple[list[str], list[str]]:
-    """The notes and problems of all shards' coverage together."""
+    """Combine the shards' coverage data and write its reports. Returns the notes and the problems."""
     folders = [folder for folder in data_folders if (folder / _REQUEST).exists()]
     if not folders:
         return [], []
@@ -75,7 +75,7 @@ def read_request(path: Path) -> CoverageRequest:
 def gather(
     files: Sequence[Path], requests: Sequence[CoverageRequest], options: CovOptions, report_dir: Path
 ) -> list[Path]:
-    """Join data files into the report folder's. Returns those that cannot be read."""
+    """Merge data files into the report folder's data file. Returns the files that could not be read."""
     folder = report_dir / "coverage"
     write_atomically(folder / _REQUEST, msgspec.json.encode(CoverageRequest(REQUEST_VERSION, "", options)))
     roots = sorted({os.path.join(r.root, "") for r in requests if r.root}, key=len, reverse=True)
@@ -113,7 +113,7 @@ def publish(
     with in_project(str(root)), tempfile.TemporaryDirectory() as scratch:
         cov = Coverage(**options.arguments)
         cov.set_option("run:parallel", False)
-        cov.config.concurrency = []  # with multiprocessing, `erase` would take other tools' files too
+        cov.config.concurrency = []  # with multiprocessing, `erase` would delete other tools' files too
         if options.append:
             cov.load()
         else:
@@ -150,7 +150,7 @@ def _report(cov: Coverage, options: CovOptions, findings: Findings, judge: bool)
 
 
 def _write(cov: Coverage, kind: str, place: str | None, options: CovOptions) -> str:
-    """One of pytest-cov's kinds of report. Returns where it went, if to a file."""
+    """Write one of pytest-cov's kinds of report. Returns where it went, or "" if not to a file."""
     config = cov.config
     match kind:
         case "term" | "term-missing" if kind == "term-missing" or "term-missing" not in options.reports:

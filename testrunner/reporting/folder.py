@@ -37,7 +37,7 @@ def write_merged(
 def _write(
     record: RunRecord, report_dir: Path, junit_xml: Path | None, render_page: Callable[[], bytes]
 ) -> None:
-    """A report that cannot be written does not cost the others. The first error is raised at the end."""
+    """Write all the reports, even if one cannot be written. The first error is raised at the end."""
     errors = []
 
     def write(data: bytes, *paths: Path | None) -> None:
@@ -67,12 +67,12 @@ def read_record(report_dir: Path) -> RunRecord:
     except OSError as error:
         raise UsageError(f"cannot read the record {path}: {error.strerror}. Check the path.") from error
     record = versioned.decode(data, RunRecord, RECORD_VERSION, str(path), fix)
-    if not _possible(record):
+    if not _has_valid_numbers(record):
         raise UsageError(f"{path} is damaged: it holds a number that no run can have. {fix}")
     return record
 
 
-def _possible(record: RunRecord) -> bool:
+def _has_valid_numbers(record: RunRecord) -> bool:
     attempts = [attempt for result in record.results for attempt in result.attempts]
     times = [
         record.started,

@@ -54,7 +54,7 @@ def _annotation(job: Job, case: CaseResult, folder: Path) -> str:
 
 
 def _command(message: str, **properties: str) -> str:
-    """Escaped as actions/toolkit does, so that no text can end the command or start another."""
+    """An `::error` workflow command, escaped as actions/toolkit does so that text cannot inject another."""
 
     def escaped(value: str, special: str) -> str:
         return text.printable(value).translate({ord(mark): f"%{ord(mark):02X}" for mark in special})
@@ -84,5 +84,5 @@ def _summary(record: RunRecord, failures: list[tuple[Job, CaseResult]]) -> Itera
 
 
 def _html(value: str) -> str:
-    """On one line: after an empty line GitHub would read Markdown again."""
+    """Escape text as HTML on one line, because GitHub goes back to Markdown after an empty line."""
     return html.escape(text.printable(value)).replace("\r", "").replace("\n", "&#10;")

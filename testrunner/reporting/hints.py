@@ -46,17 +46,17 @@ def _shared_fixtures(record: RunRecord) -> Gains:
         for result in record.results
         if result.attempts and not result.job.settings.batch
     ]
-    payers = sum(cost > max(costs) / 10 for cost in costs if cost)
-    if payers > record.cores:
+    jobs_with_setup = sum(cost > max(costs) / 10 for cost in costs if cost)
+    if jobs_with_setup > record.cores:
         yield (
             sum(costs) / record.cores - max(costs),
-            f"{payers} jobs spent {rough_duration(sum(costs))} setting up session fixtures. "
+            f"{jobs_with_setup} jobs spent {rough_duration(sum(costs))} setting up session fixtures. "
             'Modules that share a rule with batch = "NAME" set them up once.',
         )
 
 
 def _cold_jobs(record: RunRecord) -> Gains:
-    """Jobs that had to be spawned, or forked before the preloading."""
+    """Yield the time lost by jobs that could not use the preloaded imports, with the commonest cause."""
     start_up = 0.0
     causes: Counter[str] = Counter()
     for result in record.results:

@@ -1,4 +1,4 @@
-"""Naming the modules of a run that did not get one process of their own, and so may differ from plain pytest."""
+"""Notes that name a run's split and batched modules, whose results may differ from plain pytest's."""
 
 from collections.abc import Iterable
 

@@ -23,7 +23,7 @@ ELEMENTS = {
 
 
 def render(record: RunRecord) -> bytes:
-    """Suites are serialized one by one, so that the tree of a large run is never in memory at once."""
+    """Return the XML. Suites are serialized one by one, so a large run's tree is never all in memory."""
     totals: Counter[str] = Counter()
     suites = []
     for result in (*record.results, *_run_faults(record)):
@@ -40,7 +40,7 @@ def render(record: RunRecord) -> bytes:
 
 
 def _run_faults(record: RunRecord) -> list[JobResult]:
-    """Errors for what fails a run without failing a case, so that the file is never green by itself."""
+    """A made-up suite with an error for each problem of the run, so that a failed run never looks green."""
     faults = overview.problems(record)
     if not faults and not any(case.blocks and case.outcome.is_failure for _, case in record.cases()):
         faults = [f"Not run: {why}" for why in overview.reasons_not_run(record)]
@@ -75,7 +75,7 @@ def _suite(record: RunRecord, result: JobResult, counts: dict[str, int]) -> Elem
 
 
 def _names(case_id: str, job: Job) -> tuple[str, str]:
-    """pytest's classname and name. A module's own fault has no classname, as a collection error there."""
+    """The classname and name that pytest would write. A fault of a whole module has no classname."""
     path, separator, rest = case_id.partition("::")
     inner, bracket, parameters = rest.partition("[")
     *classes, name = (path.removesuffix(".py").replace("/", ".") + separator + inner).split("::")

@@ -23,21 +23,21 @@ class Proof(NamedTuple):
 
 
 def verify(reports: Sequence[Report], fingerprint: Fingerprint, digest: Digest) -> Proof:
-    """`reports` must not be empty. The plan that most shards followed counts as the right one."""
+    """Check one or more shard reports for gaps. The plan that most shards followed is taken as right."""
     ordered = sorted(reports, key=lambda report: (report.record.started, report.place))
-    votes = Counter(run for run, _ in {(_run(r.record), r.record.shard) for r in ordered})
-    model = max(reversed(ordered), key=lambda report: votes[_run(report.record)]).record
+    votes = Counter(run for run, _ in {(_run_key(r.record), r.record.shard) for r in ordered})
+    model = max(reversed(ordered), key=lambda report: votes[_run_key(report.record)]).record
     proof = Proof([], [], [])
     attempts: dict[int, list[Report]] = {number: [] for number in range(1, model.shard[1] + 1)}
-    strangers = []
+    from_other_plans = []
     for report in ordered:
-        if _run(report.record) == _run(model) and report.record.shard[0] in attempts:
+        if _run_key(report.record) == _run_key(model) and report.record.shard[0] in attempts:
             attempts[report.record.shard[0]].append(report)
         else:
-            strangers.append(report)
-    proof.problems.extend(_stranger(report, model) for report in strangers)
+            from_other_plans.append(report)
+    proof.problems.extend(_describe_mismatch(report, model) for report in from_other_plans)
     for number, tries in attempts.items():
-        _choose(f"Shard {number} of {len(attempts)}", tries, proof)
+        _choose_latest(f"Shard {number} of {len(attempts)}", tries, proof)
 
     if len(proof.reports) == len(attempts):
         shards = [[result.job for result in report.record.results] for report in proof.reports]
@@ -48,20 +48,20 @@ def verify(reports: Sequence[Report], fingerprint: Fingerprint, digest: Digest) 
             for result in report.record.results:
                 by_key.setdefault(result.job.key, []).append(result)
         for key, results in by_key.items():
-            _account(key, results, digest, proof)
+            _check_cases(key, results, digest, proof)
     return proof
 
 
-def _run(record: RunRecord) -> tuple[str, int, str, str]:
+def _run_key(record: RunRecord) -> tuple[str, int, str, str]:
     """What the shards of one run have in common."""
     return record.plan, record.shard[1], record.commit, record.history_key
 
 
-def _stranger(report: Report, model: RunRecord) -> str:
+def _describe_mismatch(report: Report, model: RunRecord) -> str:
     labels = ("plan", "shard count", "commit", "history key")
     differences = [
         f"its {label} is {theirs or 'unknown'}, not {ours or 'unknown'}"
-        for label, theirs, ours in zip(labels, _run(report.record), _run(model), strict=True)
+        for label, theirs, ours in zip(labels, _run_key(report.record), _run_key(model), strict=True)
         if theirs != ours
     ]
     return (
@@ -70,8 +70,8 @@ def _stranger(report: Report, model: RunRecord) -> str:
     )
 
 
-def _choose(shard: str, attempts: list[Report], proof: Proof) -> None:
-    """A rerun starts after the attempt that it replaces has ended. Anything else ran the cases twice."""
+def _choose_latest(shard: str, attempts: list[Report], proof: Proof) -> None:
+    """Add a shard's latest report to `proof`. No report, a duplicate or overlapping runs are problems."""
     if not attempts:
         proof.problems.append(f"{shard} is missing. Run it, or give its report folder.")
         return
@@ -88,7 +88,7 @@ def _choose(shard: str, attempts: list[Report], proof: Proof) -> None:
         proof.problems.append(f"{shard} in {attempts[-1].place} was cancelled. Rerun it.")
 
 
-def _account(key: str, results: list[JobResult], digest: Digest, proof: Proof) -> None:
+def _check_cases(key: str, results: list[JobResult], digest: Digest, proof: Proof) -> None:
     """Compare the cases that a job's pieces ran with those that they collected."""
     rest = next((result for result in results if result.job.piece and result.job.piece.rest), results[0])
     if not any(result.collected for result in results) or any(map(_stopped_early, results)):
@@ -98,7 +98,7 @@ def _account(key: str, results: list[JobResult], digest: Digest, proof: Proof) -
     if twice := [case for case, count in Counter(ran).items() if count > 1 and "***" not in case]:
         proof.problems.append(f"{key}: {len(twice)} of its cases ran more than once, such as {twice[0]}.")
     elif len({result.digest for result in results}) > 1:
-        # Ids that change from process to process all fall to the rest, whose collection is then the proof.
+        # If ids differ between processes, the `rest` piece runs them all, so its digest is the proof.
         if len({result.collected for result in results}) == 1 and digest(ran) == rest.digest:
             proof.notes.append(f"{key} has case ids that differ between shards. Set `split = false` for it.")
         else:
@@ -111,12 +111,12 @@ def _account(key: str, results: list[JobResult], digest: Digest, proof: Proof) -
 
 
 def _stopped_early(result: JobResult) -> bool:
-    """It never collected, and that already fails the merge."""
+    """Whether the job failed before it collected any case, which already fails the merge."""
     return not result.collected and any(case.blocks for case in result.cases)
 
 
 def _cases_of_pieces(results: list[JobResult]) -> list[str]:
-    """Without the entries for a module or class that failed or was skipped whole, which every piece repeats."""
+    """The ids that the pieces ran, except a whole module's or class's failure or skip, which each repeats."""
     unpassed = [{case.id for case in r.cases if not case.outcome.has_usable_duration} for r in results]
     repeated = set.intersection(*unpassed) | set(results[0].job.modules)
     return [case.id for result in results for case in result.cases if case.id not in repeated]

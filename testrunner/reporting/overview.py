@@ -27,7 +27,7 @@ PURPOSES: dict[Purpose, str] = {
 
 
 class Section(Value, frozen=True):
-    """One rank's or one try's account of a failure."""
+    """The traceback and output of a failure, for one rank or one try."""
 
     title: str
     detail: str
@@ -40,7 +40,7 @@ def verdict(record: RunRecord) -> str:
 
 
 def status(case: CaseResult) -> str:
-    """The outcome, told apart further for a pass on retry and for a failure in quarantine."""
+    """The case's outcome, or "flaky" for a pass on retry, or "quarantined" for a failure in quarantine."""
     if case.flaky:
         return "flaky"
     return "quarantined" if case.quarantined and case.outcome.is_failure else case.outcome.value
@@ -136,7 +136,7 @@ def problems(record: RunRecord) -> list[str]:
 
 
 def reasons_not_run(record: RunRecord) -> list[str]:
-    """One sentence for each reason why something did not run. A module that never started has no cases."""
+    """One sentence for each reason why something did not run. A module that never started counts as a job."""
     modules: Counter[str] = Counter()
     cases: Counter[str] = Counter()
     for job, case in record.cases():
@@ -175,7 +175,7 @@ def plain_rerun(job: Job, case: CaseResult) -> str:
 
 
 def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
-    """The shards of one plan as one run, which lasts as long as the longest. There must be at least one."""
+    """Combine one or more shards' records into one run, which lasts as long as the longest shard."""
     first = min(records, key=lambda record: record.started)
     omissions = [each for record in records for each in record.omissions if each.step != "shard"]
     faults = ("shard {} of {}: {}".format(*each.shard, text) for each in records for text in each.problems)

@@ -28,7 +28,7 @@ class JobTimes(Value, frozen=True):
 
 class StatsTable(Value, frozen=True):
     question: Topic
-    source: str  # the runs that it rests on, in words
+    source: str  # a description of the runs that the table was computed from
     columns: list[str]
     rows: list[Row]
     total: int  # rows before --top cut them
@@ -60,7 +60,7 @@ def _case_counts(row: Row) -> str:
 Cells = dict[str, Callable[[Row], str]]
 _TIMES: Cells = {"Time": lambda row: duration(row["seconds"]), "Share": lambda row: f"{row['share']:.1%}"}
 _RUNS: Cells = {"Runs": lambda row: f"{row['runs']:,}"}
-# For each question: its title, and the cells of a row. The name comes last, where its length does no harm.
+# For each question: its title, and the cells of a row. The name is last, so a long one shifts no column.
 VIEWS: dict[Topic, tuple[str, Cells]] = {
     "jobs": ("Slowest jobs", {**_TIMES, "Cases": _cases, **_RUNS, "Job": _name}),
     "cases": ("Slowest cases", {**_TIMES, **_RUNS, "Case": _name}),

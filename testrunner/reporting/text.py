@@ -1,4 +1,4 @@
-"""Wording that all reports share, and users' text made harmless."""
+"""Formatting that all reports share: durations, plurals, and escaping of control characters."""
 
 import re
 

@@ -40,7 +40,7 @@ class History:
     names: pd.DataFrame  # case, module, variant
 
     def for_each_result(self, of_jobs: "pd.Series[Any] | NDArray[Any]") -> NDArray[Any]:
-        """Spreads a value of each job over its results."""
+        """Turn one value for each job into one for each result, by repeating it for the job's cases."""
         return np.repeat(np.asarray(of_jobs), self.jobs["cases"].to_numpy())
 
     def sum_by_job(self, of_results: NDArray[Any]) -> NDArray[np.float64]:
@@ -56,7 +56,7 @@ class History:
 
 
 class _Numbering:
-    """Numbers the cases. A job mostly holds the same ids as last time, which spares looking each one up."""
+    """Gives each (case, variant) a number. If a job has the same ids as last time, its numbers are reused."""
 
     def __init__(self) -> None:
         self.numbers: dict[tuple[str, str], int] = {}
@@ -130,7 +130,7 @@ def job_frame(history: History) -> pd.DataFrame:
 
 
 def _looked_up(table: pd.DataFrame, positions: NDArray[Any]) -> dict[str, object]:
-    """Text becomes categorical, so that a repeated name costs two bytes."""
+    """The table's columns at the rows `positions`. Text becomes categorical, which saves memory."""
     return {
         str(name): (column.astype("category") if column.dtype.kind == "O" else column).array[positions]
         for name, column in table.items()

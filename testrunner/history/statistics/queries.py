@@ -18,7 +18,7 @@ TREND_COLUMNS = ["job", "before", "after", "ratio", "last_fast", "first_slow", "
 
 
 def slowest_jobs(history: History) -> pd.DataFrame:
-    """Columns: job, seconds, share, cases, runs."""
+    """The jobs by recent median time, slowest first. Columns: job, seconds, share, cases, runs."""
     recent = _job_samples(history).groupby("job", observed=True).head(RECENT)
     table = recent.groupby("job", observed=True).agg(
         seconds=("seconds", "median"), cases=("cases", "first"), runs=("seconds", "size")
@@ -27,7 +27,7 @@ def slowest_jobs(history: History) -> pd.DataFrame:
 
 
 def slowest_cases(history: History) -> pd.DataFrame:
-    """Columns: case, variant, seconds, share, runs."""
+    """The cases by recent median time, slowest first. Columns: case, variant, seconds, share, runs."""
     usable = history.has_outcome(USABLE) & history.for_each_result(_comparable(history.jobs, history))
     recent = history.results[:0]
     for start in range(0, len(usable), CHUNK):  # newest first
@@ -48,7 +48,7 @@ def _ranked(table: pd.DataFrame) -> pd.DataFrame:
 def flaky_cases(history: History) -> pd.DataFrame:
     """Cases that passed on a retry, or that both passed and failed on clean checkouts of one commit.
 
-    Columns: case, variant, flakes (runs in which it failed so), runs, rate, commits, last_seen, last_commit.
+    Columns: case, variant, flakes (runs in which it flaked), runs, rate, commits, last_seen, last_commit.
     """
     runs, results = history.runs, history.results
     case, retried = results["case"].to_numpy(), results["flaky"].to_numpy()
@@ -101,7 +101,7 @@ def slowdowns(points: pd.DataFrame) -> pd.DataFrame:
         if len(rows) >= 2 * step_detection.LEAST_POINTS
     }
     noises = {job: step_detection.noise(seconds[rows]) for job, rows in series.items()}
-    usual = float(np.median(list(noises.values()) or 0))  # a short series can look calm by luck
+    usual = float(np.median(list(noises.values()) or 0))  # a floor, as a short series can look calm by luck
     found: list[tuple[Any, ...]] = []
     for job, rows in series.items():
         for step in step_detection.rises(seconds[rows], max(noises[job], usual)):
@@ -113,13 +113,13 @@ def slowdowns(points: pd.DataFrame) -> pd.DataFrame:
 
 
 def _comparable(jobs: pd.DataFrame, history: History) -> "pd.Series[bool]":
-    """Coverage and tracing slow a job, so only runs of the kind that it mostly gets are compared."""
+    """Mark the rows of each job's usual kind of run: instrumented (coverage, tracing) or not."""
     slowed = pd.Series(history.runs["instrumented"].to_numpy()[jobs["run"]], jobs.index)
     return slowed == (slowed.groupby(jobs["job"], observed=True).transform("mean") > 0.5)
 
 
 def _job_samples(history: History) -> pd.DataFrame:
-    """Each time that a whole job was measured, newest first, as its cases and one start-up.
+    """A row for each complete measurement of a job, newest first. Its time is the cases plus one start-up.
 
     Columns: run, job, commit, clean, green, cases, seconds.
     """
@@ -141,7 +141,7 @@ def _job_samples(history: History) -> pd.DataFrame:
 
 
 def _joined(pieces: pd.DataFrame) -> pd.DataFrame:
-    """Shards store their pieces apart. Those of one commit count once all are there, equally often."""
+    """Add up a split job's pieces for each commit. Keeps only totals that cover the module N whole times."""
     how = {
         "run": "min",
         "clean": "all",

@@ -1,7 +1,7 @@
 """Finds lasting rises in a noisy series of durations.
 
-The logarithms are cut, again and again, where the means of the two sides differ most, for as long as that
-difference stands far out of the noise. Stretches that are too short to be a level count as outliers.
+This is binary segmentation on the logarithms: the series is cut where the means of the two sides differ most,
+and so is each side, while the difference is far above the noise. Very short segments count as outliers.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ LEAST_POINTS = 3  # on each side of a step
 LEAST_RATIO = 1.2
 LEAST_SECONDS = 0.2
 LEAST_NOISE = 0.02
-SIGNIFICANCE = 6.0  # standard errors: high, since every position of every job gets its chance
+SIGNIFICANCE = 6.0  # in standard errors; high, because every position of every job is tested
 DOUBT = 12.0  # variances by which a cut may fit worse than the best and still be in the range
 
 Floats = NDArray[np.float64]
@@ -23,7 +23,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Slowdown:
-    last_fast: int  # positions in the series: the cause lies after the one, up to and including the other
+    last_fast: int  # positions in the series: the cause is after `last_fast`, and at or before `first_slow`
     first_slow: int
     before: float
     after: float

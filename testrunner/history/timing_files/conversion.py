@@ -1,4 +1,4 @@
-"""Between timing files and our own values: timings for planning, runs for the history, and the export."""
+"""Converting timing files into timings for planning or runs for the history, and timings into a file."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def timings_of(sheet: TimingSheet, names: ModuleNames) -> Timings:
 def run_of(
     sheet: TimingSheet, names: ModuleNames, run_id: str, started: float, history_key: str
 ) -> StoredRun:
-    """It counts as instrumented, so that our own measurements replace it."""
+    """Turn a timing file into a stored run. It is marked instrumented, so our own measurements replace it."""
     jobs: list[StoredJob] = []
     rows: list[Row] = []
     for key, module, variant, entry in _matched(sheet, names):
@@ -69,7 +69,7 @@ def mismatch(sheet: TimingSheet, names: ModuleNames, what: str) -> str:
 
 
 def export(timings: Timings, commit: str, history_key: str) -> bytes:
-    """One line for each number, with few digits, so that a new export makes a small diff."""
+    """Encode timings as JSON. One rounded number on each line keeps the diff between two exports small."""
     jobs = sorted(timings.jobs.items())
     details = {
         key: JobDetail(
@@ -99,7 +99,7 @@ def _rounded(seconds: float) -> float:
 
 
 def _matched(sheet: TimingSheet, names: ModuleNames) -> Iterator[tuple[str, str, str, ModuleTimes]]:
-    """The job key, module and variant of each entry that is ours."""
+    """Yield the job key, module, variant and times of each entry that matches a module of this project."""
     modules = names.match({name for name, _ in sheet.entries})
     for (name, variant), entry in sheet.entries.items():
         if module := name if name.startswith(_BATCH) else modules.get(name):

@@ -85,11 +85,11 @@ class TimingSheet:
 
 
 class NamesNoModules(UsageError):
-    """A PyTorch report from before format 2."""
+    """Raised for a PyTorch report older than format 2, which does not say which module a case is in."""
 
 
 def read(data: bytes, what: str, names: ModuleNames, history_key: str) -> TimingSheet:
-    """`what` names the file in errors. `history_key` chooses among the tables of PyTorch's file."""
+    """Parse a timing file. `what` names it in errors. `history_key` picks a table of a PyTorch file."""
     try:
         if data.startswith(b"BZh"):
             data = bz2.BZ2Decompressor().decompress(data, MAX_INPUT_BYTES + 1)
@@ -142,11 +142,11 @@ def _ours(file: TimesFile, names: ModuleNames) -> TimingSheet:
 
 
 def _pytorch_tables(data: bytes, what: str, history_key: str) -> TimingSheet:
-    """The history key is JOB/CONFIG, JOB or CONFIG. A job's own name may hold a slash."""
+    """Read the table for the history key, which is JOB/CONFIG, JOB or CONFIG. JOB may contain a slash."""
     tables = msgspec.json.decode(data, type=dict[str, dict[str, dict[str, Seconds]]])
     job, _, config = history_key.rpartition("/")
-    wishes = [(job, config), (history_key, "default"), ("default", config), ("default", "default")]
-    for job, config in wishes:
+    candidates = [(job, config), (history_key, "default"), ("default", config), ("default", "default")]
+    for job, config in candidates:
         if config in tables.get(job, ()):
             entries = {(name, ""): ModuleTimes(seconds) for name, seconds in tables[job][config].items()}
             return TimingSheet(entries, table=f"{job}/{config}")
@@ -174,7 +174,7 @@ def _junit(data: bytes, names: ModuleNames) -> TimingSheet:
         raise ValueError(f"its root element is <{root.tag}>")
     sheet, locate = TimingSheet(), cache(partial(_locate, names))
     for suite in root.iter("testsuite"):
-        marked = suite.find("properties/property[@name='variant']")  # by our own reports
+        marked = suite.find("properties/property[@name='variant']")  # only our own reports have it
         variant = "" if marked is None else marked.get("value", "")
         for case in suite.iterfind("testcase"):
             if classname := case.get("classname"):  # a module that was skipped or failed whole has none
@@ -196,7 +196,7 @@ def _add_case(entry: ModuleTimes, name: str, case: ElementTree.Element) -> None:
 
 
 def _locate(names: ModuleNames, classname: str, file: str) -> tuple[str, list[str]]:
-    """Module and classes. `file` is the second choice: for an inherited case it is the base class's file."""
+    """Split a JUnit classname into module and classes. `file` is a fallback, as it may be a base class's."""
     parts = classname.split(".")
     for cut in range(len(parts), 0, -1):
         if names.knows("/".join(parts[:cut])):

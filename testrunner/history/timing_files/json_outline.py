@@ -1,4 +1,4 @@
-"""A look at the top of a JSON file that tells its format, before anything below it is built."""
+"""Reading only the top level of a JSON file, which is enough to tell its format."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ import msgspec
 def outline(data: bytes) -> dict[str, object]:
     """The members of a JSON object, with each nested object or array left empty.
 
-    Decoding a file without its type would take 25 times its size, if all that it holds is empty arrays.
+    A full untyped decode could take 25 times the file's size in memory, as for a file of empty arrays.
     """
     members = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     return {name: _shallow(value) for name, value in members.items()}

@@ -1,15 +1,15 @@
-"""Parsing JUnit XML from anywhere, in memory that grows with its cases and with nothing else."""
+"""Parsing untrusted JUnit XML, with memory use that depends only on the number of test cases."""
 
 from xml.etree.ElementTree import Element, TreeBuilder, XMLParser
 
 _CHUNK = 2**20  # the parser goes on to the end of a chunk even after an error
 _DEEPEST = 100
-_OTHERS_ALLOWED = 100_000  # elements that are no case, besides those that each case is allowed
+_OTHERS_ALLOWED = 100_000  # other elements allowed in a file, plus _OTHERS_FOR_A_CASE for each test case
 _OTHERS_FOR_A_CASE = 100
 
 
 class _Builder:
-    """Keeps no text, and so no traceback or output. Gives up on a file that is mostly something else."""
+    """Builds the tree without text such as tracebacks. Rejects a file with hardly any test cases in it."""
 
     def __init__(self) -> None:
         self._tree = TreeBuilder()
@@ -43,7 +43,7 @@ def _is_needed(tag: str, attributes: dict[str, str]) -> bool:
 
 
 def parse(data: bytes) -> Element:
-    """The suites, cases and verdicts. Raises ValueError or SyntaxError for a file that cannot be used."""
+    """Return the tree of suites, cases and verdicts. Raises ValueError or SyntaxError for a bad file."""
     parser = XMLParser(target=_Builder())
     for start in range(0, len(data), _CHUNK):
         parser.feed(data[start : start + _CHUNK])

@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 
 class ModuleNames:
-    """A name may lack `.py`, use backslashes, and start at the root, at a test folder or at `/`."""
+    """Looks up names that may lack `.py`, use backslashes, or start at the root, a test folder or `/`."""
 
     def __init__(self, modules: Iterable[str]) -> None:
         self._places: dict[str, dict[str, str]] = {}  # end of a path -> the folder before it -> module
@@ -48,7 +48,7 @@ def _stem(name: str) -> str:
 
 
 def _tails(path: str) -> Iterator[str]:
-    """`a/b/c`, `b/c` and `c`."""
+    """Yield a path and each shorter ending: `a/b/c`, `b/c` and `c`."""
     while path:
         yield path
         path = path.partition("/")[2]

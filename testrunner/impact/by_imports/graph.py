@@ -1,4 +1,4 @@
-"""The static import graph. Where the source leaves doubt, there is an edge."""
+"""The import graph, read from source. An import that might happen counts as an edge."""
 
 import re
 from collections import deque
@@ -14,10 +14,10 @@ _COMPUTED = "a computed import or a child process"
 
 
 class Graph:
-    """Nodes are files, and groups of files that a computed import may load, which keep the edges few."""
+    """A node is a file, or a group of the files that a computed import may load. Groups save edges."""
 
     def __init__(self, facts: Mapping[str, References], gone: Iterable[str] = ()) -> None:
-        """`gone` are deleted files, which their former importers still name."""
+        """`gone` lists deleted files. They get nodes too, because other files may still import them."""
         self._facts = facts
         self.modules = ImportResolver([*facts, *gone])
         self.imports = {path: self._targets(path) for path in sorted(self.modules.paths)}
@@ -48,7 +48,7 @@ class Graph:
     def reached_from(
         self, roots: Iterable[str], within: Collection[str] | None = None, computed: bool = True
     ) -> set[str]:
-        """The files that loading `roots` may load, passing only through those `within`."""
+        """The files that loading `roots` may load. If `within` is given, only those files are followed."""
         seen = set(roots)
         queue = list(seen)
         while queue:
@@ -75,9 +75,9 @@ class Graph:
         computed: bool = True,
         further: Mapping[str, list[str]] | None = None,
     ) -> dict[str, tuple[str, ...]]:
-        """For each file that may load a changed one, the shortest chain to it, begun as in `changed`.
+        """Map each file that may load a changed file to the shortest chain of imports from the change.
 
-        `further` has more users of some files.
+        `changed` gives the start of each chain. `further` maps a file to users that do not import it.
         """
         chains = dict(changed)
         queue = deque(sorted(changed))
@@ -90,7 +90,7 @@ class Graph:
         return chains
 
     def naming(self, path: str, *, loosely: bool) -> list[str]:
-        """The files with a string that ends in this file's name or, `loosely`, fits it or its folder."""
+        """The files with a string that names this file. `loosely` adds its folders and globs like `*.csv`."""
         names, patterns = self._strings
         found = list(names.get(basename(path), ()))
         if loosely:
@@ -101,7 +101,7 @@ class Graph:
 
     @cached_property
     def _strings(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """The files by the last step of their strings; apart, those steps that are a pattern or a suffix."""
+        """Two indexes of files: by each string's last path component, and by the globs made from those."""
         names: dict[str, list[str]] = {}
         for path, facts in self._facts.items():
             for word in facts.strings.split():

@@ -1,4 +1,4 @@
-"""Judging jobs by the import graph, where no trace can."""
+"""Deciding from the import graph whether a change affects a job that has no valid trace."""
 
 import os
 import re
@@ -27,24 +27,24 @@ class ImportRules:
         self._changed = changed
 
     def reason(self, job: Job) -> str:
-        """Why the changes may affect the job; nothing if they cannot."""
+        """Why the changes may affect the job, or "" if they cannot."""
         own = self._question.paths_of(job)
         for path in own:
-            if path in self._meaningful:
+            if path in self._really_changed:
                 return Ground.OWN.because(path)
         chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
         if not chains:
             lost = min(self._lost_submodules(job), default="")
             return lost and Ground.USES.because(f"{lost}, which no test module imports any more")
         chain = min(chains, key=len)
-        return (Ground.IMPORTS if chain[0] in self._meaningful else Ground.READ).because(*chain)
+        return (Ground.IMPORTS if chain[0] in self._really_changed else Ground.READ).because(*chain)
 
     def unknown(self, path: str) -> str:
-        """Why a changed Python file that no trace holds may affect tests in a way that no import shows."""
+        """Why every job must run for a changed Python file that is in no trace, or "" if imports suffice."""
         question, graph = self._question, self._question.graph
         if stem(path) in sys.stdlib_module_names and not question.modules.packages_above(path):
             return f"{path} changed, and may hide a module of the standard library"
-        if path not in self._meaningful or question.is_declared(path) or path in self._imported_by_tests:
+        if path not in self._really_changed or question.is_declared(path) or path in self._imported_by_tests:
             return ""
         if path in question.gone:
             existed = question.merge_base or git.ask(
@@ -66,8 +66,8 @@ class ImportRules:
         return self._question.graph.reached_from(roots, computed=False)
 
     @cached_property
-    def _meaningful(self) -> set[str]:
-        """The changed modules, less those where only comments or formatting differ from the merge base."""
+    def _really_changed(self) -> set[str]:
+        """The changed modules, except those that differ from the merge base only in comments or format."""
         from testrunner.impact.outlines.outline import outline, same_meaning
 
         tree, old = self._question.tree, self._old
@@ -80,28 +80,28 @@ class ImportRules:
 
     @cached_property
     def _old(self) -> dict[str, bytes]:
-        """The changed modules at the merge base, if there is one."""
+        """The source of each changed module at the merge base. Empty if there is no merge base."""
         tree, base = self._question.tree, self._question.merge_base
         return changed_files.contents_at(tree, base, sorted(self._modules)) if base else {}
 
     def _lost_submodules(self, job: Job) -> set[str]:
-        """Those that it uses without importing them, and that a changed test module may have imported."""
+        """The submodules that the job uses without importing, and that changed tests may have dropped."""
         question = self._question
         if not self._changed_tests or not (named := implicit_submodules.named_by(job, question.sources)):
             return set()
         if question.merge_base:
-            return named & self._formerly_lent - question.lent
-        # Nothing shows what the changed modules were, so each submodule of the project counts.
+            return named & self._formerly_imported - question.lent
+        # Without the old source, assume that the changed tests imported every submodule of the project.
         files = {name: question.modules.exactly(name, "") for name in named - question.lent}
         loaded = question.graph.reached_from(self._roots(job)) if any(files.values()) else set()
         return {name for name, paths in files.items() if paths and loaded.isdisjoint(paths)}
 
     @cached_property
     def _changed_tests(self) -> set[str]:
-        return set(filter(self._question.is_among_tests, self._meaningful))
+        return set(filter(self._question.is_among_tests, self._really_changed))
 
     @cached_property
-    def _formerly_lent(self) -> set[str]:
+    def _formerly_imported(self) -> set[str]:
         texts = (self._old.get(path, b"") for path in self._changed_tests)
         return {name for text in texts for step in scan(text).imports.split() for name in submodules(step)}
 
@@ -113,11 +113,11 @@ class ImportRules:
             kind = question.kind(path)
             named = question.graph.naming(path, loosely=kind is not Kind.PYTHON)
             for file in () if basename(path) == INIT else named:
-                is_aside = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
-                if not is_aside or file in self._imported_by_tests:
+                builds_docs = kind is Kind.DOCUMENTATION and builds_the_manual(file, question.tree.prefix)
+                if not builds_docs or file in self._imported_by_tests:
                     starts.setdefault(file, (f"{path}, named in {file}",))
-        starts |= {path: (path,) for path in self._meaningful}
-        users: dict[str, list[str]] = {}  # of submodules, which they do not import
+        starts |= {path: (path,) for path in self._really_changed}
+        users: dict[str, list[str]] = {}  # a submodule's file -> tests that use it without importing it
         for job in question.jobs if starts else ():
             for name in implicit_submodules.named_by(job, question.sources):
                 for file in question.modules.exactly(name, ""):
@@ -125,7 +125,7 @@ class ImportRules:
         return question.graph.reaching(starts, further=users)
 
     def _roots(self, job: Job) -> list[str]:
-        """The files that are loaded for a job without any import."""
+        """The files that a job loads without an import statement: its modules, conftests and plugins."""
         own, rules = self._question.paths_of(job), job.settings
         conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
         packages = [init for path in own for init in self._question.modules.packages_above(path)]

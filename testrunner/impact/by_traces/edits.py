@@ -13,10 +13,10 @@ DECORATED = (Role.DEFINITION, Role.CLASS)
 @dataclass(frozen=True)
 class Edit:
     new: Outline
-    bodies: dict[int, int]  # index in the old outline of each changed body -> its line now
+    bodies: dict[int, int]  # index in the old outline of each changed body -> its current line
     removed: frozenset[int]  # indexes in the old outline of the other parts that are gone or moved
     added: tuple[Part, ...]
-    # For those of `bodies` where only nested functions changed: the first line of each, then and now.
+    # For each of `bodies` in which only nested functions changed: their old first line -> their new one.
     nested: dict[int, dict[int, int]] = field(default_factory=dict)
 
 
@@ -40,13 +40,13 @@ def compare(old: Outline, new: Outline) -> Edit:
         if verb != "equal":
             removed += olds[start:end]
             added += news[new_start:new_end]
-    namesakes = ((index, before[old[index].name], after.get(old[index].name, [])) for index in bodies)
-    nested = {index: lines for index, then, now in namesakes if (lines := _changed_layers(then, now))}
+    same_named = ((index, before[old[index].name], after.get(old[index].name, [])) for index in bodies)
+    nested = {index: lines for index, then, now in same_named if (lines := _changed_layers(then, now))}
     return Edit(new, bodies, frozenset(removed), tuple(added), nested)
 
 
 def _changed_layers(then: list[Part], now: list[Part]) -> dict[int, int]:
-    """Nothing, unless the function itself is the same and so are the functions nested in it, bodies apart."""
+    """Map each changed nested function's old line to its new one. Empty if the outer one changed too."""
     if len(then) != 1 or len(now) != 1 or len(then[0].layers) != len(now[0].layers):
         return {}
     pairs = zip(then[0].layers, now[0].layers, strict=True)
@@ -55,7 +55,7 @@ def _changed_layers(then: list[Part], now: list[Part]) -> dict[int, int]:
 
 
 def _bodies(parts: Outline) -> dict[str, list[Part]]:
-    """A name may have several, such as a property's getter and setter."""
+    """The function bodies by name. One name can have several, such as a property's getter and setter."""
     named: dict[str, list[Part]] = {}
     for part in parts:
         if part.role is Role.BODY:
@@ -64,19 +64,19 @@ def _bodies(parts: Outline) -> dict[str, list[Part]]:
 
 
 def entries(old: Outline, new: Outline) -> list[Part]:
-    """The decorated functions and classes that came or went, whose names may be the keys of a table."""
+    """The added or removed definitions that a decorator or base class may register under their name."""
     before, after = ({p.name: p for p in parts if p.role in DECORATED and p.calls} for parts in (old, new))
     return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
 
 
 def makes_alike(parts: Outline, part: Part) -> bool:
-    """Whether one of these binds the same name, from the same origin or with the same decorators and bases."""
+    """Whether one of `parts` binds the same name as `part`, with the same origin, decorators or bases."""
     made = (part.role, part.name, part.calls, part.uses)
     return any((each.role, each.name, each.calls, each.uses) == made for each in parts)
 
 
 def built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
-    """The unchanged parts with it in a decorator or a base, as `@size.setter` has. They may now fail."""
+    """The unchanged definitions that use `part` in a decorator or base, as `@size.setter` uses `size`."""
     name, unchanged = part.name.rpartition(".")[2], {each.digest for each in old}
     return [
         each
@@ -89,7 +89,7 @@ def built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
 
 
 class Versions:
-    """The outlines of files as they were recorded and as they are now, each made and searched once."""
+    """A cache of the recorded and the current outline of each file, and of the edits between them."""
 
     def __init__(self, tree: Tree, recorded: Mapping[str, Outline]) -> None:
         self.tree = tree
@@ -101,7 +101,7 @@ class Versions:
         self._mentions: dict[str, dict[str, list[int]]] = {}
 
     def now(self, path: str) -> Outline | None:
-        """None for a file that is gone or does not compile."""
+        """The file's current outline, or None if the file is gone or does not compile."""
         value = self.tree.fingerprint(path)
         if (key := outline_key(value)) in self.recorded:
             return self.recorded[key]
@@ -112,7 +112,7 @@ class Versions:
         return self._current.get(value)
 
     def edit(self, path: str, old: str) -> Edit | None:
-        """From the version with the outline key `old` to the present one, where both can be understood."""
+        """The edit from the outline with the key `old` to the current one, or None if either is missing."""
         new = self.now(path)
         if new is None or old not in self.recorded:
             return None
@@ -121,7 +121,7 @@ class Versions:
         return self._edits[path, old]
 
     def mentioning(self, name: str) -> dict[str, list[int]]:
-        """For each recorded version, its parts in which some word ends in `name`."""
+        """Map each recorded outline's key to the indexes of its parts with a word that ends in `name`."""
         if not self._texts:
             self._lines = {value: list(map(_words, parts)) for value, parts in self.recorded.items()}
             self._texts = {value: "".join(lines) for value, lines in self._lines.items()}

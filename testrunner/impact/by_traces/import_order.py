@@ -10,7 +10,7 @@ from testrunner.impact.by_traces.program import Program
 from testrunner.impact.traces.stored_form import Part, Role
 from testrunner.project.import_resolver import stem
 
-# Importing these does nothing, so the runner can ask them whether a name exists.
+# Importing these has no side effects, so the runner may import them to check that a name exists.
 _PLAIN_MODULES = {
     *("__future__", "abc", "bisect", "collections", "collections.abc", "contextlib", "copy", "dataclasses"),
     *("datetime", "decimal", "enum", "fractions", "functools", "heapq", "inspect", "io", "itertools", "json"),
@@ -32,13 +32,13 @@ class ImportOrder:
         earlier = certain_imports(takewhile(lambda each: each is not part, program.new(path)))
         started |= _closure(self._loads(path, *earlier), self._surely_imported_by, started)
         files = self._loads(path, part) - started
-        # A new module's own imports are judged by themselves, but not those that it brings forward.
+        # A new submodule's imports are checked separately, but it may make existing files load earlier.
         new = {file for file in files if self._is_new_in(path, file)}
         files |= {further for file in new for further in self._imported_by(file) - {*self._above(file)}}
         return any(self._leads_to(file, path) for file in files - new - started)
 
     def may_lack(self, origin: str, name: str, path: str) -> bool:
-        """Whether `origin` may be loading still, and without this name yet, when `path` imports from it."""
+        """Whether `origin` may be half loaded, with `name` still undefined, when `path` imports from it."""
         if origin not in self._above(path):
             return not self._is_new_in(path, origin) and self._leads_to(origin, path)
         for part in self._program.new(origin):  # a package starts loading before any of its modules
@@ -51,7 +51,7 @@ class ImportOrder:
         return True
 
     def other_loaders(self, target: str, path: str) -> int:
-        """The jobs in which `target` is still imported, by a file that is neither `path` nor loaded for it."""
+        """The jobs in which `target` is imported by a file other than `path` that `target` does not load."""
         jobs = 0
         for site in self._program.mentioning(stem(target)):
             is_certain = site.part.role is Role.IMPORT and not site.part.conditional
@@ -75,7 +75,7 @@ class ImportOrder:
         )
 
     def proven_importers(self, part: Part) -> int:
-        """The jobs in which this import of a library is known to load nothing new."""
+        """The jobs in which this import of a library is known to load nothing new. -1 means all jobs."""
         origin, _, symbol = part.calls.partition(" ")
         if origin in _PLAIN_MODULES:
             return -1 if not symbol or hasattr(import_module(origin), symbol) else 0
@@ -93,7 +93,7 @@ class ImportOrder:
         return package in self._above(path) and not self._program.loaders(path)
 
     def _loads(self, path: str, *parts: Part) -> set[str]:
-        """The files that statements may start to load: those that they import, and the packages on the way."""
+        """The files that these statements may load: the modules they import, and the packages above those."""
         imports = (part for part in parts if part.role is Role.IMPORT)
         targets = {target for part in imports for target in self._links.targets(path, part)}
         packages = {init for target in targets for init in self._above(target)}
@@ -104,11 +104,11 @@ class ImportOrder:
         return path in _closure(self._imported_by(start), self._imported_by, {*self._above(path)})
 
 
-def _closure(files: set[str], imported_by: Callable[[str], set[str]], barred: set[str]) -> set[str]:
-    found = files - barred
+def _closure(files: set[str], imported_by: Callable[[str], set[str]], excluded: set[str]) -> set[str]:
+    found = files - excluded
     queue = list(found)
     while queue:
-        further = imported_by(queue.pop()) - found - barred
+        further = imported_by(queue.pop()) - found - excluded
         found |= further
         queue += further
     return found

@@ -1,4 +1,4 @@
-"""How the files of a recorded program get at each other's names: imports, aliases and `import *`."""
+"""How the files of a recorded program use each other's names: by imports, aliases and `import *`."""
 
 import re
 from functools import cached_property
@@ -29,25 +29,25 @@ class NameLinks:
         return [*self.origins(path, part), *self.submodules(path, part)]
 
     def gets(self, site: Site, words: list[str], path: str, name: str) -> bool:
-        """Whether code with these words gets `name` from the file: as a variable, an attribute or by a string.
+        """Whether code with these words reads `name` from `path`, as a variable, attribute or string.
 
-        Code that is handed the module does not count. What handed it over is among the `holders`.
+        Code that receives the module as a value does not count. `holders` finds the code that passes it.
         """
         if site.path == path and name in words:
             return True
         if not self._program.names_attribute(words, name):
             return False
-        words = [word for word in words if not word.startswith("!")]  # each repeats another
+        words = [word for word in words if not word.startswith("!")]  # a `!` word only repeats another word
         if GLOBALS in words or ("@" in words and path in self._modules.packages_above(site.path)):
             return True
         if site.part.role is Role.BODY and not any(word.endswith(f":{name}") for word in words):
-            # An attribute of what the file imports has the form `top:name`, so `items.reverse()` is no `nx.reverse`.
+            # A module's attribute would be spelled `top:name`, so `items.reverse()` is not `nx.reverse`.
             imported = {part.name for part in self._program.old(site.path) if part.role is Role.IMPORT}
             words = [word for word in words if word not in imported]
         return not self._known_as(path).isdisjoint(re.split(r"[@.:]", word)[-1] for word in words)
 
     def holders(self, path: str) -> list[Site]:
-        """The parts that may use anything in the file without naming it."""
+        """The parts that may use any name of the file, through `sys.modules` or by passing it on."""
         program = self._program
         found = [*program.saying(MODULES), *(site for site in program.saying(GLOBALS) if site.path == path)]
         for file in (path, *self._modules.packages_above(path)):
@@ -70,7 +70,7 @@ class NameLinks:
         return self._aliases[path]
 
     def star_importers(self, path: str, name: str) -> list[Site]:
-        """The `import *` statements that gave or give this name of the file, if it has it."""
+        """The `import *` statements that would import `name` from this file, before or after the change."""
         if path not in self._exports:
             parts = (*self._program.old(path), *self._program.new(path))
             computed = any(part.role is not Role.EXPORT and "__all__" in part.uses.split() for part in parts)

@@ -1,4 +1,4 @@
-"""The code that one recording saw, as a thing to ask questions of: who defines, mentions or ran what."""
+"""Queries on the code that one recording saw: which parts define or use a name, and which jobs ran them."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,7 +10,7 @@ from testrunner.project.import_resolver import ImportResolver
 
 
 class Site(NamedTuple):
-    """A part of a file as it was recorded."""
+    """A recorded part, with its file and its index in that file's outline."""
 
     path: str
     position: int
@@ -34,7 +34,7 @@ class Program:
         return int(self.recording.loaded.get(path, "0"), 16)
 
     def runners(self, site: Site) -> int:
-        """The jobs in which this part ran."""
+        """The bit mask of the jobs in which this part ran."""
         if site.part.role is not Role.BODY:
             return self.loaders(site.path)
         return int(self.recording.ran.get(site.path, {}).get(site.position, "0"), 16)
@@ -60,7 +60,7 @@ class Program:
         return not top or top in self.modules.tops
 
     def mentioning(self, name: str) -> list[Site]:
-        """The parts that may hold a word ending in `name`, less those that have changed since."""
+        """The recorded parts with a word that ends in `name`, except top-level parts that have changed."""
         if name not in self._mentioning:
             sites = self._mentioning[name] = []
             for value, positions in self.versions.mentioning(name).items():
@@ -70,6 +70,7 @@ class Program:
         return self._mentioning[name]
 
     def saying(self, word: str) -> list[Site]:
+        """The recorded parts whose `uses` hold exactly this word."""
         if word not in self._saying:
             self._saying[word] = [site for site in self.mentioning(word) if word in site.part.uses.split()]
         return self._saying[word]
@@ -86,7 +87,7 @@ class Program:
                 yield site
 
     def names_attribute(self, words: list[str], name: str) -> bool:
-        """Whether the words have it as an attribute of anything but a library."""
+        """Whether `words` use `name` as an attribute of anything other than an imported library."""
         tops = (word.removesuffix(f":{name}") for word in words if word.endswith(f":{name}"))
         return f".{name}" in words or any(self.is_ours(top.lstrip("!")) for top in tops)
 

@@ -1,7 +1,8 @@
-"""Following the edits since a recording to the jobs that can notice them.
+"""Following the edits made since a recording to the jobs that they can affect.
 
-A changed body reaches the jobs that ran it. A changed top-level statement that only binds names reaches the
-users of those names, and so on through further statements. Any other reaches every job that loads its file.
+A changed function body selects the jobs that ran it. A changed top-level statement that only binds names is
+followed to the code that uses those names. Any other top-level change selects every job that loads the file.
+Throughout, `jobs` is a bit mask of jobs, and a `chain` lists the steps from the change, to show as a reason.
 """
 
 from collections import deque
@@ -21,36 +22,36 @@ from testrunner.impact.traces.stored_form import Part, Role, members
 from testrunner.project.import_resolver import INIT, stem
 
 Chain = tuple[str, ...]
-_ACT_UNNAMED = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__"}
+_IMPLICITLY_USED = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__"}
 _IMPORT_WATCHES = ("modules", "__import__", "meta_path", "importtime")
 
 
 class ChangedName(NamedTuple):
-    """A top-level name of a file that, in these jobs, may have another value or be gone."""
+    """A top-level name of a file that may have a different value, or be gone, in these jobs."""
 
     path: str
     name: str
     gone: bool
     jobs: int
     chain: Chain
-    swapped: bool = False  # an import now binds it to another thing, on which top-level code may fail
+    swapped: bool = False  # its import has a different origin, so top-level code that uses it may fail
 
 
 class Reach:
-    """`reasons` has an entry for each job that is reached, by its position in the recording."""
+    """The search for affected jobs. `reasons` maps a selected job's position in the recording to why."""
 
     def __init__(self, program: Program, wanted: int, supports_tests: Callable[[str], bool]) -> None:
         self.reasons: dict[int, str] = {}
-        self.disturbed: set[str] = set()  # files whose top level differs, or works on something that does
+        self.disturbed: set[str] = set()  # files whose top-level code changed or uses a changed name
         self._program, self._links = program, NameLinks(program)
         self._loading = ImportOrder(program, self._links)
-        self._open = wanted
+        self._undecided = wanted
         self._supports_tests = supports_tests
         self._queue: deque[ChangedName] = deque()
         self._done: dict[object, int] = {}
 
     def follow(self, switches: Iterable[str]) -> None:
-        """Follow the program's edits, and the variables of the environment that differ."""
+        """Select the jobs affected by the edits, and by the changed environment variables in `switches`."""
         program = self._program
         for path, edit in program.edits.items():
             for jobs, place in _changed_code(program, path, edit) if edit else ():
@@ -60,25 +61,25 @@ class Reach:
                 chain = (f"{path} is gone or does not compile",)
                 self.select(program.loaders(path), Ground.LOADS, chain)
             else:
-                self._start(path, edit, program.loaders(path))
+                self._follow_edit(path, edit, program.loaders(path))
         for name in switches:
             for site in program.saying(f".{name}"):
-                self._touch(site, -1, (f"the variable {name}",))
-        while self._queue and self._open:
-            self._follow(self._queue.popleft())
+                self._follow_use(site, -1, (f"the variable {name}",))
+        while self._queue and self._undecided:
+            self._follow_name(self._queue.popleft())
 
     def select(self, jobs: int, ground: Ground, chain: Chain) -> None:
-        if jobs := jobs & self._open:
-            self._open &= ~jobs
+        if jobs := jobs & self._undecided:
+            self._undecided &= ~jobs
             self.reasons.update(dict.fromkeys(members(jobs), ground.because(*chain)))
 
     def _first_time(self, key: object, jobs: int) -> int:
-        """Those of `jobs` for which `key` has not been dealt with."""
+        """Mark `key` as handled for `jobs`, and return the jobs for which it had not been handled yet."""
         jobs &= ~self._done.get(key, 0)
         self._done[key] = self._done.get(key, 0) | jobs
         return jobs
 
-    def _start(self, path: str, edit: Edit, jobs: int) -> None:
+    def _follow_edit(self, path: str, edit: Edit, jobs: int) -> None:
         program = self._program
         removed = [program.old(path)[index] for index in sorted(edit.removed)]
         had, has = (
@@ -90,26 +91,26 @@ class Reach:
             chain = (_label(path, part),)
             if part.role is Role.IMPORT:
                 self._add_import(path, part, jobs, chain)
-            self._edited(path, part, jobs, chain)
+            self._follow_part(path, part, jobs, chain)
         for part in entries(program.old(path), edit.new):
             for site in program.saying(f".{part.name.rpartition('.')[2]}"):
-                self._touch(site, jobs, (_label(path, part),))
+                self._follow_use(site, jobs, (_label(path, part),))
         bound = self._links.names_in(path, public=False) if removed else set()
         exported = {part.name for part in edit.new if part.role is Role.EXPORT}
         for part in removed:
             chain = (f"{_label(path, part)}, as it was",)
             if part.role is Role.IMPORT:
                 self._remove_import(path, part, jobs, chain)
-            self._edited(path, part, jobs, chain)
+            self._follow_part(path, part, jobs, chain)
             for name in part.name.split() if part.role is not Role.DOCSTRING else ():
                 if name.isidentifier() and name not in (exported if part.role is Role.EXPORT else bound):
                     self._queue.append(ChangedName(path, name, True, jobs, chain))
                 elif "." in name and not any(name in each.name.split() for each in edit.new):
                     for site in program.users(name.rpartition(".")[2]):
                         if site.part.role is not Role.BODY:
-                            self._touch(site, jobs, chain, fails=True)
+                            self._follow_use(site, jobs, chain, fails=True)
 
-    def _edited(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
+    def _follow_part(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         self.disturbed.add(path)
         if part.calls == "__future__ annotations":
             self._reannotate(path, jobs, chain)
@@ -120,18 +121,18 @@ class Reach:
             for site in self._program.saying(DOCS):
                 names_it = bool(owner) and f"{owner} " in f"{site.part.uses} "
                 if site.part.role is Role.BODY or site.path == path or names_it:
-                    self._touch(site, jobs, chain)
+                    self._follow_use(site, jobs, chain)
         elif basename(path) == INIT and part.role is Role.STATEMENT:
             self.select(jobs, Ground.LOADS, chain)
         else:
             old, new = self._program.old(path), self._program.new(path)
             swapped = not (makes_alike(old, part) and makes_alike(new, part))
-            for heir in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
-                self.select(jobs, Ground.LOADS, (*chain, _label(path, heir)))
+            for dependent in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
+                self.select(jobs, Ground.LOADS, (*chain, _label(path, dependent)))
             self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
 
     def _reannotate(self, path: str, jobs: int, chain: Chain) -> None:
-        """Each annotation in the file, those inside functions too, becomes a string or stops being one."""
+        """Handle an added or removed `from __future__ import annotations`, which changes every annotation."""
         if not self._program.loaders(path):
             return
         for part in self._program.new(path):
@@ -140,19 +141,19 @@ class Reach:
 
     @cached_property
     def _import_watchers(self) -> int:
-        """The jobs that may check what is imported, as tests of a quick start do."""
+        """The jobs that may check which modules get imported, as a test of start-up time does."""
         program, jobs = self._program, 0
         for name in _IMPORT_WATCHES:
             jobs |= int(program.recording.names.get(name, "0"), 16)
-            # Those that name `sys.modules` are among the holders of every module.
+            # `NameLinks.holders` already covers the code that uses `sys.modules`.
             for site in program.mentioning(name) if name != "modules" else ():
                 jobs |= program.runners(site) if self._supports_tests(site.path) else 0
         return jobs
 
     def _rebind(self, path: str, part: Part, jobs: int, chain: Chain, swapped: bool) -> None:
-        """A statement that runs on import may now do something else."""
-        unnamed = part.role is not Role.EXPORT and not _ACT_UNNAMED.isdisjoint(part.name.split())
-        if not part.only_binds or unnamed or self._supports_tests(path):
+        """Follow a top-level statement whose result may differ: queue its names, or select all of `jobs`."""
+        used_implicitly = part.role is not Role.EXPORT and not _IMPLICITLY_USED.isdisjoint(part.name.split())
+        if not part.only_binds or used_implicitly or self._supports_tests(path):
             self.select(jobs, Ground.LOADS, chain)
             return
         if part.role is not Role.IMPORT:
@@ -171,7 +172,7 @@ class Reach:
                     self._subclass(path, head, jobs, chain)
 
     def _subclass(self, path: str, head: Part, jobs: int, chain: Chain) -> None:
-        """A class, or a member of it, may be found through its bases and decorators."""
+        """Follow a changed class to the code that can find it through its bases or decorators."""
         if not self._first_time((path, head), jobs):
             return
         makers = registries.makers(self._program, path, head)
@@ -180,17 +181,17 @@ class Reach:
         else:
             self._register(makers, head.given, jobs, chain)
         for site in self._program.users("__subclasses__"):
-            self._touch(site, jobs, chain)
+            self._follow_use(site, jobs, chain)
 
     def _register(self, makers: list[str], given: str, jobs: int, chain: Chain) -> None:
         program = self._program
         for maker in makers:
-            if self._first_time(f"@{maker}", jobs) & self._open:
+            if self._first_time(f"@{maker}", jobs) & self._undecided:
                 readers = registries.readers(program, maker, jobs)
                 if readers is None:
                     self.select(jobs, Ground.LOADS, (*chain, f"@{maker}"))
                 for table, site in readers or ():
-                    self._touch(site, jobs, (*chain, f"@{maker}", table))
+                    self._follow_use(site, jobs, (*chain, f"@{maker}", table))
         for name in given.split():
             for site in program.binding(name) if self._first_time(name, jobs) else ():
                 holder = site.part.name.partition(".")[0]
@@ -216,7 +217,7 @@ class Reach:
                 self._queue += (ChangedName(path, name, False, jobs, chain) for name in sorted(names))
 
     def _load(self, path: str, jobs: int, chain: Chain) -> None:
-        """These jobs will now import `path`."""
+        """Treat all the top-level code of `path` as added, for the jobs that did not load it before."""
         program = self._program
         if not (jobs := self._first_time(("load", path), jobs & ~program.loaders(path))):
             return
@@ -224,7 +225,7 @@ class Reach:
         if parts is None:
             self.select(jobs, Ground.LOADS, (*chain, path))
             return
-        self._start(
+        self._follow_edit(
             path, Edit(parts, {}, frozenset(), tuple(p for p in parts if p.role is not Role.BODY)), jobs
         )
         for package in program.modules.packages_above(path)[-1:]:
@@ -243,21 +244,21 @@ class Reach:
         used = any(part.name in f"{each.uses} {each.needs}".split() for each in program.old(path))
         for_its_effect = not used or ("." in part.calls.partition(" ")[0] and " " not in part.calls)
         if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
-            # It may have been there to patch or register something.
+            # The import may have been there for a side effect, such as patching or registering something.
             self.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
 
-    def _follow(self, change: ChangedName) -> None:
+    def _follow_name(self, change: ChangedName) -> None:
         path, name, gone, _, chain, swapped = change
         recording = self._program.recording
-        if not (jobs := self._first_time((path, name, gone, swapped), change.jobs) & self._open):
+        if not (jobs := self._first_time((path, name, gone, swapped), change.jobs) & self._undecided):
             return
         self.select(jobs & int(recording.exposed.get(path, "0"), 16), Ground.USES, (*chain, "a library"))
         in_strings = self._program.loaders(path) & int(recording.names.get(name, "0"), 16)
         self.select(jobs & in_strings, Ground.USES, (*chain, "code in a string"))
         for site in self._program.mentioning(name):
-            settled = site.part.role is Role.BODY and not jobs & self._open & self._program.runners(site)
+            settled = site.part.role is Role.BODY and not jobs & self._undecided & self._program.runners(site)
             if not settled and self._depends(site, change):
-                self._touch(site, jobs, chain, fails=gone, swapped=swapped)
+                self._follow_use(site, jobs, chain, fails=gone, swapped=swapped)
         for site in self._links.star_importers(path, name):
             reached = jobs & self._program.loaders(site.path)
             if self._supports_tests(site.path):
@@ -265,7 +266,7 @@ class Reach:
             self._queue.append(ChangedName(site.path, name, gone, reached, chain, swapped))
         if jobs := self._first_time(("whole", path), jobs):
             for site in self._links.holders(path):
-                self._touch(site, jobs, chain)
+                self._follow_use(site, jobs, chain)
 
     def _depends(self, site: Site, change: ChangedName) -> bool:
         part, (path, name, gone, *_) = site.part, change
@@ -274,12 +275,14 @@ class Reach:
         if part.role is Role.EXPORT:
             return gone and (site.path, part.name) == (path, name)
         if part.role is Role.BODY and (site.path, part.name.partition(".")[0]) == (path, name):
-            return True  # however a job got at this function or class
+            return True  # a job that ran the function or a method depends on it, however it got hold of it
         needs = part.needs if gone or change.swapped else ""
         return self._links.gets(site, f"{part.uses} {needs}".split(), path, name)
 
-    def _touch(self, site: Site, jobs: int, chain: Chain, fails: bool = False, swapped: bool = False) -> None:
-        """An unchanged part uses something that changed."""
+    def _follow_use(
+        self, site: Site, jobs: int, chain: Chain, fails: bool = False, swapped: bool = False
+    ) -> None:
+        """Follow an unchanged part that uses something changed. With `fails`, that thing is gone."""
         if not (jobs := jobs & self._program.runners(site)):
             return
         chain = (*chain, _label(site.path, site.part))
@@ -292,7 +295,7 @@ class Reach:
 
 
 def _changed_code(program: Program, path: str, edit: Edit) -> Iterator[tuple[int, str]]:
-    """The jobs that ran each changed function, and where it is. Running a decorator does not run its wrapper."""
+    """Yield the jobs that ran each changed function, with its location. Nested functions count separately."""
     for index, line in edit.bodies.items():
         site = Site(path, index, program.old(path)[index])
         for then, now in edit.nested.get(index, {}).items():

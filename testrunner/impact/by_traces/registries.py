@@ -1,6 +1,7 @@
-"""Decorators and base classes may put a function or class in a table, whose users then never name it.
+"""Finding registries: tables that a decorator or base class fills, as `@register` may fill `HANDLERS`.
 
-Each search gives None where it cannot tell, and then every job that loads the file is affected.
+Code that reads such a table uses a function or class without naming it. `makers` and `readers` return None
+when they cannot tell, and the caller then selects every job that loads the file.
 """
 
 import builtins
@@ -15,7 +16,7 @@ _HOOKS = ("__new__", "__init__", "__call__", "__init_subclass__")
 
 
 def makers(program: Program, path: str, head: Part) -> list[str] | None:
-    """The decorators, metaclasses and `__init_subclass__` hooks that see a class as it is made."""
+    """The names of the decorators, metaclasses and `__init_subclass__` hooks that run for a new class."""
     found, queue = [], [Site(path, -1, head)]
     seen = set()
     while queue:
@@ -28,24 +29,24 @@ def makers(program: Program, path: str, head: Part) -> list[str] | None:
                 found.append(name[1:])
             elif (site.path, name) not in seen and not _is_plain_base(program, site, name):
                 seen.add((site.path, name))
-                heads = [each for each in _heads(program, name) if each[::2] != site[::2]]
+                heads = [each for each in _classes_named(program, name) if each[::2] != site[::2]]
                 if (
                     not heads
                     and not _had_no_hooks(program, site)
-                    and not _has_plain_heir(program, site, name)
+                    and not _has_untracked_sibling(program, site, name)
                 ):
-                    return None  # a library's class may keep track of its heirs
+                    return None  # a library's class may keep track of its subclasses
                 queue += heads
     return found
 
 
 def readers(program: Program, maker: str, jobs: int) -> list[tuple[str, Site]] | None:
-    """The tables that `maker` wrote to while `jobs` were importing, each with a part that uses it."""
-    machinery, found = _machinery(program, [maker], jobs), []
-    if not machinery and (entries := _behind_object(program, maker)):
-        machinery = _machinery(program, entries, jobs)
+    """The code that reads the tables which the decorator or hook `maker` fills, as (table name, part)."""
+    writers, found = _registering_functions(program, [maker], jobs), []
+    if not writers and (entries := _functions_called_by(program, maker)):
+        writers = _registering_functions(program, entries, jobs)
         found = [(maker, site) for site in program.users(maker)]  # the object may be the table
-    for writer in machinery:
+    for writer in writers:
         words = writer.part.uses.split()
         if ARGUMENTS in words:
             return None
@@ -54,13 +55,15 @@ def readers(program: Program, maker: str, jobs: int) -> list[tuple[str, Site]] |
             if not program.is_ours(top):
                 return None
             if not name.startswith("__") and not _is_private(program, writer, word, name):
-                users = (site for site in program.users(name) if not _only_asks(program, site, name, jobs))
-                found += [(name, s) for s in users if s not in machinery or word not in s.part.uses.split()]
-    return found if machinery else None
+                users = (
+                    site for site in program.users(name) if not _only_tests_key(program, site, name, jobs)
+                )
+                found += [(name, s) for s in users if s not in writers or word not in s.part.uses.split()]
+    return found if writers else None
 
 
-def _behind_object(program: Program, name: str) -> list[str]:
-    """What calling `name` may run, where `name = Class(function, ...)` made it from its own file's functions."""
+def _functions_called_by(program: Program, name: str) -> list[str]:
+    """The functions that calling `name` may run, if it was defined as `name = Class(function, ...)`."""
     match list(program.binding(name)):
         case [Site(path, _, part)] if part.role is Role.STATEMENT and part.calls:
             functions = {each.name for each in program.old(path) if each.role is Role.BODY}
@@ -69,13 +72,16 @@ def _behind_object(program: Program, name: str) -> list[str]:
     return []
 
 
-def _only_asks(program: Program, site: Site, table: str, jobs: int) -> bool:
-    """A check of a key that every job makes sees no entry. The jobs that spell a key are followed apart."""
+def _only_tests_key(program: Program, site: Site, table: str, jobs: int) -> bool:
+    """Whether the code only tests `key in table` and runs in all `jobs`, as a check for duplicates does.
+
+    Such code never gets an entry's value. `Reach` separately follows code that spells a changed key.
+    """
     return f"~{table}" in site.part.uses.split() and not jobs & ~program.runners(site)
 
 
 def _is_private(program: Program, writer: Site, word: str, name: str) -> bool:
-    """Whether what is written to is a local variable, or a field of an object that is being made."""
+    """Whether a write goes to a local variable, or to an instance attribute in a constructor."""
     if word == f"!{name}":
         return not any(name in part.name.split() or part.name == "*" for part in program.new(writer.path))
     owner, _, method = writer.part.name.rpartition(".")
@@ -84,8 +90,8 @@ def _is_private(program: Program, writer: Site, word: str, name: str) -> bool:
     return word == f"!.{name}" and method in ("__init__", "__new__") and is_field
 
 
-def _machinery(program: Program, entries: list[str], jobs: int) -> list[Site]:
-    """The bodies that `entries` may have run on import, and so ran in all of `jobs`. The first must have."""
+def _registering_functions(program: Program, entries: list[str], jobs: int) -> list[Site]:
+    """The functions that `entries` may have called on import. Empty unless the first ran in all `jobs`."""
     by_name: dict[str, list[Site]] = {}
     for site in program.run_by_all(jobs):
         owner, _, own = site.part.name.rpartition(".")
@@ -102,11 +108,11 @@ def _machinery(program: Program, entries: list[str], jobs: int) -> list[Site]:
 
 
 def _bases(program: Program, method: Site) -> list[str]:
-    heads = _heads(program, method.part.name.split(".")[-2:][0])
+    heads = _classes_named(program, method.part.name.split(".")[-2:][0])
     return [base for head in heads for base in head.part.calls.split()]
 
 
-def _heads(program: Program, name: str) -> list[Site]:
+def _classes_named(program: Program, name: str) -> list[Site]:
     added = (Site(path, -1, part) for path, edit in program.edits.items() if edit for part in edit.added)
     sites = (*program.binding(name), *added)
     return [
@@ -115,13 +121,13 @@ def _heads(program: Program, name: str) -> list[Site]:
 
 
 def _had_no_hooks(program: Program, head: Site) -> bool:
-    """Whether the tracer saw this very class, and found nothing that keeps track of it."""
+    """Whether this class is unchanged, and the tracer found no base class or hook that tracks it."""
     is_unchanged = head.part.digest in (part.digest for part in program.old(head.path))
     return is_unchanged and head.part.name in program.recording.plain.get(head.path, ())
 
 
-def _has_plain_heir(program: Program, head: Site, base: str) -> bool:
-    """Whether another class, of which nothing kept track, has this very class of a library as a base."""
+def _has_untracked_sibling(program: Program, head: Site, base: str) -> bool:
+    """Whether the tracer saw another subclass of the library class `base`, and nothing tracked that one."""
     origins = _origins(program.new(head.path), base)
     if (
         base not in head.part.uses.split()
@@ -142,7 +148,7 @@ def _has_plain_heir(program: Program, head: Site, base: str) -> bool:
 
 
 def _origins(parts: Outline, name: str) -> list[str]:
-    """Where a file gets each thing that it binds to the name. Nothing stands for its own."""
+    """The import behind each binding of `name` in a file, with "" for a binding that is not an import."""
     binding = (part for part in parts if name in part.name.split() and part.role is not Role.EXPORT)
     return [part.calls if part.role is Role.IMPORT else "" for part in binding]
 

@@ -1,4 +1,4 @@
-"""Judging the jobs of one recording: does anything that they touched differ now?"""
+"""Deciding which jobs of one recording must run, because something that they ran, loaded or read differs."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -30,7 +30,7 @@ class TraceRules:
 
     @cached_property
     def differing(self) -> list[str]:
-        """The files that are not as they were recorded, whether or not the change under test did that."""
+        """The files that differ from the recording, even if they are not among the listed changes."""
         tree, then = self._question.tree, self.recording.files
         paths = {path for path, _ in then.items() ^ (tree.tracked | tree.sources).items()}
         return sorted(
@@ -49,7 +49,7 @@ class TraceRules:
         )
 
     def differs_in_linting(self, path: str) -> bool:
-        """Whether the file is not as it was recorded, but only in its comments or its settings for linters."""
+        """Whether a `pyproject.toml` differs from the recording only in comments or linter settings."""
         then = self.recording.essences.get(path)
         return bool(then) and path in self.differing and then == essence(self._question.tree, path)
 
@@ -64,7 +64,7 @@ class TraceRules:
         return self._program.loaders(path) & ~assumed
 
     def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> Reach:
-        """Why each of the `wanted` jobs that must run does."""
+        """Find which of the jobs in the bit mask `wanted` must run, and why."""
         question, program, pinned = self._question, self._program, knowledge.states
         reach = Reach(program, wanted, self._supports_tests)
         reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
@@ -85,52 +85,54 @@ class TraceRules:
             )
             if (now != then or (path in listed_only and how == "read")) and not question.ignores(path):
                 reach.select(int(jobs, 16), Ground.READ, (f"{_VERBS[how]} {path}",))
-        for path in listed_only:  # the list says that it changed, and nothing shows how
+        for path in listed_only:  # listed as changed, but there is no older version to compare with
             reach.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
         for path in sorted(
             {*self.differing, *listed_only, *(p for p in changed if p not in question.tree.tracked)}
         ):
             if question.kind(path) is Kind.DATA and not self.explains(path):
-                self._to_visitors(reach, path)
+                self._select_example_users(reach, path)
             if question.kind(path) is not Kind.PYTHON:
-                self._to_namers(reach, path)
+                self._select_jobs_naming(reach, path)
             elif path not in self.recording.files:
-                self._to_seekers(reach, path)
+                self._select_new_file_importers(reach, path)
             if question.has_session_hooks(path) and (
                 path not in self.recording.loaded or self.edited_meaning(path)
             ):
                 reach.select(~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",))
         return reach
 
-    def _to_namers(self, reach: Reach, path: str) -> None:
-        """Native code opens files unseen, but some Python file then names them, or a test their folder."""
+    def _select_jobs_naming(self, reach: Reach, path: str) -> None:
+        """Select the jobs that load code which names the file. Native code can open it without a trace."""
         question = self._question
         near = question.graph.naming(path, loosely=True) if question.kind(path) is Kind.DATA else ()
         for file in (*question.graph.naming(path, loosely=False), *filter(question.is_among_tests, near)):
             reach.select(self._program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
 
-    def _to_visitors(self, reach: Reach, path: str) -> None:
-        """An example's data may be read unseen by any job that has to do with the examples."""
+    def _select_example_users(self, reach: Reach, path: str) -> None:
+        """For a data file in a folder such as `examples/`, select every job that uses or names the folder."""
         if not (folder := example_folder(path, self._question.tree.prefix)):
             return
         chain = (f"{path}, as it uses {folder}",)
-        namers = self._question.graph.naming(path, loosely=True)
-        for file in (*namers, *(file for file in self.recording.loaded if file.startswith(folder))):
+        naming_files = self._question.graph.naming(path, loosely=True)
+        for file in (*naming_files, *(file for file in self.recording.loaded if file.startswith(folder))):
             reach.select(self._program.loaders(file), Ground.READ, chain)
         for access, (_, jobs) in self.recording.touched.items():
             how, _, file = access.partition(":")
-            if f"{file}/".startswith(folder) or (how == "read" and self._spells(file, basename(folder[:-1]))):
+            if f"{file}/".startswith(folder) or (
+                how == "read" and self._data_has(file, basename(folder[:-1]))
+            ):
                 reach.select(int(jobs, 16), Ground.READ, chain)
 
-    def _spells(self, path: str, word: str) -> bool:
-        """Whether it is data that may hold settings, and has the word."""
+    def _data_has(self, path: str, word: str) -> bool:
+        """Whether `path` is a data file, small enough to hold settings, that contains `word`."""
         tree = self._question.tree
         file = tree.top / path
         is_small = path in tree.tracked and file.is_file() and file.stat().st_size < _LARGEST_SETTINGS
         return is_small and self._question.kind(path) is Kind.DATA and word.encode() in tree.read(path)
 
-    def _to_seekers(self, reach: Reach, path: str) -> None:
-        """A new Python file can answer an import that failed before, or that found another file."""
+    def _select_new_file_importers(self, reach: Reach, path: str) -> None:
+        """Select the jobs in which a new Python file may satisfy an import that failed or found another."""
         program, chain = self._program, (f"{path} is new",)
         if basename(path) in (INIT, "conftest.py"):
             folder = path.removesuffix(basename(path))
@@ -141,14 +143,14 @@ class TraceRules:
                 reach.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
         for site in program.mentioning(stem(path)):
             if site.part.role is Role.IMPORT:
-                seeks = path in NameLinks(program).targets(site.path, site.part)
+                imports_it = path in NameLinks(program).targets(site.path, site.part)
             else:
-                seeks = f"@{stem(path)}" in site.part.uses.split()
-            if seeks:
+                imports_it = f"@{stem(path)}" in site.part.uses.split()
+            if imports_it:
                 reach.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
 
     def _supports_tests(self, path: str) -> bool:
-        """pytest uses the top-level names of tests, conftests and plugins without anyone naming them."""
+        """Whether the file is a test, conftest or plugin, whose top-level names pytest uses implicitly."""
         return self._question.is_among_tests(path) or any(
             part.name.startswith("pytest_")
             or (part.role is Role.IMPORT and part.calls.split()[0] == "pytest")

@@ -1,1 +1,1 @@
-"""Cutting a Python file into parts, so that an edit can be told from the rest of its file."""
+"""Outlines: a Python file cut into parts, so that an edit can be narrowed to the parts that it changes."""

@@ -1,4 +1,4 @@
-"""The part that stands for a function's body, and for the functions nested in it."""
+"""Building the outline part for a function's body, including the functions nested in it."""
 
 import ast
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def body_part(name: str, node: Function, body: Sequence[ast.stmt], aliases: Aliases) -> tuple[Part, bool]:
-    """Also whether it is a generator. `body` lacks the docstring, and loses the bodies nested in it."""
+    """Return the body's part and whether it is a generator. Empties the nested functions in `body`."""
     walk, start = Walk([body], aliases, node.args), _first_line(node)
     if DOCS in walk.words and not _reads_docs(body):
         walk.words.discard(DOCS)
-    layers = _hollow(start, body) if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape else []
+    layers = _unnest(start, body) if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape else []
     part = Part(
         *(Role.BODY, name, fingerprint((name, walk.shape)), start, joined(walk.words), node.end_lineno or 0),
         layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
@@ -23,17 +23,17 @@ def body_part(name: str, node: Function, body: Sequence[ast.stmt], aliases: Alia
 
 
 def _first_line(node: Function) -> int:
-    """As its code object has it."""
+    """The line of the first decorator, or else of the `def`. It equals `co_firstlineno`."""
     return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
 
 
 def _yields(walk: Walk) -> bool:
-    """A call alone does not start a generator, so becoming one also concerns those who never ran the body."""
+    """Whether the code yields. Becoming a generator also affects callers that never ran the body."""
     return "Yield" in walk.shape or "YieldFrom" in walk.shape
 
 
-def _hollow(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
-    """Take the body out of each nested function. Gives what remains of `body`, then those, by first line."""
+def _unnest(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
+    """Empty the nested functions in place. Returns (first line, walk) for `body`, then for each of them."""
     nodes = [node for statement in body for node in ast.walk(statement) if isinstance(node, Function)]
     layers = []
     for node in reversed(nodes):  # the innermost first

@@ -19,7 +19,7 @@ _WARNING = Part(Role.STATEMENT, "", 0, 1, only_binds=False)
 
 
 def outline(source: bytes, *, check: bool = False) -> Outline | None:
-    """None for a file that does not parse or, with `check`, that has an error which only compiling finds."""
+    """Cut source into parts. Returns None if it does not parse or, with `check`, does not compile."""
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             module = ast.parse(source)
@@ -27,7 +27,7 @@ def outline(source: bytes, *, check: bool = False) -> Outline | None:
             if check:
                 compile(source, "", "exec", dont_inherit=True)
         # Under `-W error`, a bad escape in a function that nobody calls still breaks the import.
-        return (*_Cutter(module).parts(), *[_WARNING] * warns)
+        return (*_OutlineBuilder(module).parts(), *[_WARNING] * warns)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -36,7 +36,7 @@ def same_meaning(old: Outline | None, new: Outline | None) -> bool:
     return old is not None and new is not None and [p.digest for p in old] == [p.digest for p in new]
 
 
-class _Cutter:
+class _OutlineBuilder:
     def __init__(self, module: ast.Module) -> None:
         self._module = module
         self._parts: list[Part] = []
@@ -53,7 +53,7 @@ class _Cutter:
 
     def parts(self) -> Outline:
         self._block(self._module.body, documented=True)
-        # These two act only once the whole file has run.
+        # Function bodies and `__all__` take effect after the whole file has run, so they need all its names.
         for index, node, body in self._bodies:
             definition = self._parts[index - 1]
             self._parts[index], is_generator = body_part(definition.name, node, body, self._aliases)
@@ -105,7 +105,7 @@ class _Cutter:
         needs: Iterable[ast.AST | None] = (),
         unused: Iterable[Any] = (),
     ) -> None:
-        """`evaluated` runs now and needs its names defined; `unused` has meaning but gives no `uses`."""
+        """Add a part. Names in `evaluated` must be defined. `unused` adds to the digest, not to `uses`."""
         walk = Walk(nodes, self._aliases)
         only_binds = only_binds and (
             self._starred or all(_variables(node) <= self._defined for node in evaluated if node)
@@ -229,7 +229,7 @@ class _Cutter:
         )
 
     def _compound(self, node: ast.stmt) -> None:
-        """Its head stands for the choice of what runs; each statement within is a part of its own."""
+        """Add an `if`, `try`, loop or the like: a part for its headers, and one for each inner statement."""
         heads: list[Any] = [type(node).__name__]
         blocks: list[list[ast.stmt]] = []
         for holder in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
@@ -247,12 +247,12 @@ class _Cutter:
 
 
 def _text(docstring: Any) -> str:
-    """Without the margins that formatters adjust."""
+    """A docstring's text without its indentation, which formatters may change."""
     return cleandoc(docstring.value.value).strip()
 
 
 def _arguments(decorator: ast.expr) -> list[ast.AST]:
-    """The variables and attributes in a decorator, but for the one that is called."""
+    """The variables and attributes in a decorator, except the one that is called."""
     callee = decorator.func if isinstance(decorator, ast.Call) else decorator
     inner = ast.walk(decorator)
     return [each for each in inner if each is not callee and isinstance(each, ast.Name | ast.Attribute)]

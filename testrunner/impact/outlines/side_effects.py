@@ -1,4 +1,4 @@
-"""Which top-level code does nothing but bind names, so that only the users of those names can notice it."""
+"""Telling whether top-level code only binds names, so that a change affects only the users of those names."""
 
 import ast
 import builtins
@@ -28,7 +28,7 @@ _SAFE_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Pow, ast.BitOr, ast.BitAnd, a
 
 
 class KnownNames:
-    """A file's imports and its other names so far, which tell the builtin `set` from the project's own."""
+    """The names that a file has imported or defined so far. They show whether `set` is still the builtin."""
 
     def __init__(self, aliases: Aliases, bound: Container[str]) -> None:
         self._aliases, self._bound = aliases, bound
@@ -38,7 +38,7 @@ class KnownNames:
         return is_accessor or self._is_one_of(_WRAPPERS, decorator)
 
     def has_no_effect(self, node: ast.AST | None) -> bool:
-        """Whether evaluating it has no effect, and seldom fails unless a name or attribute is missing."""
+        """Whether evaluating `node` has no side effect, and rarely fails unless a name is missing."""
         match node:
             case None | ast.Constant() | ast.Name():
                 return True

@@ -5,11 +5,11 @@ The names are words of these forms:
     name        a variable                      .name       an attribute, or a string that spells a name
     top:name    an attribute of something imported from the package `top`, which may not be the project's
     =name       an imported thing that is passed on whole: if it is a module, any of its names may be used
-    @name       a step in the name of something that it imports; a bare `@` is a package above it
-    !word       what one of the first three forms names is changed in place
-    ~name       a variable that it uses only as in `key in name`
+    @name       one component of a module name that the code imports; a bare `@` is a package above its file
+    !word       a word of one of the first three forms, whose object the code changes in place
+    ~name       a variable that the code uses only as in `key in name`
     ?globals    any name of its own file        ?modules    any name of any module        ?docs   docstrings
-    ?arguments  something that it was given is filled in place
+    ?arguments  the code fills one of its arguments in place, as in `table[key] = value`
 """
 
 import ast
@@ -20,6 +20,7 @@ from typing import Any
 
 GLOBALS, MODULES, DOCS, ARGUMENTS = "?globals", "?modules", "?docs", "?arguments"
 
+# Names that give access to all of a file's globals, or to docstrings -> the word that records this.
 _SIGNS = {
     **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], GLOBALS),
     **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], DOCS),
@@ -35,7 +36,7 @@ _NAME_PATH = re.compile(r"[^\W\d]\w*(?:[.:,] ?\w+)*|(?:\.\w+)+")
 _MEANINGLESS = {"ctx", "kind", "type_comment"}
 _FIELDS: dict[type, tuple[str, ...]] = {}
 
-# An imported variable -> its top package (none if the import is relative) and its own name.
+# An imported variable -> its top-level package ("" for a relative import) and its name before any `as`.
 Aliases = Mapping[str, tuple[str, str]]
 
 
@@ -64,14 +65,14 @@ def last_name(node: ast.AST) -> str:
 
 
 def root_name(node: ast.AST) -> str:
-    """The variable that it starts from: `a` for `a.b.c(...)`."""
+    """The variable that an expression starts from: `a` for `a.b.c(...)`."""
     while isinstance(node, ast.Call | ast.Subscript | ast.Attribute):
         node = node.func if isinstance(node, ast.Call) else node.value
     return last_name(node)
 
 
 class Walk:
-    """`shape` holds all of the code that has meaning, and `words` what it mentions."""
+    """A walk over syntax nodes. `shape` lists their structure, for a digest, and `words` the names used."""
 
     def __init__(
         self, nodes: Iterable[Any], aliases: Aliases, signature: ast.arguments | None = None
@@ -81,9 +82,9 @@ class Walk:
         self._aliases = aliases
         self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
         self._parameters: set[str] = set()
-        self._kept: set[ast.expr] = set()  # expressions whose value is not passed on
+        self._not_passed_on: set[ast.expr] = set()  # expressions whose value is not passed on
         self._replaced: set[ast.expr] = set()  # the targets of plain assignments
-        self._uses: dict[str, int] = {}  # variable -> its uses, less those after `in`
+        self._uses: dict[str, int] = {}  # variable -> how often it is used, other than after `in`
         if signature:
             self._signature(signature)
         self._run(list(nodes)[::-1])
@@ -96,7 +97,7 @@ class Walk:
             kind = type(node)
             if kind is ast.Name:
                 note(node.id)
-                self._variable(node.id, whole=node not in self._kept)
+                self._variable(node.id, whole=node not in self._not_passed_on)
             elif kind is ast.Constant:
                 value = node.value
                 note((hex(value), 0) if type(value) is int else (value,))
@@ -137,8 +138,8 @@ class Walk:
             self.words.update(re.findall(r"\.[^\W\d]\w*(?=[.!:}\[])", text))  # as in "{0.name}".format
 
     def _chain(self, node: ast.expr) -> ast.expr | None:
-        """Note `a.b.c`. Returns what it starts from, where that is more than a variable."""
-        names, is_passed = [], node not in self._kept
+        """Record the words of `a.b.c`. If the chain starts from an expression like `f()`, return that."""
+        names, is_passed = [], node not in self._not_passed_on
         sets_docs = node in self._replaced and last_name(node) == "__doc__"
         while isinstance(node, ast.Attribute):
             names.append(node.attr)
@@ -173,7 +174,7 @@ class Walk:
 
     def _call(self, node: ast.Call) -> None:
         name, first = last_name(node.func), node.args[0] if node.args else None
-        self._kept.add(node.func)
+        self._not_passed_on.add(node.func)
         if name in _IMPORTERS:
             literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
             steps = re.findall(r"\w+", literal) if isinstance(literal, str) else []
@@ -189,12 +190,12 @@ class Walk:
 
     def _assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) -> None:
         for target in node.targets if isinstance(node, ast.Assign | ast.Delete) else [node.target]:
-            self._kept.add(target)
+            self._not_passed_on.add(target)
             self._replaced.update([target] if isinstance(node, ast.Assign) else ())
             if isinstance(target, ast.Subscript | ast.Attribute):
                 self._write(target.value, fills=isinstance(target, ast.Subscript))
                 if last_name(target) == "doctest_namespace" and isinstance(node, ast.Assign):
-                    self._kept.add(node.value)  # the tracer sees which of its names doctests use
+                    self._not_passed_on.add(node.value)  # the tracer sees which of its names doctests use
             elif isinstance(target, ast.Name) and isinstance(node, ast.Assign):
                 self._values[target.id] = node.value
 
@@ -211,7 +212,7 @@ class Walk:
         self._parameters.update(each.arg for each in (*node.posonlyargs, *node.args, *node.kwonlyargs))
 
     def _write(self, node: ast.expr, fills: bool) -> None:
-        """Note what holds the changed object, looking through one local variable."""
+        """Record which name's object is changed in place. After `t = TABLE`, `t[k] = v` changes `TABLE`."""
         if isinstance(node, ast.Name) and node.id in self._values:
             self.words.add(f"!{node.id}")
             node = self._values[node.id]

@@ -1,4 +1,4 @@
-"""Making one recording of several that saw the same checkout, as a run's shards do, to judge it only once."""
+"""Merging recordings of the same checkout, such as those of a run's shards, so that it is analysed once."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -14,11 +14,11 @@ _ByFile = dict[str, dict[int, str]]
 def fuse(recordings: Iterable[Recording]) -> list[Recording]:
     fused: list[Recording] = []
     for recording in recordings:
-        twin = next((i for i, other in enumerate(fused) if _agree(other, recording)), None)
-        if twin is None:
+        matching = next((i for i, other in enumerate(fused) if _agree(other, recording)), None)
+        if matching is None:
             fused.append(recording)
         else:
-            fused[twin] = _side_by_side(fused[twin], recording)
+            fused[matching] = _concatenate(fused[matching], recording)
     return fused
 
 
@@ -32,7 +32,7 @@ def _agree(one: Recording, other: Recording) -> bool:
     )
 
 
-def _side_by_side(one: Recording, other: Recording) -> Recording:
+def _concatenate(one: Recording, other: Recording) -> Recording:
     def masks(low: Mapping[Key, str], high: Mapping[Key, str]) -> dict[Key, str]:
         both = {
             key: int(jobs, 16) << len(one.traces) | int(low.get(key, "0"), 16) for key, jobs in high.items()

@@ -43,7 +43,7 @@ def read_job(folder: Path) -> Observations:
 
 
 class TraceRecorder:
-    """Takes the jobs one by one, and keeps only masks of them."""
+    """Builds a recording job by job. For each file, function or name it keeps a bit mask of the jobs."""
 
     def __init__(self, tree: Tree, graph: Graph, outputs: Collection[str], since: float) -> None:
         self._tree, self._graph, self._outputs, self._since = tree, graph, outputs, since
@@ -56,12 +56,12 @@ class TraceRecorder:
         self._borrowed: dict[str, int] = {}
         self._touched: dict[str, int] = {}
         self._plain: set[tuple[str, str, tuple[str, ...]]] = set()
-        self._seekers: set[str] = set()
+        self._seekers: set[str] = set()  # libraries whose code names `__subclasses__`
         self._lines: dict[str, dict[int, int]] = defaultdict(dict)
         self._packages = {stem(path) for path in tree.sources if self._is_top_level(path)}
 
     def _is_top_level(self, path: str) -> bool:
-        """Whether an installer may have copied this package or module, under its own name."""
+        """Whether this is a top-level package or module, which an installed copy could replace."""
         folder = path.removesuffix("/__init__.py").rpartition("/")[0]
         return not self._graph.modules.packages_above(path) and (
             path.endswith("/__init__.py")
@@ -114,9 +114,9 @@ class TraceRecorder:
         self._traces.append(replace(trace, flaw=next(filter(None, flaws), "")))
 
     def _own_files(self, fresh: set[str], imports: Mapping[str, set[str]], assumable: set[str]) -> set[str]:
-        """A server preloads for many jobs. Each answers for what it would have imported by itself.
+        """The files that a job would have loaded without a warm server, starting from those in `fresh`.
 
-        Only the first import of a file is seen there, so the graph stands in for those of `assumable` files.
+        A server sees only the first import of a file, so the import graph fills in for `assumable` files.
         """
         files: set[str] = set()
         while fresh:
@@ -127,7 +127,7 @@ class TraceRecorder:
         return files
 
     def finish(self, head: Recording, known: Mapping[str, Outline], cores: int) -> Traces:
-        """`head` has the fields that describe the run. `known` outlines need not be made again."""
+        """Complete `head`, which describes the run, with the jobs' traces. Outlines in `known` are reused."""
         tree = self._tree
         files = {**tree.tracked, **tree.sources, **{path: tree.fingerprint(path) for path in self._loaded}}
         keys = {path: outline_key(files[path]) for path in self._loaded}
@@ -180,7 +180,7 @@ def _in_hex(masks: dict[str, int]) -> dict[str, str]:
 
 
 def _bodies_run(parts: Outline, lines: dict[int, int]) -> dict[int, str]:
-    """A nested function counts as the body that holds it. A top-level lambda is judged by its statement."""
+    """Map each body's index to the jobs that ran it or a function nested in it, given the jobs by line."""
     starts, masks = sorted(lines), {}
     for index, part in enumerate(parts if lines else ()):
         if part.role is Role.BODY and (

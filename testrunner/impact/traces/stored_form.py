@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from testrunner.model import Value
 
-VERSION = 2  # it only adds fields to 1
+VERSION = 2  # version 2 only adds fields to version 1
 MAX_RECORDINGS = 200  # the jobs of older ones lose their traces, and so run and get new ones
 
 Mask = Annotated[str, Meta(pattern="^[0-9a-f]+$")]
@@ -29,20 +29,20 @@ class Role(IntEnum):
 
 
 class Part(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """A piece of a Python file that changes as one. `mentions.py` explains the words in `uses`."""
+    """A unit of a Python file, such as a function body. `outlines/used_names.py` explains `uses`."""
 
     role: Role
     name: str  # what it binds, as `f` or `Class.method`; several are joined by spaces
-    digest: int  # of its meaning
+    digest: int  # ignores comments and formatting
     line: int
     uses: str = ""
     end: int = 0  # the last line of a body
-    only_binds: bool = True  # running it can neither fail nor do more than bind its names, `calls` apart
+    only_binds: bool = True  # apart from `calls`, running it only binds its names and cannot fail
     calls: str = ""  # decorators that may do more than wrap; bases; an import's origin; `f` in `x = f()`
     given: str = ""  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`
     needs: str = ""  # the words in its annotations, which matter only in that they must exist
     conditional: bool = False  # it stands in an `if`, a `try` or the like
-    # Where a body defines functions: the first line and digest of it and of each, without those inside.
+    # For a body with nested functions: (first line, digest) of the body and of each, without inner bodies.
     layers: tuple[tuple[int, int], ...] = ()
 
 
@@ -68,17 +68,17 @@ class Recording(Value, frozen=True):
     files: dict[str, str]  # path -> fingerprint; stored as the difference from the recording before it
     traces: tuple[Trace, ...]
     loaded: dict[str, Mask] = {}  # Python file -> jobs
-    assumed: dict[str, Mask] = {}  # Python file -> those of its jobs that were not seen to load it, but may
+    assumed: dict[str, Mask] = {}  # Python file -> jobs counted in `loaded` only by the import graph
     exposed: dict[str, Mask] = {}  # Python file -> jobs in which a library imported it
     ran: dict[str, dict[int, Mask]] = {}  # Python file -> index of a body in its outline -> jobs
-    names: dict[str, Mask] = {}  # name -> jobs in which code outside any file mentioned it
+    names: dict[str, Mask] = {}  # name -> jobs that used it in a doctest, `exec` or `python -c`
     missing: dict[str, Mask] = {}  # module name -> jobs in which importing it failed
     touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
-    switches: dict[str, bool] = {}  # each variable of the environment that the code names -> whether it is on
+    switches: dict[str, bool] = {}  # each set environment variable that the code names -> whether it is on
     nested: dict[str, dict[int, Mask]] = {}  # Python file -> first line of one of its `layers` -> jobs
-    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes of which no base keeps track
+    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no base class or hook tracks
     borrowed: dict[str, Mask] = {}  # module name -> jobs that use it, while only other tests import it
-    essences: dict[str, str] = {}  # of each pyproject.toml
+    essences: dict[str, str] = {}  # path of a pyproject.toml -> its digest without the linter tables
     version: int = 1  # of the outlines that its indexes and lines refer to
 
     def outline_key(self, path: str) -> str:
@@ -96,8 +96,8 @@ class Knowledge(Value, frozen=True):
 
     traces: Traces = Traces()
     packages: str = ""
-    states: dict[str, str] = {}  # for the accesses in the traces that git does not vouch for
-    switches: dict[str, bool] = {}  # as in a recording, but as they are now
+    states: dict[str, str] = {}  # `how:path` -> fingerprint, for the untracked paths in the traces
+    switches: dict[str, bool] = {}  # the current values of `Recording.switches`
     notes: tuple[str, ...] = ()
 
 
@@ -113,7 +113,7 @@ def members(mask: int) -> Iterator[int]:
 
 
 def join(sets: Iterable[Traces]) -> Traces:
-    """The newest trace of each job, or all the pieces of its newest split."""
+    """Merge sets of traces, keeping each job's newest trace, or all the pieces of its newest split."""
     outlines: dict[str, Outline] = {}
     recordings: dict[str, Recording] = {}
     for traces in sets:
@@ -139,7 +139,7 @@ def join(sets: Iterable[Traces]) -> Traces:
 
 
 def compact(traces: Traces) -> Traces:
-    """The form to store: most files are the same in all recordings."""
+    """Reduce each recording's `files` to its difference from the one before. `expand` undoes this."""
     recordings = []
     before: dict[str, str] = {}
     for recording in traces.recordings:

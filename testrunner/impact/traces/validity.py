@@ -1,4 +1,4 @@
-"""What a trace is valid for beyond the checkout: the installed packages, the environment, and how the job was run."""
+"""What a trace depends on besides the checkout: environment variables, and how the job was run."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _CAPITALS = re.compile(r"\.([^\Wa-z]+) ")
 
 
 def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
-    """For each variable that is set and that this code spells, whether it is on. No value is kept."""
+    """Whether each set environment variable that the code names is on. Its value is never stored."""
     spelled = set(_CAPITALS.findall(" ".join([*(part.uses for parts in outlines for part in parts), ""])))
     return {
         name: value.lower() not in _OFF
@@ -27,14 +27,13 @@ def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
 
 
 def trace_ids(jobs: Iterable[Job], arguments: Sequence[str]) -> dict[str, str]:
-    """By job key. Traces of one job are kept apart by all that can change its cases, or what they run."""
-    masker = cache(
-        lambda given, env: Masker({**os.environ, **dict(env)}, given)
-    )  # most jobs have equal rules
+    """Map each job's key to its trace id, which has a digest of the settings that affect what it runs."""
+    # Cached, because most jobs have the same arguments and variables.
+    masker = cache(lambda given, env: Masker({**os.environ, **dict(env)}, given))
     ids = {}
     for job in jobs:
         rules = job.settings
-        # A weak password could be guessed from a digest, and a new token does not make another test of it.
+        # Secrets are hidden: a digest could reveal a weak password, and a new token must not change the id.
         given = (*rules.args, *arguments, *" ".join(rules.setup).split())
         hidden = masker(given, tuple(rules.env.items())).with_placeholders
         env = {name: hidden(value) for name, value in rules.env.items()}

@@ -15,7 +15,7 @@ def of_run(record: RunRecord, rerun: overview.Rerun) -> bytes:
 
 
 def of_merge(merged: RunRecord, shards: Sequence[RunRecord]) -> bytes:
-    """The logs stay in the shards' folders, so this page links to none."""
+    """The page for merged shards. It links to no logs, because those stay in the shards' folders."""
     return _render(merged, shards, overview.plain_rerun, hint="", logs=False)
 
 
@@ -96,7 +96,7 @@ def _attempt(attempt: Attempt) -> Data:
 
 
 def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun, logs: bool) -> Data:
-    """A tab for each rank of each try that failed, the last try first."""
+    """The data for one failure, with a tab for each rank of each failed try, the last try first."""
     tries = [*case.earlier, case]
     tabs = []
     for number, each in reversed(list(enumerate(tries, 1))):

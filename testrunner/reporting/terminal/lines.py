@@ -36,17 +36,17 @@ def on_terminal() -> bool:
 
 
 def write(lines: Sequence[str]) -> None:
-    """Print at once, since a CI log shows only what is flushed."""
+    """Print the lines and flush, since a CI log shows only what is flushed."""
     text = "".join(f"{line}\n" for line in lines)
     if os.environ.get("GITHUB_ACTIONS"):
-        # Its runner obeys `::command` after any indentation, and `##[command]` anywhere in a line.
+        # Escape `::command` after any indentation and `##[command]` anywhere, which GitHub would execute.
         text = re.sub(r"(?m)^((?:[^\S\n]|\x1b\[[0-9;]*m)*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
     sys.stdout.write(text)
     sys.stdout.flush()
 
 
 class Style:
-    """Formats lines. It makes the names that it takes from jobs and cases inert; other text must be so."""
+    """Formats lines. It escapes control characters in jobs and cases; callers must escape other text."""
 
     def __init__(self, color: bool, width: int = 0) -> None:
         self.color = color
@@ -54,7 +54,7 @@ class Style:
 
     @classmethod
     def for_stdout(cls) -> "Style":
-        """Also prepares standard output for colors, and for text that its encoding lacks."""
+        """The style for standard output. Also sets the stream up for colors and unencodable characters."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         if sys.platform == "win32":
@@ -78,7 +78,7 @@ class Style:
         return overview.describe(counts, lambda text, status: self.paint(text, STATUS_LABELS[status][1]))
 
     def case(self, job: Job, case: CaseResult, explain: bool = True, label: str = "") -> str:
-        """With the start of its reason, which moves to a line of its own where the terminal is narrow."""
+        """A case's line with the start of its reason, which moves to the next line on a narrow terminal."""
         usual, code = STATUS_LABELS[overview.status(case)]
         name, why = overview.case_name(job, case), overview.reason(case) if explain else ""
         longest = LONGEST_REASON
@@ -99,7 +99,7 @@ class Style:
         return 0 < self.width < LABEL_WIDTH + len(f" [ 0.00s] {name}  {rest}")
 
     def failure(self, job: Job, case: CaseResult, purposes: Sequence[Purpose], rerun: str) -> list[str]:
-        """All about a case that failed; for a flaky one, about its last failed try."""
+        """The full report of a failed case. For a flaky case, it shows the last failed try."""
         shown = case.earlier[-1] if case.flaky else case
         sections = overview.sections(shown)
         told = not case.flaky and any(case.reason in section.detail for section in sections[:1])

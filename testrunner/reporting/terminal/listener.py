@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Terminal:
-    """A listener that prints a line for each job and all about each failure. `interactive` says that
+    """A listener that prints a line for each job and a report of each failure. `interactive` says that
     the jobs own the terminal: then nothing is redrawn, and a job's cases are shown once it has ended."""
 
     def __init__(

@@ -7,7 +7,7 @@ from testrunner import events
 from testrunner.model import Job, Value
 from testrunner.reporting import overview
 
-PRIOR = 0.05  # the share of all estimated work that counts as evidence that the estimates are right
+PRIOR = 0.05  # share of the estimated work assumed to have run on time, so early jobs skew the forecast less
 
 
 class Activity(Value, frozen=True):
@@ -27,7 +27,7 @@ class RunStatus:
 
 
 class RunTracker:
-    """Follows the events. Times are seconds since the run began. No step grows with the number of jobs."""
+    """Tracks progress from events, each in constant time. Times are seconds since the run began."""
 
     def __init__(self, started: events.RunStarted) -> None:
         self._cores = started.cores
@@ -36,7 +36,7 @@ class RunTracker:
         self._counts: Counter[str] = Counter()
         self._running: dict[tuple[str, int], Activity] = {}
         self._waiting = sum(map(self._load, started.jobs))
-        self._spent: dict[str, float] = {}  # by the ended attempts of each unfinished job that has started
+        self._spent: dict[str, float] = {}  # id of a started, unfinished job -> seconds in its ended attempts
         self._estimated = self._measured = max(0.01, PRIOR * sum(job.estimate for job in started.jobs))
 
     def _load(self, job: Job) -> float:
@@ -69,7 +69,7 @@ class RunTracker:
         return RunStatus(now, self._left(running, now), self._done, self._jobs, self._counts.copy(), running)
 
     def _left(self, running: list[Activity], now: float) -> float | None:
-        """What remains of the estimates, corrected by how those of the finished jobs turned out."""
+        """The seconds left: the remaining estimates, scaled by how the finished jobs compared with theirs."""
         jobs = {activity.job.id: activity.job for activity in running}
         spent = {name: self._spent.get(name, 0.0) for name in jobs}
         for activity in running:
