@@ -1,1 +1,1 @@
-"""The use cases, one in each file. They read top to bottom, and `steps/` holds the steps that they share."""
+"""One file for each command, which reads top to bottom. `steps/` holds the steps that they share."""

@@ -20,7 +20,7 @@ def export_times(workspace: Workspace, options: Options) -> int:
     key, store = workspace.history_key, workspace.shared_store
     timings = summary.read(workspace.local_store, key, workspace.warn, repair=True).timings
     if store:
-        # The file will plan shards on machines like those that feed the store.
+        # The store's timings win, because the file will plan shards on machines like those that feed it.
         timings = run_history.layered(summary.read(store, key, workspace.warn).timings, over=timings)
     measured = _existing(workspace.root, timings)
     if not measured.jobs:

@@ -32,24 +32,24 @@ BATCH = 50  # runs held in memory at once
 
 
 class Item(NamedTuple):
-    """One file to import, and what its place says about it."""
+    """One file to import, with what its path or modification time says about the run that wrote it."""
 
     job: str  # the CI job, for PyTorch's reports
     started: float
     commit: str
     name: str
-    store: Store | None = None  # that holds it as `key`; None for a file that the user named
+    store: Store | None = None  # the store that holds the file under `key`; None for a single file
     key: str = ""
 
 
 def import_times(sources: list[str], limit: int, url: str | None, history_key: str | None) -> int:
-    """`limit` applies to each folder or prefix. `url` names a store to feed as well."""
+    """Import the newest `limit` files of each folder or prefix. `url` names a store to add them to."""
     workspace = Workspace.open(store=url, history_key=history_key)
     items = sorted((item for source in sources for item in _items(workspace, source, limit)), key=_order)
     defaults = Options()
     names = ModuleNames(discovery.discover_and_close(workspace, defaults).known_modules)
     masker = secrets.masker(workspace, defaults)
-    # A store that only the configuration names is fed from the history branch alone, as by runs.
+    # Without --store, the configured store is fed only from a clean checkout of the history branch.
     store = workspace.shared_store if url or workspace.feeds_history else None
 
     total = 0
@@ -109,7 +109,7 @@ def _item(name: str) -> Item:
 def _run(
     workspace: Workspace, names: ModuleNames, masker: Masker, history_key: str, item: Item
 ) -> StoredRun | None:
-    """A bad file that the user named is an error. One of many in a folder is skipped."""
+    """Read one file as a run. A bad file is an error if the user named it, and skipped if in a folder."""
     try:
         data = (item.store.get(item.key) or b"") if item.store else read_bytes(Path(item.name), "the file")
         sheet = formats.read(data, item.name, names, history_key)

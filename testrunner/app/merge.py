@@ -55,7 +55,7 @@ def merge_reports(folders: list[Path], report_dir: Path | None, junit_xml: Path 
 
 
 def _read(given: list[Path], output: Path) -> tuple[list[Report], list[str]]:
-    """The reports, and a sentence on each folder that should hold one and does not."""
+    """Return the reports in these folders, and a message for each folder whose report cannot be read."""
     reports, problems = [], []
     for path in given:
         inside = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))

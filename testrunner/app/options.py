@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Options(argparse.Namespace):
-    """`cli/options.py` has the flag and the help for each."""
+    """The parsed command line. `cli/options.py` defines the flag and the help text for each attribute."""
 
     selectors: list[str] = []
     include: list[str] = []
@@ -37,9 +37,9 @@ class Options(argparse.Namespace):
     plan: Path | None = None
     store: str | None = None
     history_key: str | None = None
-    export_past_test_times: str | None = None  # empty: the times-file setting
+    export_past_test_times: str | None = None  # "" stands for the times-file setting
     jobs: int | None = None
-    numprocesses: int | str | None = None  # a string asks for all cores
+    numprocesses: int | str | None = None  # "auto" and "logical" mean all cores
     dist: str | None = None
     bring_to_front: list[str] = []
     continue_through_error: bool = False
@@ -60,7 +60,7 @@ class Options(argparse.Namespace):
     json: bool = False
     report_dir: Path | None = None
     junit_xml: Path | None = None
-    output: Path | None = None  # of `plan`
+    output: Path | None = None  # the file that `plan` writes
     passthrough: list[str] = []
 
     @property
@@ -73,7 +73,7 @@ class Options(argparse.Namespace):
 
     @property
     def paths(self) -> list[Path]:
-        """The files and folders that the flags name, which are the runner's own and no test's."""
+        """The files and folders that flags name. The runner reads or writes them, and tests do not."""
         given = (self.report_dir, self.junit_xml, self.determine_from, self.plan, self.times, self.output)
         return [path for path in given if path]
 

@@ -19,11 +19,11 @@ from testrunner.planning.splitting import Permission
 from testrunner.reporting import github, hints, text
 from testrunner.reporting.terminal import listing
 
-LEAST_SAVING = 0.05  # of the longest shard, for splitting to be worth a mention
+LEAST_SAVING = 0.05  # splitting is suggested only if it shortens the longest shard by this fraction
 
 
 def write_plan(options: Options, shards: int | None, target: float, most: int) -> int:
-    """Without a number of `shards`, take the fewest that end within `target` seconds, and at `most` so many."""
+    """Plan `shards` shards, or else the fewest (up to `most`) that end within `target` seconds."""
     workspace = startup.open_workspace(options)
     found = discovery.discover_and_close(workspace, options)
     inputs = _inputs(workspace, options, found)
@@ -44,7 +44,7 @@ def write_plan(options: Options, shards: int | None, target: float, most: int) -
 
 
 def _inputs(workspace: Workspace, options: Options, found: Discovered) -> Pin:
-    """Unlike a shard, `plan` may do without the store: nobody has to agree with it."""
+    """Read the planning inputs. If the store fails, do without it: no other machine has to match these."""
     cores = make_plan.cores_of(workspace)
     try:
         return make_plan.snapshot(workspace, options, found, cores)

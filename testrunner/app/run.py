@@ -112,12 +112,12 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
 
         notes += stored_traces.store(workspace, options, record, found, dispatcher.borrowed, graph)
 
-    if shard is None:  # `merge` checks a shard's selectors against the plan's id, so those must stay
+    if shard is None:  # a shard keeps its selectors as they are: `merge` checks them against the plan's id
         record = secrets.hide_in_jobs(record, masker)
     record, error = masker.value(record), dispatcher.error
     try:
         folder.write_reports(record, report_dir, junit, rerun)
-    except RunnerError as unwritten:  # the history and the summary can still tell of the run
+    except RunnerError as unwritten:  # still save the history and print the summary
         error = error or unwritten
     notes += run_history.remember(workspace, options, record)
     github.publish(record, workspace.root, os.environ)
@@ -155,7 +155,7 @@ def _plan(
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, shared = make_plan.for_run(workspace, options, found, shard[1] if shard else None)
     likely = {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
-    timings = run_history.layered(remembered, over=shared)  # a fresh machine has only the shared ones
+    timings = run_history.layered(remembered, over=shared)  # a new machine has no local timings
     wanted = Preferences(options.last_failed, front, changed, likely)
     return workload.for_shard(plan, shard[0] if shard else 1, timings, found.sources, wanted)
 
@@ -177,7 +177,7 @@ def _conclude(
     report_dir: Path,
     notes: list[str],
 ) -> RunRecord:
-    """The record with the faults that only the whole run shows. What else the user should know is added to `notes`."""
+    """Add coverage and dependency problems to the record, and append messages for the user to `notes`."""
     if found.local.survey.linking_marks:
         record = replace(record, problems=(*record.problems, *linked_modules.missed(record.cases())))
     artifacts = found.local.host.scratch.artifacts
@@ -195,7 +195,7 @@ def _conclude(
 
 
 def _changed_files(workspace: Workspace) -> set[str]:
-    """What differs from the base branch, from the project's root. Where git cannot tell, nothing."""
+    """Return the files changed since the base branch, relative to the project's root. Empty without git."""
     root = workspace.root
     if workspace.checkout.commit and workspace.base:
         with suppress(git.GitError):

@@ -21,9 +21,9 @@ RUNS = 1000
 
 @dataclass(frozen=True)
 class Window:
-    """The runs to read."""
+    """Which runs of the history to read."""
 
-    local: bool  # those of the local history, even where a store is set
+    local: bool  # read the local history, even where a store is set
     newest: int | None
     branch: str | None
 

@@ -30,7 +30,7 @@ _Phase = Literal["setup", "call"]
 
 
 class RankedCases:
-    """The ranks get the session's own arguments. No rule and no history of the runner has a part in it."""
+    """Runs `distributed` cases on ranks, with the session's own arguments and without rules or history."""
 
     def __init__(self, session: pytest.Session) -> None:
         config = session.config
@@ -71,7 +71,7 @@ class RankedCases:
             hook.pytest_runtest_logreport(report=_report(item, CaseResult("", Outcome.PASSED), "setup"))
         when: _Phase = "setup" if result.outcome is Outcome.ERRORED else "call"
         hook.pytest_runtest_logreport(report=_report(item, result, when))
-        # The wider fixtures of earlier cases may have been waiting for this one to end.
+        # Tear down the class, module and session fixtures of earlier cases that the next case does not need.
         teardown = pytest.CallInfo.from_call(
             lambda: pytest_fixtures.tear_down(item, nextitem), "teardown", KeyboardInterrupt
         )

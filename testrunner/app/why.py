@@ -12,7 +12,7 @@ from testrunner.reporting.text import inline
 
 
 class Explanation(Value, frozen=True):
-    name: str  # of a job, or of a module that gives none
+    name: str  # a job's id, or the path of a module that has no job
     runs: bool
     reason: str
     shard: int | None = None

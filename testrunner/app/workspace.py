@@ -21,7 +21,7 @@ from testrunner.reporting.text import printable
 
 
 def history_key_of_job(job: str) -> str:
-    """The shards and stages of one CircleCI configuration share their history."""
+    """Strip the stage and shard from a CircleCI job's name: `linux_py3_test2` gives `linux_py3`."""
     return re.sub(r"(_slow_test|_test|_build)?\d*$", "", job, count=1)
 
 
@@ -29,7 +29,7 @@ def history_key_of_job(job: str) -> str:
 class Workspace:
     root: Path
     config: config.Config
-    opened: float = field(default_factory=time.time)  # before any test process of this command
+    opened: float = field(default_factory=time.time)  # when the command began, before any test process
     _warned: set[str] = field(default_factory=set)
 
     @classmethod
@@ -60,7 +60,7 @@ class Workspace:
         return open_store(self.config.store, self.root) if self.config.store else None
 
     def warn(self, sentence: str) -> None:
-        """Each sentence once, since a command may read the same history several times."""
+        """Print a warning, but only once, since a command may read the same history several times."""
         if sentence not in self._warned:
             self._warned.add(sentence)
             print(f"warning: {printable(sentence)}", file=sys.stderr)
@@ -83,7 +83,7 @@ class Workspace:
 
     @cached_property
     def feeds_history(self) -> bool:
-        """Whether others may rely on this checkout's timings and traces."""
+        """Whether runs upload to the shared store, which takes a clean checkout of the history branch."""
         branch = self.config.history_branch or self.base.removeprefix("origin/")
         return self.checkout.clean and bool(branch) and self.checkout.branch == branch
 

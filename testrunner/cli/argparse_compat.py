@@ -1,4 +1,4 @@
-"""Listing the arguments of a parser, for which argparse has no public name. Without it, nothing is suggested."""
+"""Listing a parser's arguments through argparse's private `_actions`. If that is gone, the list is empty."""
 
 import argparse
 

@@ -104,7 +104,7 @@ def _parser_for(words: Sequence[str]) -> tuple[argparse.ArgumentParser, Sequence
 
 
 def _open_actions(parser: argparse.ArgumentParser, words: Sequence[str]) -> list[argparse.Action]:
-    """What the next word can be a value of: the last flag if that wants more, else the positionals."""
+    """Return what the next word may belong to: the last flag if it wants a value, else the positionals."""
     for given, word in enumerate(reversed(words)):
         if flag := argparse_compat.flags(parser).get(word):
             if flag.nargs == "+" or given < (flag.nargs if isinstance(flag.nargs, int) else 1):
@@ -114,7 +114,7 @@ def _open_actions(parser: argparse.ArgumentParser, words: Sequence[str]) -> list
 
 
 def _module_names(word: str) -> Iterator[str]:
-    """Test files by name, and by their path from here as far as the next folder."""
+    """Yield each test file's name, and its relative path up to the next slash: `tests/` for the word `te`."""
     for path in test_files.under(config.find_root(Path.cwd()), MOST_FOLDERS):
         if word:
             yield path.stem

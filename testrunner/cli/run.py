@@ -1,4 +1,4 @@
-"""The main command's start, which does no more than it must before the warm server is on its way."""
+"""The `run` command. Imports are delayed so that the warm server starts as early as possible."""
 
 import os
 

@@ -19,7 +19,7 @@ class Outlet(io.RawIOBase):
 
     @property
     def lost_output(self) -> bool:
-        """A reader that leaves, as `head` does, has all that it wanted."""
+        """Whether a write failed. A broken pipe does not count: a reader such as `head` wanted no more."""
         return self.error is not None and self.error.errno != errno.EPIPE
 
     @override
@@ -48,8 +48,8 @@ class Outlet(io.RawIOBase):
 
 
 def protect() -> Outlet | None:
-    """Returns what lies under standard output, unless the caller has replaced that stream."""
-    # A closed stream's number would go to the next file that is opened, and the output with it.
+    """Wrap stdout and stderr. Returns the `Outlet` of stdout, or None if the caller had replaced it."""
+    # Open /dev/null on any closed descriptor from 0 to 2, or the next opened file would get the output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

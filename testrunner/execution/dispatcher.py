@@ -1,6 +1,6 @@
 """The one owner of a run's state: it starts tasks, hears from them, and tells the reporters.
 
-All that it hears is masked on arrival, so no ledger, log or reporter ever holds a secret.
+Every message from a task is masked on arrival, so no ledger, log or reporter ever holds a secret.
 """
 
 import os
@@ -25,7 +25,7 @@ from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
 from testrunner.protocol.journal import Collected, FixtureCost
 
 _TICK = 0.1
-_SPARE_DESCRIPTORS = 10  # asking git takes eight
+_SPARE_DESCRIPTORS = 10  # running git needs eight at once
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Dispatcher:
         stop: Stop,
         began: float,
     ) -> None:
-        """`began` is when the run did, on the monotonic clock."""
+        """`began` is the time at which the run began, on the monotonic clock."""
         self.cores = 0
         self.error: Exception | None = None  # what ended the run early, other than a failure or a signal
         self.borrowed: set[str] = set()  # the submodules that jobs used without importing them
@@ -79,7 +79,7 @@ class Dispatcher:
         self._began = began
 
     def run(self) -> tuple[JobResult, ...]:
-        """Every job's result, however the run ends."""
+        """Run the jobs and return a result for each, even if a failure or a signal stops the run."""
         try:
             self.cores = sum(machine.cores for machine in self._executor.machines().values())
             self._tell(events.RunStarted(tuple(self._jobs), self.cores))
@@ -130,7 +130,7 @@ class Dispatcher:
                 run.estimate.helper = task.number
                 self._start(task, Slot(spot.machine, lanes), helps=run)
                 return True
-        # One task waiting for a server's imports is enough: its core is the one that does them.
+        # If a task is already waiting for a server's imports, prefer tasks that can start at once.
         one_waits = any(self._executor.would_wait(run.task) for run in self._running)
         placed = (
             scheduler.place(self._waiting, running, machines, self._executor.would_wait)
@@ -151,7 +151,7 @@ class Dispatcher:
         run = _Run(task, slot, self._ledgers[task.job.id], estimate, helps)
 
         def report(news: Progress) -> None:
-            # This thread must be the one to look, because the attempt frees its space as it ends.
+            # Check for a full disk here and not in the main thread: an attempt frees its space as it ends.
             if isinstance(news, Finished) and (error := scratch.cause_of(news.results, self._policy.scratch)):
                 self._fail(error)
             self._inbox.put((run, news))
@@ -261,7 +261,7 @@ class Dispatcher:
 
 @contextmanager
 def _spare_descriptors() -> Iterator[None]:
-    """If the jobs use up all the others, those that this frees at the end are enough to write the reports."""
+    """Hold a few file descriptors during the run, so that some are free afterwards to write the reports."""
     with ExitStack() as held:
         for _ in range(_SPARE_DESCRIPTORS):
             held.callback(os.close, os.open(os.devnull, os.O_RDONLY))

@@ -1,4 +1,4 @@
-"""The account of one job: every case that it collected ends with exactly one verdict."""
+"""Tracking one job across its attempts, so that every case it collected ends with exactly one verdict."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +13,7 @@ MOST_CRASHES = 50  # timeouts count too
 _MOST_STALLS = 2  # rounds in a row that bring no verdict
 _MOST_LOSSES = 3
 
-# Fits settings to the hardware. Returns them with the reason, if any, why they cannot run, and its outcome.
+# Fits settings to the hardware. Returns them, and a result to report instead if they cannot run.
 Admit = Callable[[Settings], tuple[Settings, CaseResult | None]]
 
 
@@ -30,7 +30,7 @@ class Ledger:
         self._results: dict[str, CaseResult] = {}
         self._tries: dict[str, tuple[CaseResult, ...]] = {}
         self._worked: set[int] = set()  # the attempts that were given cases
-        self._avoid: dict[str, str] = {}  # as in Task
+        self._avoid: dict[str, str] = {}  # see `Task.avoid`
         self._repeated: dict[int, set[str]] = {}  # by attempt: the cases that it ran before it started again
         self._progress = True
         self._stalls = self._crashes = self._losses = 0
@@ -53,12 +53,12 @@ class Ledger:
                 self._cases.setdefault(name, len(self._cases))
 
     def record(self, task: Task, result: CaseResult) -> tuple[CaseResult, bool] | None:
-        """Returns the result as it is kept and whether it will be tried again; None if it is no news."""
+        """Store a result. Returns it and whether the case will be retried, or None if it is ignored."""
         name = result.id
         if name in self._repeated.get(task.number, ()):
             return None
         facts = {"attempt": task.number, "quarantined": self._quarantined(name)}
-        reruns = tuple(replace(each, **facts) for each in result.earlier)  # a plugin's, within this attempt
+        reruns = tuple(replace(each, **facts) for each in result.earlier)  # tries that a plugin repeated
         result = replace(result, earlier=(), **facts)
         known, tries = self._results.get(name), self._tries.get(name, ())
         was_skipped = known and known.outcome is Outcome.SKIPPED and known.attempt != task.number
@@ -89,10 +89,10 @@ class Ledger:
         return self._results[name], False
 
     def restart(self, task: Task, ending: Ending) -> Task | None:
-        """The same attempt once more, if its server proved unfit. Otherwise the attempt has `ended`.
+        """Return the task to run again if its server died or imported too much. If None, call `ended`.
 
         The module's earlier cases run again, because later ones may build on them, but keep their first verdict.
-        Cases that can be shared are independent, so those are simply left to their owner or to the next round.
+        A module that offered its cases to helpers does not restart: another attempt runs the rest.
         """
         self._avoid = self._avoid | ending.avoid
         is_shared = task.purpose == "help" or (task.offers_cases and task.number in self._worked)
@@ -121,7 +121,7 @@ class Ledger:
                 self._stopped = f"its worker was lost {self._losses} times"
 
     def next_round(self, admit: Admit) -> tuple[list[Task], list[CaseResult]]:
-        """With nothing active: the tasks for the cases without a verdict, and verdicts that need no task."""
+        """Once no task is active, return tasks for the unfinished cases, and results for refused ones."""
         if self._stopped:
             return [], []
         if self._collected is None:
@@ -164,13 +164,13 @@ class Ledger:
         return bool(self._collected and self._collected.dependent)
 
     def _with_green_cases(self, only: dict[str, int]) -> dict[str, int]:
-        """The remaining cases may need those that passed, and those that were skipped may need the remaining."""
+        """Add the green cases: those in `only` may need passed ones, and skipped ones may need `only`."""
         green = {name for name, result in self._results.items() if result.outcome.is_green}
         wanted = only.keys() | (green - self._ranked.keys())
         return {name: place for name, place in self._cases.items() if name in wanted}
 
     def close(self, reason: str) -> JobResult:
-        """The job's result. Whatever has no verdict by now did not run, for `reason`."""
+        """Return the job's result. Each case without a verdict is reported as not run, with `reason`."""
         reason = self._stopped or reason
         results = dict(self._results)
         for name, tries in self._tries.items():

@@ -27,7 +27,7 @@ from testrunner.protocol.journal import Survey
 from testrunner.protocol.requests import FREEZING
 
 _LOG_LIMIT = 1_000_000
-_MOST_RESTARTS = 10  # after that the attempt gets a fresh interpreter, which cannot be unfit for it
+_MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
 
 
 class LocalExecutor:
@@ -62,7 +62,7 @@ class LocalExecutor:
         return preloader is not None and preloader.would_wait(task.job.id)
 
     def foresee(self, task: Task, imports: Sequence[str]) -> None:
-        """Have the task wait until its server has what several jobs elsewhere had to import for themselves."""
+        """Have the task's server preload `imports`, which several jobs on the cluster imported late."""
         if preloader := self.host.servers.find(self._recipe(task)):
             preloader.foresee(task.job.id, dict.fromkeys(imports, HEAVY))
 
@@ -108,7 +108,7 @@ class LocalExecutor:
     def _learn(self, task: Task, supervisor: Supervisor, fork: Fork | None) -> None:
         state = supervisor.states[0]
         if stale := supervisor.stale:
-            if state.collections:  # later runs then need not get as far as that case to find out
+            if state.collections:  # remember the step, so that later runs avoid it from the start
                 self.hints.learn_unwanted(task.job, stale.step, stale.reason)
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)
@@ -116,7 +116,7 @@ class LocalExecutor:
             fork.preloader.learn(fork.branch, self.hints.needs(task.job), state.finished.imports, seconds)
 
     def _recipe(self, task: Task) -> Recipe:
-        """The scheduler asks about each waiting task at every turn."""
+        """Return the task's recipe. It is cached, as the scheduler checks each waiting task every turn."""
         if (key := (task.job.id, task.marked)) not in self._recipes:
             self._recipes[key] = self.host.recipe(task.settings, self.invocation, self.survey)
         return self._recipes[key]

@@ -1,4 +1,4 @@
-"""Asking a test process what the runner must not find out itself: the project's modules, and torch's backends."""
+"""Asking a test process for the project's modules and torch's backends, as the runner imports neither."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ _NO_TESTS = 5
 
 
 def survey(host: Host, invocation: Invocation, *, has_scripts: bool = False) -> Survey:
-    """Where the project `has_scripts`, the arguments after `--` may be meant for them alone."""
+    """Have pytest list the modules. With `has_scripts`, a failure is retried without the `--` arguments."""
     answer, failure = _ask(host, "survey", invocation.defaults, invocation)
     if not isinstance(answer, Survey) and has_scripts and invocation.passthrough:
         flags = tuple(argument.partition("=")[0] for argument in invocation.passthrough)
@@ -45,7 +45,7 @@ def hardware(host: Host, invocation: Invocation) -> Hardware:
 def _ask(
     host: Host, kind: Literal["survey", "probe"], settings: Settings, invocation: Invocation
 ) -> tuple[Survey | TorchSupport | None, str]:
-    """The answer, or else what the process printed. If a warm server cannot give it, a fresh interpreter does."""
+    """Return the answer, or None and the process's output. Falls back from a fork to a fresh interpreter."""
     recipe = host.recipe(settings, invocation)
     fork = host.servers.fork_for(recipe) if launch_modes.may_fork(settings) else None
     while True:

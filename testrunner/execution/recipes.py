@@ -18,7 +18,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 class Invocation(Value, frozen=True):
     """What the command line and the configuration say about every job."""
 
-    defaults: Settings = Settings()  # those of a job that no rule matches
+    defaults: Settings = Settings()  # the settings of a job that no rule matches
     targets: tuple[str, ...] = ()  # paths from the root to collect in place of pytest's defaults
     passthrough: tuple[str, ...] = ()
     keyword: str = ""
@@ -31,7 +31,7 @@ class Invocation(Value, frozen=True):
     hash_seed: int = 1
 
     def timed(self, settings: Settings) -> Settings:
-        """The settings, without a timeout if a debugger may stop the job."""
+        """Return the settings, with the timeout removed under --pdb."""
         return replace(settings, timeout=float("inf")) if self.pdb else settings
 
     @property

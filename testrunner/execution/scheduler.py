@@ -1,4 +1,4 @@
-"""Which waiting task starts next, and on which cores and GPUs. Pure."""
+"""Deciding which waiting task starts next, and on which cores and GPUs. It does no I/O."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,9 +38,10 @@ def place(
     machines: Mapping[str, Machine],
     held_back: Callable[[Task], bool] = lambda _: False,
 ) -> tuple[int, Slot] | None:
-    """The first task that fits, by its index, with its slot.
+    """Return the index of the first waiting task that fits, and the slot that it gets.
 
-    A wide task at the head is not starved: others pass it only if they should end before it could start.
+    A task that needs many cores or GPUs is not starved: later tasks pass it only if they should end
+    before the running ones do.
     """
     free = free_parts(machines, running)
     if not any(slot.lanes for slot in free.values()):

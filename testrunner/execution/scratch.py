@@ -18,7 +18,7 @@ _ENOUGH = 2**16  # bytes; a process that found no room may have freed a little a
 
 
 class Scratch:
-    """Only this user can read it. Call `remove` when done; a janitor does it if the runner is killed."""
+    """A private temporary folder. Call `remove` when done; a janitor does that if the runner is killed."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="testrunner-")).resolve()
@@ -38,7 +38,7 @@ class Scratch:
 
     @contextmanager
     def folder(self) -> Iterator[str]:
-        """For the files of one attempt."""
+        """Create a folder for the files of one attempt, and remove it afterwards."""
         folder = self.new_path()
         try:
             folder.mkdir()
@@ -57,16 +57,16 @@ class Scratch:
 
 
 def cause_of(results: Sequence[CaseResult], scratch: Path) -> RunnerError | None:
-    """The error of a full folder, if that may be why a process died or left damaged results.
+    """Return a "folder is full" error if a case crashed or errored and the scratch folder has no room.
 
-    A process that cannot write there cannot say so either.
+    The runner has to check, because a process that cannot write its journal cannot report that.
     """
     broke_down = any(result.outcome in (Outcome.CRASHED, Outcome.ERRORED) for result in results)
     return lack_of_room(scratch) if broke_down else None
 
 
 def lack_of_room(scratch: Path) -> RunnerError | None:
-    """Only a write can tell: the count of free blocks knows nothing of quotas or of a lack of inodes."""
+    """Return an error if the folder is full. It tries a write, as free space ignores quotas and inodes."""
     try:
         with tempfile.TemporaryFile(dir=scratch) as probe:
             probe.write(bytes(_ENOUGH))

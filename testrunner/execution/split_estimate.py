@@ -1,4 +1,4 @@
-"""How much work a running attempt has left, and where a helper should cut into it."""
+"""How much work a running attempt has left, and from which case a second process should take over."""
 
 from collections.abc import Container, Mapping
 from itertools import accumulate
@@ -15,12 +15,12 @@ class SplitEstimate:
         """`known` are the durations of the job's cases in earlier runs."""
         self.task = task
         self.began = now
-        self.startup = 0.0  # what a second process would pay again
+        self.startup = 0.0  # seconds of imports and fixtures that a helper would have to repeat
         self.shared_setup = 0.0
-        self.helper: int | None = None  # an attempt that is about to cut in
+        self.helper: int | None = None  # the number of a helper that has not taken its cases yet
         self._known = known
-        self._setting_up = 0  # wide fixtures whose cost is not known yet
-        self._class_setup = 0.0  # of the latest class, which a helper may have to repeat
+        self._setting_up = 0  # how many fixtures above function scope are being set up
+        self._class_setup = 0.0  # seconds of the latest class fixture, which a helper may repeat
         self._collected: Collected | None = None
         self._before: list[float] = [0.0]  # the known seconds before each case
         self._unknown: list[int] = [0]  # and how many of the cases before it have none
@@ -56,7 +56,7 @@ class SplitEstimate:
         self._since = now
 
     def helped(self, taken: Collected | None) -> None:
-        """The helper has collected, or has ended before it could. One that got nothing is the last."""
+        """Record which cases the helper took. If it got none, no further helper is started."""
         self.helper = None
         if taken and taken.run and self._collected:
             self._end = taken.first - self._collected.first

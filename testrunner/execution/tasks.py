@@ -19,7 +19,7 @@ class Task(Value, frozen=True):
     only: dict[str, int] | None = None  # the cases to run, with their places among the job's
     expected: int = 0  # how many cases the job has
     helps: int | None = None  # the attempt whose unstarted cases it takes over
-    cut: int = 0  # the first of those
+    cut: int = 0  # the index of the first case that it takes over
     marked: bool = False
     list_only: bool = False  # collect, and run nothing
     avoid: dict[str, str] = {}  # the steps that its server must not have taken, each with the reason
@@ -70,11 +70,11 @@ class Ending(Value, frozen=True):
     note: str = ""
     ending: str = ""
     stopped: str = ""  # why the job's remaining cases must not run
-    by_failures: bool = False  # that is pytest's -x or --maxfail
+    by_failures: bool = False  # the reason in `stopped` is pytest's -x or --maxfail
     must_restart: bool = False  # its server died, or had imported something that the job needs imported anew
-    avoid: dict[str, str] = {}  # that step, as in Task
+    avoid: dict[str, str] = {}  # the step to avoid on the restart, as in `Task.avoid`
     lost: bool = False  # its machine went away, through no fault of the job
-    redo: bool = False  # and took the coverage or traces of its green cases with it
+    redo: bool = False  # its coverage or traces were lost too, so its green cases must run again
     waited: float = 0.0  # seconds before its process could start
     leftovers: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()  # the submodules that it used without importing them
@@ -104,7 +104,7 @@ class Executor(Protocol):
         """Whether the task would only sit and wait for a warm server."""
 
     def stranded(self, task: Task) -> None:
-        """Hear, at every turn, that nothing runs and no machine has the task's GPUs. Raises once that is final."""
+        """Called each turn while no machine has the task's GPUs. Raises when none can be expected."""
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         """Run one attempt to its end. Several threads call this at once."""

@@ -22,7 +22,7 @@ _CLUTTER = {"__pycache__", ".git", ".testrunner", ".pytest_cache", ".hypothesis"
 
 
 def digest(data: bytes) -> str:
-    """The start of git's name for this content, so that git's index spares us reading most files."""
+    """Return the start of git's blob id for this content. For most files git's index already has it."""
     return hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()[:_LENGTH]
 
 
@@ -38,7 +38,7 @@ def is_within(path: str, places: Collection[str]) -> bool:
 
 class Tree:
     def __init__(self, root: Path, *, in_git: bool = True) -> None:
-        """Without `in_git`, a repository around the project is not asked."""
+        """With `in_git=False`, the folder is treated as if it were in no repository."""
         top = git.ask(root, "rev-parse", "--show-toplevel") if in_git else ""
         self.in_git = bool(top)
         self.top = Path(top or root).resolve()
@@ -69,7 +69,7 @@ class Tree:
         return {path: value for path, value in files.items() if value != ABSENT}
 
     def unignored(self) -> dict[str, str]:
-        """The content of each file that git does not ignore, in submodules too, without its permissions."""
+        """Return fingerprints of the files that git does not ignore, in submodules too, without modes."""
         if self.in_git:
             files, others = dict(self.tracked), git.paths(self.top, *_UNTRACKED)
         else:  # as in a container image. An empty repository lets git apply the ignore files
@@ -102,7 +102,7 @@ class Tree:
         return self.tracked.get(path) or self.content(path)
 
     def content(self, path: str) -> str:
-        """The fingerprint of what is on disk. A file may be of any size."""
+        """Return the fingerprint of the file as it is on disk, without asking git."""
         if path not in self._digests:
             self._digests[path] = self._hash(self.top / path)
         return self._digests[path]
@@ -151,9 +151,9 @@ class Tree:
 
 
 def state_of(tree: Tree, access: str, outputs: Collection[str]) -> str:
-    """The fingerprint of what an access, `how:path`, would find. `outputs` are the runner's own files."""
+    """Return the fingerprint of an access such as `read:data.csv`. Listings ignore the `outputs`."""
     how, _, path = access.partition(":")
     if how == "listed":
         return tree.listing(path, outputs)
-    # A look at a data file may be for its size, or come before a read in native code.
+    # A `stat` of a data file depends on its content: it may ask the size, or precede a read in native code.
     return tree.presence(path) if how == "looked" and path.endswith(".py") else tree.fingerprint(path)

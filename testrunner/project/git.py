@@ -26,7 +26,7 @@ def run(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
 
 
 def ask(folder: Path, *args: str) -> str:
-    """The one-line answer to a command, or nothing where git cannot give one."""
+    """Return the stripped output of a git command, or "" if it fails."""
     try:
         return os.fsdecode(run(folder, *args)).strip()
     except GitError:
@@ -39,7 +39,7 @@ def paths(folder: Path, command: str, *args: str) -> list[str]:
 
 
 class Checkout(Value, frozen=True):
-    """All fields are empty outside a repository."""
+    """The state of a git checkout. All fields are empty outside a repository."""
 
     commit: str = ""
     branch: str = ""

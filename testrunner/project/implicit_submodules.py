@@ -11,7 +11,7 @@ from testrunner.protocol.imports import submodules
 
 
 def named_by(job: Job, sources: Mapping[str, Source]) -> set[str]:
-    """The dotted names in its text that may be submodules, and that it does not import."""
+    """Return the dotted names in the job's source that may be submodules and that it does not import."""
     named = {
         name for module in job.modules for chain in sources[module].reaches for name in submodules(chain)
     }

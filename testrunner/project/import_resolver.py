@@ -15,11 +15,11 @@ from testrunner.model import Source
 from testrunner.protocol.imports import lineage, package_of
 
 INIT = "__init__.py"
-_MOST_FILES_FOLLOWED = 30  # in search of libraries. Jobs report the rest
+_MOST_FILES_FOLLOWED = 30  # project files read to find library imports; jobs report the rest
 
 
 def dotted(path: str) -> str:
-    """The longest name that the file can have."""
+    """Return the file's longest possible module name: `src/pkg/__init__.py` gives `src.pkg`."""
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
@@ -28,7 +28,7 @@ def stem(path: str) -> str:
 
 
 def folders_above(path: str) -> list[str]:
-    """From the top, `""`, down to the file's own folder. Each but the top ends in a slash."""
+    """Return the folders from the top down: `a/b/c.py` gives `["", "a/", "a/b/"]`."""
     return ["", *(path[: index + 1] for index, letter in enumerate(path) if letter == "/")]
 
 
@@ -38,7 +38,7 @@ class ImportResolver:
         self._by_name: dict[str, list[str]] = {}
         self._by_full_name: dict[str, list[str]] = {}
         self._found: dict[str, tuple[str, ...]] = {}
-        self.tops: set[str] = set()  # the first words of all names
+        self.tops: set[str] = set()  # the names that can be imported at the top level
         for path in sorted(self.paths):
             self._by_full_name.setdefault(dotted(path), []).append(path)
             steps = dotted(path).split(".")
@@ -56,7 +56,7 @@ class ImportResolver:
         return self._by_name.get(name, [])
 
     def holding(self, name: str, importer: str) -> tuple[str, ...]:
-        """The files that may be the module `name` or, where it ends in attributes, its longest start."""
+        """Return the files that may be `name` or any prefix of it: `a.b.c`, `a.b` or `a`."""
         key = "." + _absolute(name, importer) if name.startswith(".") else name
         if key not in self._found:
             index, rest = (self._by_full_name, key[1:]) if key.startswith(".") else (self._by_name, key)
@@ -82,12 +82,12 @@ class ImportResolver:
 
 
 def _absolute(name: str, importer: str) -> str:
-    """With the repository's top as the outermost package, which has no name."""
+    """Resolve a relative import in the file `importer`: `.c` in `a/b.py` gives `a.c`."""
     return absolute(name, ["", *importer.split("/")[:-1]]).strip(".")
 
 
 def absolute(step: str, package: Sequence[str]) -> str:
-    """An import as seen from outside `package`. Empty for a relative one that leads out of it."""
+    """Make an import absolute: `.b:c` in `["a"]` gives `a.b:c`. Empty if it leads out of `package`."""
     level = len(step) - len(rest := step.lstrip("."))
     if not level or level > len(package):
         return "" if level else step
@@ -96,7 +96,7 @@ def absolute(step: str, package: Sequence[str]) -> str:
 
 
 class PytestImports:
-    """Paths start at the project's root. A folder is a prefix of them, as in `folders_above`."""
+    """Finds imports as pytest would. Paths are relative to the root, and folders end in a slash."""
 
     def __init__(self, root: Path, sources: Mapping[str, Source]) -> None:
         self._sources = sources

@@ -35,7 +35,7 @@ def read(text: bytes, tree: ast.Module) -> Links | None:
                 )
             case "order":
                 for labels in (given[word] for word in ("after", "before") if word in given):
-                    # A label in another module starts with its file, which shows in some string of this one.
+                    # A case in another module is named by its file. If computed, try every string here.
                     named = {label for label in _literals(labels) or _strings(tree) if ".py" in label}
                     links = replace(links, neighbours=links.neighbours | named)
             case "xdist_group":
@@ -45,7 +45,7 @@ def read(text: bytes, tree: ast.Module) -> Links | None:
 
 
 def _with_dependency(links: Links, given: Mapping[str | None, ast.expr]) -> Links:
-    hidden = None in given  # behind ** could be any argument
+    hidden = None in given  # a `**kwargs` could hold any argument
     if "name" in given or hidden:
         names = _literals(given.get("name"))
         links = replace(links, offers=links.offers.union(names), offers_any=links.offers_any or not names)

@@ -28,7 +28,7 @@ def _installed(folders: Iterable[str]) -> Iterator[_Package]:
 
 
 def fingerprint(top: Path) -> str:
-    """Of the interpreter and the packages, for traces. The project's own is left out, as a trace covers it."""
+    """Hash the Python version and the installed packages, except the project itself, which traces cover."""
     outside = (
         each for each in sys.path if "-packages" in each or not Path(each).resolve().is_relative_to(top)
     )
@@ -41,7 +41,7 @@ def fingerprint(top: Path) -> str:
 
 
 def versions(top: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """The interpreter and what a job could import, in words by which two machines can be compared."""
+    """Return the version of Python and of each package that a job could import, to compare two machines."""
     found = {"Python": f"{platform.python_version()} on {sys.platform} {platform.machine()}"}
     folders = [
         *environ.get("PYTHONPATH", "").split(os.pathsep),
@@ -55,7 +55,7 @@ def versions(top: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _build(package: _Package, version: str, top: Path) -> str:
-    """A version says little of a package that was installed from a folder or a repository."""
+    """Return the version, plus a source digest or "editable" if it came from a folder or a repository."""
     record = package.metadata / "RECORD"
     if not package.origin or not record.is_file():
         return version

@@ -1,4 +1,4 @@
-"""Parsing a Python file for the facts in `Source`: its size, its imports and its marks. Pure."""
+"""Parsing a Python file for the facts in `Source`: its size, its imports and its marks. It does no I/O."""
 
 import ast
 import re
@@ -61,7 +61,7 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _only_imports(statement: ast.stmt) -> bool:
-    """An import statement that is not `lazy`, or a `pytest.importorskip("name")` with nothing else to decide."""
+    """Whether this is an import that is not `lazy`, or `pytest.importorskip` with only the module's name."""
     match statement:
         case ast.Assign([ast.Name()], ast.Call(_, [_], [])) | ast.Expr(ast.Call(_, [_], [])):
             return any(imports_of([statement]))

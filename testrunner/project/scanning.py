@@ -12,7 +12,7 @@ ANYTHING = ""
 
 
 class References(Struct, frozen=True, array_like=True):
-    """They depend on the file's content alone. Each field is a list of words, joined by spaces."""
+    """What one file may load, judging by its content alone. Each field is words joined by spaces."""
 
     imports: str  # dotted names, perhaps relative, each of which may be a module or a name in one
     prefixes: str  # computed imports: `pkg.*` for any module whose name starts so, `*` for any at all
@@ -102,7 +102,7 @@ def _imports(text: bytes) -> set[str]:
 
 
 def _loaded_by(loader: bytes, text: bytes) -> list[tuple[str, bool]]:
-    """For each use of a function that imports by name: the name or its start, and whether it is whole."""
+    """Return (name or prefix, whether it is complete) for each use of a function like `import_module`."""
     found = []
     position = text.find(loader)
     while position >= 0:

@@ -32,7 +32,7 @@ class _Stored(Value, frozen=True):
 
 
 class SourceIndex(Mapping[str, Source]):
-    """Answers for any path from the root; iterating gives those asked for so far."""
+    """Maps any path from the root to its `Source`, parsed on demand. Iterating gives those used so far."""
 
     def __init__(self, root: Path, cache: Path, known: Mapping[str, Source] | None = None) -> None:
         self._root = root
@@ -65,7 +65,7 @@ class SourceIndex(Mapping[str, Source]):
         return self._stored[path][2]
 
     def references(self, tree: "Tree", further: Iterable[str] = ()) -> dict[str, "References"]:
-        """Those of all Python files in the repository and of `further` ones, by their paths from its top."""
+        """Scan every Python file in the repository, plus `further`. Keys are paths from its top."""
         from testrunner.project.scanning import References, scan
 
         known = read_cache(self._cache / _REFERENCES, dict[str, References], msgspec.msgpack.decode) or {}

@@ -31,7 +31,7 @@ class InPiece:
 class Remaining:
     """Keep the cases that an earlier attempt left without a verdict."""
 
-    places: dict[str, int]  # of those cases in the earlier collection
+    places: dict[str, int]  # case id -> its index in the earlier collection
     total: int  # the size of that collection
 
 
@@ -44,10 +44,10 @@ class First:
 class Share:
     """Offer the unstarted cases to a helper. A helper first takes its own cases from another attempt."""
 
-    claim: str  # the file in which it offers them
+    claim: str  # the file in which this process offers its unstarted cases
     whole_classes: bool
     helps: str = ""  # the claim to take cases from
-    cut: int = 0  # the first of them to take
+    cut: int = 0  # the index of the first case to take
 
 
 CaseFilter = Select | Deselect | InPiece | Remaining | First | Share

@@ -10,7 +10,7 @@ ORDERING_MARKS = ("order", "run", "dependency", "depends", "incremental", "xdist
 
 
 def misnamed(paths: Iterable[str]) -> str:
-    """The first path, in escapes, whose name on disk is not the UTF-8 of the name that Python gives it."""
+    """Return the first path whose bytes on disk are not its UTF-8 encoding, escaped for printing, or ""."""
     for path in paths:
         with suppress(UnicodeError):
             if path.isascii() or os.fsencode(path) == path.encode():
@@ -35,7 +35,7 @@ def class_of(case: str) -> str:
 
 
 def class_boundaries(names: Sequence[str]) -> list[int]:
-    """The places at which `names` can be cut without parting a class. The last is their number."""
+    """Return the indexes at which `names` can be cut without dividing a class. The last is `len(names)`."""
     classes = list(map(class_of, names))
     ends = {name: place + 1 for place, name in enumerate(classes)}
     reach = accumulate((ends[name] for name in classes), max)

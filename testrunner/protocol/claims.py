@@ -32,13 +32,13 @@ class Claim:
             real.close(descriptor)
 
     def offer(self, cases: range, kept: int = 1) -> None:
-        """The owner always runs the first `kept` cases itself."""
+        """Offer `cases` to helpers, except the first `kept`, which the owner runs itself."""
         with self._range() as bounds:
             bounds[:] = cases.start + kept, cases.stop
 
     @classmethod
     def existing(cls, path: str) -> "Claim":
-        """The claim as its owner offered it, for a go-between that has collected nothing."""
+        """Open a claim with the digest in its file, for a cluster agent, which collects no cases itself."""
         with open(path, "rb") as stream:
             return cls(path, _LAYOUT.unpack(stream.read())[0].decode())
 

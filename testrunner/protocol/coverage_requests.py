@@ -39,7 +39,7 @@ class CoverageRequest:
 
 @contextmanager
 def in_project(root: str) -> Iterator[None]:
-    """Where coverage.py finds the project's settings, and the plugins that they name."""
+    """Enter `root` and put it on `sys.path`, so that coverage.py finds the project's settings and plugins."""
     sys.path.insert(0, root)
     try:
         with chdir(root):

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 def imports_of(statements: Iterable[ast.stmt]) -> Iterator[str]:
-    """What a module's top level imports whatever happens, as `module` or `module:name`."""
+    """Yield a module's top-level imports as `module` or `module:name`, except those inside an `if`."""
     for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)

@@ -97,7 +97,7 @@ class FixtureCost(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    port: int  # which another job holds; 0 when the wait is over
+    port: int  # the port that this process waits for while another job holds it; 0 when the wait is over
 
 
 class Borrowed(NamedTuple):
@@ -123,7 +123,7 @@ class Survey(NamedTuple):
     """What pytest reports about the project without importing its test modules."""
 
     modules: tuple[str, ...]  # in discovery order
-    errors: dict[str, str]  # pytest's account of those that are folders whose conftest fails
+    errors: dict[str, str]  # folder -> pytest's error text, for each folder whose conftest fails
     rootdir: str  # pytest's own, which a configuration file in a subfolder can move
     targets: tuple[str, ...]  # where pytest's walk starts
     packages: dict[str, str]  # the targets that --pyargs took for module names, with their paths
@@ -133,7 +133,7 @@ class Survey(NamedTuple):
     misnamed: str  # a path whose name does not read as UTF-8 here, in escapes
     assume: dict[str, str]  # variables that hooks set before collection
     junit: str  # where pytest's own options ask for a JUnit file
-    pytest_cov: bool  # they ask for coverage
+    pytest_cov: bool  # pytest's options ask for coverage
     rewrites_tests: bool  # inline-snapshot is set to edit source files
     imports: dict[str, int] = {}  # as in WorkDone: what pytest itself imports late, in every job
 

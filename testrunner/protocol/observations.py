@@ -11,22 +11,22 @@ class Observations:
     def __init__(self) -> None:
         self.ran: set[tuple[str, int]] = set()  # the file and first line of each function that ran
         self.loaded: set[str] = set()
-        self.preloaded: set[str] = set()  # before the process was a job's
-        self.used: set[str] = set()  # what counts for the job itself, unlike all that a server preloads
+        self.preloaded: set[str] = set()  # the files that a server loaded before the job began
+        self.used: set[str] = set()  # the files that the job itself used, not just inherited
         self.exposed: set[str] = set()  # modules that a library imported, and may use in any way
-        self.imports: set[tuple[str, str]] = set()  # seen in a server
+        self.imports: set[tuple[str, str]] = set()  # (importing file, imported file), as seen in a server
         self.accesses: set[tuple[str, str, tuple[str, ...]]] = set()  # how, path, files that it was for
         self.names: set[str] = set()  # used by code that is no project file: doctests, `python -c`, exec
         self.missing: set[str] = set()  # modules that an import did not find
         self.foreign: set[str] = set()  # top-level names of the modules from outside the project
         self.unrun: set[str] = set()  # extensions, and bytecode that names another file
-        # The classes that no hook saw being made: file, name and the packages of the bases.
+        # Classes without a library's metaclass or `__init_subclass__`: file, name and the bases' packages.
         self.plain: set[tuple[str, str, tuple[str, ...]]] = set()
-        self.seekers: set[str] = set()  # those of these packages that name `__subclasses__`
+        self.seekers: set[str] = set()  # the base packages whose source mentions `__subclasses__`
         self.gaps: set[str] = set()  # why something may be missing
 
     def take(self) -> bytes:
-        """Move all of it into bytes, which a fork can write without touching, and so copying, each object."""
+        """Serialize and clear all sets. A fork can write the bytes without copying the objects' pages."""
         # marshal would sort a set, which takes long.
         data = marshal.dumps({name: list(values) for name, values in vars(self).items()})
         for values in vars(self).values():

@@ -19,7 +19,7 @@ def is_library(path: str) -> bool:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """A module's own dict, without waking a lazy one."""
+    """Return a module's `__dict__` without making a lazy module load."""
     try:
         namespace = object.__getattribute__(module, "__dict__")
     except AttributeError:

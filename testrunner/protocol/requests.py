@@ -12,7 +12,7 @@ from testrunner.protocol.messages import message
 STACKS_SIGNAL: int = (
     getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 )
-FREEZING = "gc.freeze"  # stands for a step that a job can find stale, although every server takes it
+FREEZING = "gc.freeze"  # the label that a job reports as stale when it needs `gc.unfreeze`
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
 # What may differ between two jobs of one server.
 JOB_VARIABLES = (
@@ -77,11 +77,11 @@ class Order:
     marker: str = ""
     env: dict[str, str] = field(default_factory=dict)
     targets: list[str] = field(default_factory=list)  # what the survey walked
-    survey_errors: dict[str, str] = field(default_factory=dict)  # for those of `modules` that are folders
+    survey_errors: dict[str, str] = field(default_factory=dict)  # for `modules` that are folders
     first_imports: list[str] = field(default_factory=list)  # the module starts by importing these
     own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
     dotted_names: list[str] = field(default_factory=list)  # submodules that it may use without an import
-    temp_name: str = ""  # of its folder for `tmp_path`; short, since the path of a socket must be
+    temp_name: str = ""  # the name of its `tmp_path` folder; short, because socket paths are limited
     rank: int = 0
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
@@ -123,7 +123,7 @@ class Preload(NamedTuple):
     """One thing that a server can do ahead of its jobs.
 
     For "pytest" and "conftest", the name is the folder whose conftests to load. Otherwise it is `module` or
-    `module:name`. "spawned" is as "libraries", for the children that tests start through multiprocessing.
+    `module:name`. "spawned" is like "libraries", but for children started through multiprocessing.
     """
 
     kind: PreloadKind
@@ -136,7 +136,7 @@ class Preload(NamedTuple):
 
     @property
     def subject(self) -> str:
-        """How a message names it."""
+        """The name for this step in messages to the user."""
         return "a conftest or plugin" if self.kind in ("pytest", "conftest") else self.name.partition(":")[0]
 
 
@@ -147,12 +147,12 @@ class Extension:
     kind: PreloadKind
     steps: list[str]
     home: str = ""
-    questions: list[str] = field(default_factory=list)  # imports about which the answer should tell
+    questions: list[str] = field(default_factory=list)  # imports whose state `Loaded` should report
     varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
     assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
     before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
     args: list[str] = field(default_factory=list)  # for pytest
-    environment: dict[str, str] = field(default_factory=dict)  # for "spawned": that of the child
+    environment: dict[str, str] = field(default_factory=dict)  # for "spawned": the child's variables
     cwd: str = ""
 
 
@@ -160,16 +160,16 @@ class Extension:
 class Loaded:
     """A server's answer when it is ready, or cannot be."""
 
-    done: int = 0  # how many of the steps are behind it
+    done: int = 0  # how many of the steps it has completed
     reads: dict[str, str | None] = field(default_factory=dict)  # the variables that its conftests saw
-    imported: list[str] = field(default_factory=list)  # the questions that would run no code in its jobs
-    libraries: list[str] = field(default_factory=list)  # those of their packages that are not the project's
-    conftests: list[str] = field(default_factory=list)  # the folders of those that it has loaded
+    imported: list[str] = field(default_factory=list)  # the `questions` that are already imported
+    libraries: list[str] = field(default_factory=list)  # the packages in `questions` that are libraries
+    conftests: list[str] = field(default_factory=list)  # the folders whose conftest it has loaded
     early_hook: str = ""  # the project's code that runs in each job before its module is imported
     hazard: str = ""  # why the next step makes it unsafe to fork; the server has then ended
-    stale: str = ""  # the label of an earlier step, if the fault is that this one needs it done anew
+    stale: str = ""  # the label of an earlier step that must not be preloaded before this one
     instead: list[str] = field(default_factory=list)  # the libraries that the step imported
-    expected: bool = False  # the hazard is no news to the user
+    expected: bool = False  # the hazard is routine, so the user is not told of it
 
 
 @message
@@ -197,11 +197,11 @@ class Gone:
 
 @message
 class Kill:
-    """To a keeper."""
+    """To a keeper: kill the job and all that it started."""
 
 
 def as_argument(target: str, cwd: str) -> str:
-    """pytest takes a bracket in a path for parameters, so it must not see one in the folders above the project.
+    """Make a path relative if it has a `[`, which pytest would take for the start of parameters.
 
     A target that is no absolute path is a package name, under --pyargs.
     """

@@ -34,12 +34,12 @@ _IN_URL = re.compile(r"://(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{20,}))@")
 _IN_HEADER = re.compile(r"(?i)(?:\bBearer|Authorization: *\w+|(?:Key|Token):) +(?=\S*\d)([\w.~+/=-]{8,})")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(?=([\w-]+)=("[^"]*"|'[^']*'|[^\s;&]+))""")
 _IN_DOTENV = re.compile(r"""(?m)^[ \t]*(?:export +)?(\w+) *= *(?:"([^"]*)"|'([^']*)'|(\S*))""")
-# Earlier releases wrote *** into ids.
+# A masked part of an id: a placeholder, or the *** that stored ids may have instead.
 _UNKNOWN_PART = re.compile(r"\$\{\w+\}|\*\*\*")
 
 
 def find(variables: Mapping[str, str], arguments: Sequence[str] = ()) -> Secrets:
-    """Where several names have one value, the first variable in the alphabet names it."""
+    """Return each secret value with its name. If several variables share it, the alphabetical first wins."""
     pairs = sorted(variables.items())
     found: Secrets = {}
     for name, value in [*pairs, *options(variables.get("PYTEST_ADDOPTS", "").split()), *options(arguments)]:
@@ -127,7 +127,7 @@ def with_placeholders(texts: Sequence[str], secrets: Secrets) -> list[str]:
 
 
 def hide_in_ids(ids: Iterable[str], secrets: Secrets) -> list[str]:
-    """Only parameters change: the names of files and functions are in the source for all to read."""
+    """Replace secrets with placeholders in the ids' parameters. File and function names are not secret."""
     if not secrets:
         return list(ids)
     parts = [_split(case) for case in ids]
@@ -150,7 +150,7 @@ def has_placeholder(case: str) -> bool:
 
 
 def _split(case: str) -> tuple[str, str]:
-    """An id up to its parameters, and those. A bracket in the file's path starts none."""
+    """Split `a.py::test[x]` into `a.py::test` and `[x]`. A bracket in the file's path does not count."""
     start = case.find("[", max(0, case.find("::")))
     return (
         (case, "")

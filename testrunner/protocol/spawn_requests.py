@@ -38,10 +38,10 @@ class ChildSetup:
     umask: int
     limits: list[tuple[int, int]]
     numbers: list[int]  # where the child expects each descriptor
-    payload: int  # the numbers of three of them
+    payload: int  # this and the next two are descriptor numbers, each among `numbers`
     sentinel: int
     tracker: int
-    command: list[str]  # does the same in a fresh interpreter
+    command: list[str]  # starts the same child in a fresh interpreter, as a fallback
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def status() -> dict[str, str]:
 
 
 def traits() -> list[str]:
-    """What a real child inherits, and a warm one must already have."""
+    """Return what a spawned child inherits, such as user and namespaces. A warm child must match it."""
     fields = status()
     places = [os.readlink(f"/proc/thread-self/{name}") for name in ("root", "ns/net", "ns/mnt", "ns/user")]
     priority = str(os.getpriority(os.PRIO_PROCESS, 0))

@@ -1,4 +1,4 @@
-"""Where `tmp_path` lies: a folder for each process, in one for the run that is kept as pytest keeps a session's.
+"""The folders for `tmp_path`: one for each process, inside one for the run that is kept as pytest would.
 
 The run's folder is `pytest-of-USER/pytest-N` with its `.lock`, as in pytest, so that each tool counts and spares the
 other's. The first job that needs it makes it, and leaves a note for the other jobs and for the runner.
@@ -18,7 +18,7 @@ from testrunner import system
 
 NOTE = "kept-temp.json"  # in the run's scratch folder
 _LOCK = ".lock"
-_LOCK_SECONDS = 3 * 86400  # after which pytest takes a lock for that of a killed session
+_LOCK_SECONDS = 3 * 86400  # pytest treats an older lock as left by a killed session
 
 
 def run_folder(note: str, keep: int) -> Path:

@@ -1,4 +1,4 @@
-"""The system calls that reporting needs, kept where neither a test's patch nor a tool that scans modules finds them."""
+"""The real system calls that reporting needs, saved so that tests which mock `os` or `time` miss them."""
 
 import os
 import time

@@ -10,7 +10,7 @@ from testrunner.worker import secret_watch
 
 
 def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> list[str]:
-    """Ids that are unique and valid UTF-8."""
+    """Return unique, valid UTF-8 ids with secrets masked. A repeated id gets a suffix such as ` #2`."""
     seen = {} if seen is None else seen
     names = []
     for node_id in secret_watch.hide_in_ids(node_ids):
@@ -35,9 +35,9 @@ def choose(
     dependent: bool = False,
     ranked: Container[str] = (),
 ) -> Choice:
-    """`ordered` cases all go to the one piece that takes the rest, which every shard sees alike.
+    """Apply the filters in order. If the cases are `ordered`, the piece that takes the rest gets them all.
 
-    `dependent` ones are never cut short. `ranked` ones belong to the job, but another attempt runs them.
+    `First` does not limit `dependent` cases. `ranked` cases belong to the job, but another attempt runs them.
     """
     module = job = run = {name: place for place, name in enumerate(names)}
     for each in filters:

@@ -1,4 +1,4 @@
-"""A job's way through its cases, for pytest and scripts alike: choosing them, and writing each to the journal."""
+"""Choosing a job's cases and writing each one's result to the journal, for pytest and scripts alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class _Notes:
     output: str = ""
 
     def add(self, outcome: Outcome, reason: str, detail: str, output: str) -> bool:
-        """Returns whether this outcome now decides."""
+        """Add a report. Returns whether it became the case's outcome, which it does unless one has failed."""
         if detail and len(self.details) < 100:
             self.details.append(clip(detail))
         self.output = clip(output) or self.output
@@ -57,7 +57,7 @@ class CaseReporter:
         self._journal = job.journal
         self._lockstep = Lockstep(job.order) if job.order.ranks > 1 else None
         self._claim: Claim | None = None
-        self._sizes: Iterator[int] = iter(())  # of the runs of cases that are claimed together; else one
+        self._sizes: Iterator[int] = iter(())  # the size of each group of cases to claim; 1 when it runs out
         self._claimed = 0  # cases that no helper can take any more, the running one included
         self._notes = _Notes()
         self._earlier: list[ProcessResult] = []
@@ -119,7 +119,7 @@ class CaseReporter:
         notes = self._notes
         news = notes.add(outcome, reason, detail, output)
         if news and (outcome.is_failure or (self._lockstep and outcome is not Outcome.PASSED)):
-            # Said at once, because the teardown may hang or crash.
+            # Write it before the teardown, which may hang or crash.
             self._journal.write(Troubled(notes.result(self.current, at=real.clock())))
 
     def try_again(self, outcome: Outcome, reason: str, detail: str, output: str) -> None:

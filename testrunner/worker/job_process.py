@@ -94,7 +94,7 @@ class JobProcess:
             torch_store.install(hidden.find)
 
     def _start_again(self, step: str, reason: str) -> None:
-        """The runner ignores all that follows in the journal, and forks the job from a server without `step`."""
+        """Abort this job. The runner ignores the rest of its journal, and forks it again without `step`."""
         if not self._stale and real.getpid() == self._pid:
             self._stale = True
             self.journal.write(Stale(step, reason))
@@ -136,7 +136,7 @@ class JobProcess:
 def exit_quickly(
     status: int, inherited: int, hidden: HiddenModules, after_hooks: Callable[[], None] = lambda: None
 ) -> NoReturn:
-    """The interpreter's own exit would spend far longer taking apart the `inherited` modules of a fork."""
+    """Run the exit hooks and exit, skipping the slow teardown of the `inherited` modules of a fork."""
     if not interpreter_exit.run_hooks():
         atexit.register(after_hooks)
         raise SystemExit(status)

@@ -55,7 +55,7 @@ def keep_one(control: socket.socket, scratch: str, requests: socket.socket | Non
 
 @contextmanager
 def woken_by_children() -> Iterator[int]:
-    """A descriptor that becomes readable when a child ends. The next child inherits none of this."""
+    """Yield a descriptor that becomes readable when a child ends. The signal settings are restored after."""
     wake, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     earlier_wakeup = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -100,7 +100,7 @@ def reap(statuses: dict[int, int]) -> bool:
 
 
 def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
-    """Give what the job left a moment to end by itself, and name what does not."""
+    """Give leftover processes a moment to exit. Kill those that do not, and return their command lines."""
     start = time.monotonic()
     leftovers: list[str] = []
     while reap(statuses):
@@ -109,7 +109,7 @@ def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
             commands = {pid: system.command_line(pid) for pid in system.children()}
             others = {pid: line for pid, line in commands.items() if not any(c in line for c in _CLEANERS)}
             for pid, line in others.items():
-                # The dots let the runner recognize a secret that the cut has gone through.
+                # The "..." lets the runner mask a secret that the truncation has cut in half.
                 leftovers += [line if len(line) <= 200 else f"{line[:200]}..."] if line else []
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)

@@ -18,7 +18,7 @@ class Lockstep:
         self._offset = 0
 
     def agree_on(self, word: str) -> bool:
-        """Wait until every rank has said its word, which must be as long as this one."""
+        """Write `word`, wait for as many bytes from every rank, and return whether all wrote the same."""
         data = word.encode()
         Journal.append(self._own, data)
         heard = {self._await(path, len(data)) for path in self._all}

@@ -93,7 +93,7 @@ def _become_mpi_rank(order: Order) -> Order:
             orderly = status in (0, 5) and any(
                 line.startswith(WorkDone.__name__.encode()) for line in journal
             )
-        while not orderly:  # if this one left, mpiexec would kill the others before their stacks are read
+        while not orderly:  # exiting would make mpiexec kill the other ranks before their stacks are read
             signal.pause()
         os._exit(0)
     system.die_with(parent)

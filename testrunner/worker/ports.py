@@ -8,13 +8,13 @@ from typing import Any
 from testrunner.protocol.journal import Journal, Waiting
 from testrunner.protocol.unmocked import real
 
-_MOST = 64  # each takes a descriptor
+_MOST = 64  # ports that one process may lock; each lock takes a descriptor
 
 
 def take_turns(scratch: str, journal: Journal) -> None:
     """From its first `bind` to a port until it ends, this process locks that port's byte in a shared file.
 
-    The kernel refuses a wait that would deadlock, and the `bind` then takes its chance.
+    The kernel refuses a wait that would deadlock, and the `bind` then goes ahead without the lock.
     """
     path, owner, plain = os.path.join(scratch, "ports"), real.getpid(), socket.socket.bind
     held: set[int] = set()

@@ -39,21 +39,25 @@ def start(scratch: str, root: str) -> None:
 
 
 def hear_options(arguments: list[str], scratch: str) -> None:
-    """For pytest's `addopts`, which only pytest can find."""
+    """Report the secrets in pytest's `addopts`, which the runner does not read itself."""
     for name, value in secret_values.options(arguments):
         _notice(name, value, os.path.join(scratch, secret_values.ANNOUNCED))
 
 
 def _notice(name: str, value: str, path: str) -> None:
-    if _variables.get(name) == value or not secret_values.held_by(name, value) or _is_stand_in(value):
+    if (
+        _variables.get(name) == value
+        or not secret_values.held_by(name, value)
+        or _is_literal_in_caller(value)
+    ):
         return
     _variables[name] = value
     with suppress(OSError):  # setting a variable must not fail because of us
         Journal.append(path, f"\n{_encode([name, value])}\n".encode())
 
 
-def _is_stand_in(value: str) -> bool:
-    """Whether a calling function spells it out, as in `monkeypatch.setenv("API_KEY", "testing")`.
+def _is_literal_in_caller(value: str) -> bool:
+    """Whether the value is a literal in a calling function, as in `monkeypatch.setenv("API_KEY", "testing")`.
 
     Masking such a value would hide nothing, and would blank out the word in every traceback.
     """
@@ -66,12 +70,12 @@ def _is_stand_in(value: str) -> bool:
 
 
 def hide_in_ids(ids: Iterable[str]) -> list[str]:
-    """Ids as they leave this process. So no list, digest or history ever sees the secrets in them."""
+    """Replace secrets in the ids with placeholders, so that no report, digest or history holds them."""
     return secret_values.hide_in_ids(ids, secret_values.find(_variables, sys.argv[1:]))
 
 
 def respell(ids: list[str], names: list[str]) -> set[str]:
-    """Selected ids, spelled as in `names`, the cases that this process collected.
+    """Return the selected ids as they are spelled in `names`, the cases that this process collected.
 
     An id with a placeholder may come from a run that had other variables. Where no case has that id, it
     selects each case that it could stand for, so that `--lf` runs too much and never too little.

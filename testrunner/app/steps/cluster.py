@@ -42,7 +42,7 @@ def check(options: Options) -> None:
     finally:
         gc.freeze()
         gc.enable()
-    # Each thing that Dask would log or warn of reaches the user as one error or refusal of ours.
+    # Silence Dask. We report the same problems ourselves, as an error or as a refused worker.
     logging.disable()
     warnings.filterwarnings("ignore", module="distributed")
 

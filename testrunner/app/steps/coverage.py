@@ -32,7 +32,7 @@ def check(workspace: Workspace) -> None:
 def conclude(
     workspace: Workspace, options: Options, record: RunRecord, artifacts: Path, report_dir: Path
 ) -> tuple[list[str], list[str]]:
-    """The notes and problems of the run's coverage. A shard leaves the reports and the verdict to `merge`."""
+    """Combine the jobs' data, and return notes and problems. A shard leaves the reports to `merge`."""
     with coverage.collecting() as findings:
         paths = [*artifacts.glob(REQUEST_FILES), *sorted(artifacts.glob(f"*/{REQUEST_FILES}"))]
         requests = [coverage.read_request(path) for path in paths]

@@ -40,7 +40,7 @@ class Discovered:
 
     @property
     def known_modules(self) -> set[str]:
-        """Those that a timing file may name: pytest's own, and those that rules add."""
+        """The modules that a timing file may name: those that pytest found, and those that rules add."""
         return {
             *self.local.survey.modules,
             *(module for job in self.selection.jobs for module in job.modules),
@@ -51,7 +51,7 @@ class Discovered:
 
 
 def discover_and_close(workspace: Workspace, options: Options) -> Discovered:
-    """For commands that run no test."""
+    """Discover, and then shut the warm servers down. This is for commands that run no test."""
     with startup.start(workspace, options) as started:
         return discover(workspace, options, started)
 
@@ -72,10 +72,12 @@ def discover(workspace: Workspace, options: Options, started: Startup) -> Discov
     selectors = Selectors(modules, root.as_posix(), Path.cwd().relative_to(root).as_posix(), folders)
     permission = split_permission.permission(workspace, options, survey)
     request = _request(workspace, options, selectors, permission, survey)
-    rules_of, idle = _rules_by_module(rules, Selectors(modules, test_folders=folders))
+    rules_of, unmatched = _rules_by_module(rules, Selectors(modules, test_folders=folders))
     chosen = selection.select(modules, unlisted, rules_of, started.sources, request)
-    if idle and not started.invocation.targets:  # given paths, pytest has not looked at the other modules
-        chosen = replace(chosen, notes=(*chosen.notes, _describe_idle(idle)))
+    if (
+        unmatched and not started.invocation.targets
+    ):  # given paths, pytest has not looked at the other modules
+        chosen = replace(chosen, notes=(*chosen.notes, _describe_unmatched(unmatched)))
     for job in chosen.jobs:
         if job.settings.cwd and not job.settings.setup and not (root / job.settings.cwd).is_dir():
             raise UsageError(
@@ -118,7 +120,7 @@ def _scripts(root: Path, rules: Sequence[Rule]) -> set[str]:
 
 
 def _check_names(misnamed: str) -> None:
-    """Ids, timings and plans name files in UTF-8, so another reading of a name would match none of them."""
+    """Refuse a path that does not decode as UTF-8 here, since ids, timings and plans would not match it."""
     if not misnamed:
         return
     encoding = sys.getfilesystemencoding()
@@ -140,7 +142,7 @@ def _rules_by_module(rules: Sequence[Rule], selectors: Selectors) -> tuple[dict[
     return rules_of, [pattern for pattern, modules in fitting.items() if not modules]
 
 
-def _describe_idle(patterns: Sequence[str]) -> str:
+def _describe_unmatched(patterns: Sequence[str]) -> str:
     shown = ", ".join(map(repr, patterns[:_MOST_PATTERNS]))
     more = f" and {len(patterns) - _MOST_PATTERNS} more" if len(patterns) > _MOST_PATTERNS else ""
     return f"No module fits {shown}{more} in the `match` of a rule. Correct or remove it in pyproject.toml."
@@ -183,7 +185,7 @@ def _request(
 
 
 def _check_cases(jobs: Sequence[Job], local: LocalExecutor, *, narrowed: bool) -> None:
-    """Refuse a selector that names no case. Only a collection can tell, so those modules get one of their own."""
+    """Refuse a selector that names no case. Finding out takes an extra collection of its module."""
     plain = [job for job in jobs if not (job.settings.distributed or job.settings.setup or narrowed)]
     named = [job for job in plain if job.select or job.deselect]
     if not named:

@@ -46,7 +46,7 @@ def for_run(
     else:
         if not options.times:
             _require_committed(workspace)
-        # No pin holds this machine's cores or the store's traces still, so neither may be used.
+        # Nothing is pinned, so other shards could see other core counts and stored traces. Use neither.
         inputs = snapshot(workspace, options, found, workspace.config.shard_cores or 1, use_store=False)
     selection = select(workspace, options, found, inputs)
     if count:
@@ -63,7 +63,7 @@ def snapshot(
     shared: bool = True,
     use_store: bool = True,
 ) -> Pin:
-    """The inputs as they are now. The timings are the first there are: --times, the store, the times file."""
+    """Read the current planning inputs. Timings come from --times, else the store, else the times file."""
     notes: list[str] = []
     timings, basis = Timings(), "the source"
     if shared and use_store and not options.times and (store := workspace.shared_store):
@@ -82,7 +82,7 @@ def snapshot(
 
 
 def select(workspace: Workspace, options: Options, found: Discovered, inputs: Pin) -> Selection:
-    """The jobs that the change can affect."""
+    """Narrow the selection to the jobs that the changed files can affect, if the flags ask for that."""
     if not options.selects_by_change:
         return found.selection
     from testrunner.app.steps import select_by_change
@@ -91,7 +91,7 @@ def select(workspace: Workspace, options: Options, found: Discovered, inputs: Pi
 
 
 def estimated(selection: Selection, found: Discovered, inputs: Pin) -> Selection:
-    """The jobs with the estimates by which every shard deals them out."""
+    """Give each job its estimated duration, from inputs that are the same on every shard."""
     return replace(selection, jobs=estimates.estimate(selection.jobs, inputs.timings, found.sources))
 
 
@@ -114,7 +114,7 @@ def plan_of(
 
 
 def _plan_id(shards: tuple[tuple[Job, ...], ...], options: Options) -> str:
-    """Shards that filter their cases differently do not add up to one run either."""
+    """Hash the shards, plus any -k and -m, so that `merge` rejects shards that filtered differently."""
     filters = (options.keyword, options.marker)
     return sharding.fingerprint(shards) + (f"-{_digest(filters)[:8]}" if any(filters) else "")
 
@@ -124,9 +124,10 @@ def _digest(value: object) -> str:
 
 
 def _pinned(store: Store, workspace: Workspace, options: Options, found: Discovered, count: int) -> Pin:
-    """A pin's name holds all that the shards of one run have in common, and nothing of the clock or machine.
+    """Return the pin: the planning inputs that the first shard saved in the store for all the others.
 
-    So a shard that is rerun days later finds the same pin, and two suites on one commit have one each.
+    Its name hashes only what the shards of one run share, and not the time or the machine. So a shard
+    that is rerun days later finds the same pin, and two suites on one commit have one each.
     """
     identity = (
         workspace.history_key,
@@ -164,7 +165,7 @@ def _require_committed(workspace: Workspace) -> None:
 def _read_times(
     workspace: Workspace, options: Options, found: Discovered, notes: list[str]
 ) -> tuple[Timings, str]:
-    """The timings, and their origin in words."""
+    """Return the timings of the times file, and the name of their origin for messages."""
     from testrunner.history.timing_files import conversion, formats
     from testrunner.history.timing_files.module_names import ModuleNames
 
@@ -178,8 +179,8 @@ def _read_times(
         return Timings(), "the source"
     timings = secrets.hide_in_timings(conversion.timings_of(sheet, names), secrets.masker(workspace, options))
     # With selectors, discovery may have seen only a few of the project's modules.
-    telling = not (options.selectors or options.include) or (options.times and not timings.jobs)
-    if telling and (warning := conversion.mismatch(sheet, names, name)):
+    worth_warning = not (options.selectors or options.include) or (options.times and not timings.jobs)
+    if worth_warning and (warning := conversion.mismatch(sheet, names, name)):
         notes.append(warning)
     if not timings.jobs:
         return timings, "the source"

@@ -23,7 +23,7 @@ def write(path: Path, plan: Plan, by_selectors: bool) -> None:
 
 
 def adopt(path: Path, commit: str, selection: Selection, count: int | None) -> Plan:
-    """The file decides which cases run where. How they run, commands included, comes from this checkout."""
+    """Load and check a plan. It decides which cases run where; their settings come from this checkout."""
     plan = _read(path)
     if len(plan.shards) != (count or 1):
         raise UsageError(f"{path} plans {len(plan.shards)} shards. Give --shard I {len(plan.shards)}.")

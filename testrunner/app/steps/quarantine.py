@@ -21,7 +21,7 @@ _GLOB_PARTS = {"[": "[[]", r"\*": "[*]", r"\?": "[?]"}  # an id is no path, and 
 
 
 def load(workspace: Workspace, options: Options, masker: Masker) -> Callable[[str], bool]:
-    """Whether a case is quarantined: by a node id or glob on a line, or by PyTorch's JSON."""
+    """Return a test for whether a case is quarantined. The file has ids and globs, or PyTorch's JSON."""
     configured = workspace.config.quarantine
     if not (path := options.quarantine or (configured and workspace.root / configured)):
         return lambda _: False
@@ -29,12 +29,12 @@ def load(workspace: Workspace, options: Options, masker: Masker) -> Callable[[st
     listed = (
         _by_json(text, path, workspace.platforms) if is_json(text) else _by_lines(text, path, workspace.warn)
     )
-    # A line may spell a parameter out, where the id has a placeholder because some secret has the same value.
+    # The file may say `test[hunter2]` where the id, with its secret masked, is `test[${PASSWORD}]`.
     return lambda case: listed(case) or ("${" in case and any(map(listed, masker.pytest_ids(case))))
 
 
 def is_json(text: str) -> bool:
-    """Also below a comment or a Markdown fence: taken for lines of ids, it would silently match nothing."""
+    """Whether any line starts a JSON object. JSON below a comment, if read as ids, would match nothing."""
     return bool(re.search(r'(?m)^[ \t]*\{[ \t]*(["}]|\r?$)', text))
 
 
@@ -54,7 +54,7 @@ def _by_json(text: str, path: Path, platforms: Sequence[str]) -> Callable[[str],
 def _by_lines(text: str, path: Path, warn: Callable[[str], None]) -> Callable[[str], bool]:
     lines = [line.strip() for line in text.splitlines()]
     ids = {_tidy(line) for line in lines if line and not line.startswith("#")}
-    # Earlier releases wrote *** for a secret in an id. As a glob, that would hide all the function's cases.
+    # A *** in an id is a masked secret. As a glob, it would quarantine all of the function's cases.
     masked = {name for name in ids if "***" in name.partition("[")[2]}
     for name in sorted(masked):
         warn(f"{path} has *** in {name}, which is no glob. Write the id that a run shows, or one *.")

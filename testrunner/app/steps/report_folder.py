@@ -14,7 +14,7 @@ _OURS = ("run.json", "junit.xml", "report.html")
 
 
 def prepare(state: Path, run_id: str, given: Path | None, junit_xml: Path | None) -> Path:
-    """An earlier run's verdict is removed first, so that a killed run cannot be taken for it."""
+    """Create the folder and delete earlier reports, which could be mistaken for those of a killed run."""
     folder = given or state / "reports" / run_id
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)

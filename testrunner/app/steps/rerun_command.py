@@ -32,7 +32,7 @@ def rerun_command(root: Path, options: Options, masker: Masker) -> Callable[[Job
 
 
 def _quoted(argument: str, masker: Masker) -> str:
-    """A secret that is a variable's value is left for the shell to fill in, so that the command still works."""
+    """Quote an argument for the shell, with a secret written as `"$NAME"` so that the command still works."""
     hidden = masker.with_placeholders(argument)
     if hidden == argument or PLACEHOLDER.sub(lambda match: os.environ.get(match[1], ""), hidden) != argument:
         return shlex.quote(masker.value(argument))

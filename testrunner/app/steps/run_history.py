@@ -20,7 +20,7 @@ _LEAST_KEPT = 10
 
 
 class _CachedTimings(Value, frozen=True):
-    """A local copy of a remote store's timings, which spares runs in quick succession the network."""
+    """A local copy of a remote store's timings, so that runs in quick succession skip the download."""
 
     version: int
     fetched: float
@@ -28,7 +28,7 @@ class _CachedTimings(Value, frozen=True):
 
 
 def recall(workspace: Workspace, options: Options) -> Timings:
-    """Timings that only order work, so a history that cannot be read is no reason to stop."""
+    """Return earlier timings. They only order the work, so an unreadable history is just a warning."""
     try:
         local = summary.read(
             workspace.local_store, workspace.history_key, workspace.warn, repair=True
@@ -42,7 +42,7 @@ def recall(workspace: Workspace, options: Options) -> Timings:
 
 
 def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[str]:
-    """Returns what the user should know. Nothing here changes the verdict."""
+    """Add the run to the history, and return notes for the user. A failure here does not fail the run."""
     if not record.results:
         return []
     new = [runs.condense(record)]
@@ -66,7 +66,7 @@ def try_to_keep(workspace: Workspace, new: list[StoredRun]) -> list[str]:
 def keep_locally(workspace: Workspace, new: list[StoredRun]) -> None:
     """Add runs of one history key, oldest first, and drop the oldest beyond the bounds.
 
-    Real runs and imported files each have the bounds to themselves, so that neither drives out the other.
+    Real runs and imported files are counted separately, so that neither pushes out the other.
     """
     store = workspace.local_store
     size = summary.add_runs(store, new, workspace.warn, compress=False)

@@ -13,7 +13,7 @@ from testrunner.model import Job, RunRecord, Timings
 
 
 def masker(workspace: Workspace, options: Options, scratch: Path | None = None) -> Masker:
-    """For the variables, the arguments after `--`, `.env`, the rules, and what the processes in `scratch` set."""
+    """Build a masker from the environment, pytest's arguments, `.env`, the rules and what tests have set."""
     found = Masker(os.environ, options.passthrough, scratch)
     found.learn(workspace.dotenv)
     for rule in workspace.config.rule:
@@ -25,7 +25,7 @@ def masker(workspace: Workspace, options: Options, scratch: Path | None = None) 
 
 
 def hide_in_selectors(workspace: Workspace, options: Options) -> Options:
-    """Selectors go into the plan, and into the plan's id, so they must lose their secrets first."""
+    """Return the options with secrets masked in the selectors, which go into the plan and its id."""
     hide, hidden = masker(workspace, options).ids, copy(options)
     hidden.selectors, hidden.include, hidden.exclude = map(
         hide, (options.selectors, options.include, options.exclude)
@@ -34,7 +34,7 @@ def hide_in_selectors(workspace: Workspace, options: Options) -> Options:
 
 
 def hide_in_timings(timings: Timings, masker: Masker) -> Timings:
-    """Other tools leave secrets in the ids of their timing files."""
+    """Mask secrets in the case ids, since other tools write them into their timing files."""
     return Timings(
         {
             key: replace(
@@ -46,7 +46,7 @@ def hide_in_timings(timings: Timings, masker: Masker) -> Timings:
 
 
 def hide_in_jobs(record: RunRecord, masker: Masker) -> RunRecord:
-    """The ids that chose a job's cases may hold a secret of which only a test process could tell."""
+    """Mask the ids in each job's selectors again, since test processes may have reported more secrets."""
 
     def hidden(job: Job) -> Job:
         lists = {name: ids for name in ("select", "deselect", "rerun") if (ids := getattr(job, name))}

@@ -1,4 +1,4 @@
-"""Selecting jobs by change: gathering the evidence, asking the question, and wording the answer."""
+"""Selecting jobs by change: reading the traces and changed files, and explaining what `impact/` decides."""
 
 from collections import Counter
 
@@ -25,7 +25,7 @@ from testrunner.project.source_index import SourceIndex
 
 
 def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: bool) -> Evidence:
-    """What selection reads beyond the checkout. With `shared`, nothing comes from the local history."""
+    """Find the merge base and load the traces. With `shared`, nothing comes from the local history."""
     tree = workspace.tree
     base = changed_files.merge_base(tree, options.changed_since) if options.changed_since else ""
     notes: list[str] = []
@@ -66,7 +66,7 @@ def apply(
         reasons = {job.key: Ground.EVERYTHING.because(why) for job in selection.jobs}
         return replace(selection, reasons=reasons, notes=(*notes, f"Everything runs: {why}."))
     decisions = decider.decisions()
-    notes += (_account(question, decisions, options.audit),)
+    notes += (_summary(question, decisions, options.audit),)
     skipped = {key: decision.reason for key, decision in decisions.items() if not decision.runs}
     reasons = {key: decision.reason for key, decision in decisions.items() if decision.runs}
     if options.audit:
@@ -99,7 +99,7 @@ def _question(
     else:
         paths = changed_files.since(tree, base)
     outputs = stored_traces.outputs(workspace, options, tree)
-    # What running tests leaves behind is no change, so it cannot make an empty diff look like a real one.
+    # Drop caches and the runner's own output files, which would make an empty diff look like a change.
     paths = [
         path
         for path in paths
@@ -109,8 +109,8 @@ def _question(
     return Question(tree, selection.jobs, sources, paths, base, ignore, arguments, outputs)
 
 
-def _account(question: Question, decisions: dict[str, Decision], audit: bool) -> str:
-    """How much is skipped, and on what basis."""
+def _summary(question: Question, decisions: dict[str, Decision], audit: bool) -> str:
+    """Return the summary for the user: how many jobs are skipped, by traces and by the import graph."""
     counted = [path for path in question.changed if not question.ignores(path)]
     if not counted:
         subject = "Every changed file is ignored"
@@ -127,7 +127,7 @@ def _account(question: Question, decisions: dict[str, Decision], audit: bool) ->
 
 
 def audit(plan: Plan, record: RunRecord) -> list[str]:
-    """What the jobs did that selection would have skipped."""
+    """Return the notes for --audit: each failure in a job that selection would have skipped."""
     spared = [each for each in record.results if plan.reasons.get(each.job.key, "").startswith(Ground.AUDIT)]
     missed = [
         f"Audit: selection would have skipped {result.job.key}, where {case.id} {case.outcome}."

@@ -8,7 +8,7 @@ from testrunner.execution.tasks import Stop
 
 
 class Signals:
-    """While it is entered, a signal unwinds the command. After `defer`, it only asks the jobs to stop."""
+    """Handles SIGINT and SIGTERM. They raise KeyboardInterrupt until `defer`, and then only set `stop`."""
 
     def __init__(self) -> None:
         self.received = 0

@@ -1,4 +1,4 @@
-"""Gathering the project's word on splitting: from our flags, pytest's options and pytest-split's timing file."""
+"""Whether the project allows splitting, judging by our flags, pytest's options and pytest-split's file."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ _PYTEST_SPLIT_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{|\[\s*\[)\s*"[^"]*:
 
 
 def permission(workspace: Workspace, options: Options, survey: Survey) -> Permission:
-    """Our own -n and --dist outrank those among pytest's options, as typed ones do in pytest."""
+    """The -n and --dist on our command line override those in pytest's options, such as `addopts`."""
     return Permission(
         workers=survey.xdist_workers if options.numprocesses is None else options.numprocesses != 0,
         dist=options.dist or survey.xdist_dist,
@@ -25,7 +25,7 @@ def permission(workspace: Workspace, options: Options, survey: Survey) -> Permis
 
 
 def _has_durations(workspace: Workspace, options: Options) -> bool:
-    """A file that no flag names counts only if it is committed, since only then do all shards have it."""
+    """Whether there is a pytest-split file. Without --times it must be committed, so all shards see it."""
     if options.times and _is_from_pytest_split(options.times):
         return True
     root = workspace.root
@@ -37,8 +37,8 @@ def _has_durations(workspace: Workspace, options: Options) -> bool:
 
 
 def _is_from_pytest_split(path: Path) -> bool:
-    with suppress(OSError):  # whoever reads the timings reports it
-        if path.is_file():  # a look into a pipe would use up its start
+    with suppress(OSError):  # the code that reads the timings reports the error
+        if path.is_file():  # reading from a pipe would consume its first bytes
             with path.open("rb") as stream:
                 return bool(_PYTEST_SPLIT_START.match(stream.read(4096)))
     return False

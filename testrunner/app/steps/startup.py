@@ -38,7 +38,7 @@ class Startup:
 
 @contextmanager
 def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
-    """An error from within gets its true cause, and loses the secrets that test processes have set."""
+    """Start the host. A `RunnerError` in the block is masked, or replaced if the cause is a full disk."""
     invocation, cache = _invocation(workspace, options), workspace.state / "cache"
     host = Host(workspace.root, 1 if options.interactive else workspace.config.jobs or system.usable_cores())
     with ExitStack() as cleanup:
@@ -60,7 +60,7 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
 def guess_libraries(workspace: Workspace, options: Options, started: Startup) -> None:
     """Have the libraries of a few likely modules imported while pytest lists the rest.
 
-    Not where anything but paths may narrow the run: a wrong guess keeps the server busy for a second.
+    This is skipped if anything but paths may narrow the run, since a wrong guess wastes a second.
     """
     root, invocation = workspace.root, started.invocation
     by_name = (options.selectors or options.include) and not invocation.targets
@@ -103,7 +103,7 @@ def defaults(workspace: Workspace) -> dict[str, Any]:
 
 
 def locate(workspace: Workspace, selector: str) -> str | None:
-    """The existing path, from the root, that a selector starts with."""
+    """Return the path before a selector's `::`, relative to the root. None if no such path exists."""
     for base in (Path.cwd(), workspace.root):
         path = os.path.normpath(base / selector.partition("::")[0].replace("\\", "/"))
         if selector and os.path.exists(path):
@@ -112,7 +112,7 @@ def locate(workspace: Workspace, selector: str) -> str | None:
 
 
 def _targets(workspace: Workspace, options: Options) -> tuple[str, ...]:
-    """Where all selectors are paths, pytest starts from them, as it would on its own command line."""
+    """Return the paths at which pytest starts to collect. Empty unless every selector is an existing path."""
     included = [locate(workspace, selector) for selector in (*options.selectors, *options.include)]
     others = [*options.exclude, *options.bring_to_front, *filter(None, (options.first, options.last))]
     if None in included or not all(locate(workspace, selector) for selector in others):

@@ -1,4 +1,4 @@
-"""Turns the tables of the statistics into answers that the reports can show."""
+"""Running the query for a `stats` topic, and turning its data frame into a table for the reports."""
 
 import msgspec
 import pandas as pd
@@ -7,7 +7,7 @@ from testrunner.history.statistics import queries, step_detection
 from testrunner.history.statistics.frames import History
 from testrunner.reporting.tables import JobTimes, Row, StatsTable, Topic
 
-CHARTS = 10  # of the longest jobs, where none became slower
+CHARTS = 10  # if no job became slower, this many of the longest jobs get a chart
 NOTHING_MEASURED = "Nothing was measured yet. That takes a run without -k or a node id in which cases pass."
 
 
@@ -50,6 +50,6 @@ def _series(points: pd.DataFrame, slower: pd.DataFrame) -> list[JobTimes]:
 
 
 def _rows(table: pd.DataFrame) -> list[Row]:
-    """Plain values, with times in ISO format."""
+    """Convert the data frame to rows of plain Python values, with times in ISO format."""
     text = table.to_json(orient="records", date_format="iso", date_unit="s", double_precision=4)
     return msgspec.json.decode(text, type=list[Row])

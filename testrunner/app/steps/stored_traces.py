@@ -21,13 +21,13 @@ from testrunner.project import implicit_submodules, packages
 from testrunner.project.file_tree import Tree
 from testrunner.project.source_index import SourceIndex
 
-# With these, the same arguments run other cases next time.
+# These options make pytest choose cases from the previous run, so a trace would not hold next time.
 _STATEFUL = {"--lf", "--last-failed", "--sw", "--stepwise", "--sw-skip", "--stepwise-skip", "--testmon"}
 _NOT_UPLOADED = "The upload of the traces failed: {} They are kept in .testrunner/history."
 
 
 def arguments(options: Options) -> list[str]:
-    """All that every job's pytest is told beyond the project's files."""
+    """Return the arguments that every job's pytest gets from the command line and PYTEST_ADDOPTS."""
     filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
     return [*filters, *options.passthrough, *os.environ.get("PYTEST_ADDOPTS", "").split()]
 
@@ -62,7 +62,7 @@ class StoredTraces:
 
 
 def import_graph(workspace: Workspace, sources: SourceIndex) -> "Future[Graph]":
-    """It is made in the background, since a core idles while the first server imports."""
+    """Build the import graph in a thread, since a core is idle while the first server imports."""
     return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(Tree(workspace.root))))
 
 
@@ -74,7 +74,7 @@ def store(
     borrowed: set[str],
     graph: "Future[Graph]",
 ) -> list[str]:
-    """Returns what the user should know. Nothing here changes the verdict."""
+    """Store the run's traces, and return notes for the user. A failed upload does not fail the run."""
     from testrunner.impact.traces.recorder import TraceRecorder, read_job
 
     told = arguments(options)

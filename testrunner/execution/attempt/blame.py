@@ -1,4 +1,4 @@
-"""Joining the ranks' views of a case into one verdict, with the rank that went wrong first. Pure."""
+"""Joining each rank's result for a case into one verdict that names the rank at fault. It does no I/O."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from testrunner.model import CaseResult, RankReport
 from testrunner.protocol.journal import Outcome, ProcessResult
 
 # How gloo, NCCL, torch's stores and MPI tell a rank that another one has gone or never came.
-_ECHO = re.compile(
+_LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Timed out waiting \d+ms for|DistNetworkError|DistStoreError"
     r"|remote process exited|NCCL communicator was aborted|MPI_ERR_PROC_\w+|gloo.*(Read error|Broken pipe)"
 )
@@ -36,11 +36,11 @@ def _last_try(views: Sequence[ProcessResult]) -> CaseResult:
     seconds, line = max(view.seconds for view in views), max(view.line for view in views)
     if len(views) == 1:
         return CaseResult(first.id, first.outcome, seconds, first.reason, first.detail, first.output, line)
-    if agreed := _green(views):
+    if agreed := _green_result(views):
         return CaseResult(agreed.id, agreed.outcome, seconds, agreed.reason, line=line)
-    order = sorted(range(len(views)), key=lambda rank: (_suspicion(views[rank]), views[rank].at))
+    order = sorted(range(len(views)), key=lambda rank: (_blame_order(views[rank]), views[rank].at))
     rank, culprit = order[0], views[order[0]]
-    alike = len({(_suspicion(view), _shape(view)) for view in views}) == 1
+    alike = len({(_blame_order(view), _comparable_reason(view)) for view in views}) == 1
     outcome, reason = culprit.outcome, f"{'every rank' if alike else f'rank {rank}'}: {culprit.reason}"
     if outcome.is_green:
         did = f"rank {rank} {outcome.value} while others did not"
@@ -51,8 +51,8 @@ def _last_try(views: Sequence[ProcessResult]) -> CaseResult:
     return CaseResult(culprit.id, outcome, seconds, reason, culprit.detail, culprit.output, line, ranks=ranks)
 
 
-def _green(views: Sequence[ProcessResult]) -> ProcessResult | None:
-    """The view that stands for all. One rank that fails as expected is enough for an expected failure."""
+def _green_result(views: Sequence[ProcessResult]) -> ProcessResult | None:
+    """Return the result for all ranks if the case is green, else None. One xfail makes the case xfailed."""
     expected = next((view for view in views if view.outcome is Outcome.XFAILED), None)
     if expected and all(not view.outcome.is_failure or _STRICT_XPASS in view.reason for view in views):
         return expected
@@ -60,17 +60,17 @@ def _green(views: Sequence[ProcessResult]) -> ProcessResult | None:
     return views[0] if same else None
 
 
-def _shape(view: ProcessResult) -> str:
+def _comparable_reason(view: ProcessResult) -> str:
     return "" if view.outcome is Outcome.TIMED_OUT else view.reason  # the seconds may differ
 
 
-def _suspicion(view: ProcessResult) -> int:
-    """Lowest for a cause, highest for a bystander. Times alone mislead, as an echo may be reported sooner."""
+def _blame_order(view: ProcessResult) -> int:
+    """Score a result: the lowest is blamed. Time alone misleads, as a lost connection may be logged first."""
     match view.outcome:
         case Outcome.CRASHED:  # backends abort when they lose a peer
             return 2 if "SIGABRT" in view.reason else 0
         case Outcome.FAILED | Outcome.ERRORED:
-            return 5 if _ECHO.search(view.reason) else 1
+            return 5 if _LOST_PEER.search(view.reason) else 1
         case Outcome.SKIPPED | Outcome.XFAILED:
             return 3
         case Outcome.TIMED_OUT | Outcome.NOT_RUN:
@@ -79,6 +79,6 @@ def _suspicion(view: ProcessResult) -> int:
 
 
 def _is_busy(stacks: str) -> bool:
-    """Whether the main thread, which comes last, was in the code under test, and waiting for no other rank."""
+    """Whether the main thread (the last stack) was in the code under test, not waiting for another rank."""
     frame = "".join(_INNERMOST.findall(stacks)[-1:])
     return bool(frame) and not _WAITS.search(frame)

@@ -41,9 +41,8 @@ class ProcessState:
     collections: list[Collected] = field(default_factory=list)
     current: str = ""
     troubled: ProcessResult | None = None
-    ended: deque[ProcessResult] = field(
-        default_factory=deque
-    )  # waiting for the other ranks to end the same case
+    # Results that wait here until the other ranks have ended the same case.
+    ended: deque[ProcessResult] = field(default_factory=deque)
     problems: list[ProcessResult] = field(default_factory=list)
     fixtures: deque[FixtureCost] = field(default_factory=deque)
     awaited_port: int = 0
@@ -53,7 +52,7 @@ class ProcessState:
     by_failures: bool = False
     answer: Survey | TorchSupport | None = None
     finished: WorkDone | None = None
-    status: int | None = None  # how it ended, if it did so by itself
+    status: int | None = None  # the exit status, unless the supervisor killed the process
     _offset: int = 0
 
     def read(self, now: float) -> None:
@@ -109,6 +108,6 @@ def _decode(line: bytes) -> Entry:
     kind, _, fields = line.partition(b" ")
     try:
         entry: Entry = _DECODERS[kind](fields)
-    except (KeyError, msgspec.DecodeError):  # a full disk cut the line before it short
+    except (KeyError, msgspec.DecodeError):  # a full disk cut a line short, and the next one joined it
         return _DAMAGED
     return entry

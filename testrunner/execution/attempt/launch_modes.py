@@ -43,7 +43,7 @@ def rank_variables(order: Order, settings: Settings, rank: int = 0) -> dict[str,
 
 
 def for_ranks(order: Order, settings: Settings) -> list[Order]:
-    """One order for each process, with the folders that they expect made."""
+    """Return one order for each process, and create the folders that PyTorch's distributed tests expect."""
     if temp := order.env.get("TEMP_DIR"):
         for name in ("barrier", "test_dir"):
             os.makedirs(os.path.join(temp, name))

@@ -31,7 +31,7 @@ class Process:
     """A running job, seen through its keeper."""
 
     def __init__(self, control: socket.socket, release: Callable[[bool], None]) -> None:
-        """`release` takes the keeper back when the job is over, and is told whether it is still alive."""
+        """`close` calls `release` to reuse or clean up the keeper, with whether the keeper is alive."""
         self.pid = 0  # stays 0 if the server died before it could fork
         self.status: int | None = None
         self.leftovers: list[str] = []
@@ -63,7 +63,7 @@ class Process:
                 os.killpg(self.pid, number)
 
     def kill(self) -> None:
-        """Ask for its end. `close` waits for it."""
+        """Ask the keeper to kill the job, without waiting. `close` waits."""
         if self.status is None:
             with suppress(OSError):
                 messages.send(self._control, Kill())
@@ -89,7 +89,7 @@ class UnkeptProcess(Process):
 
     @override
     def signal(self, number: int) -> None:
-        """Nothing: the console has sent Ctrl-C to every process."""
+        """Do nothing, because the Windows console has already sent Ctrl-C to every process."""
 
     @override
     def kill(self) -> None:
@@ -109,7 +109,7 @@ class UnkeptProcess(Process):
 
 
 def readable(channels: Sequence[Process | socket.socket], seconds: float) -> bool:
-    """Wait until one of them has something to say."""
+    """Wait up to `seconds` for one of the channels to have data. Returns whether one has."""
     if not system.POSIX:
         time.sleep(seconds)
         return False
@@ -127,7 +127,7 @@ def python_command(boot: Boot) -> list[str]:
 
 
 def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:
-    """An interactive process has the runner's own streams. Any other writes to `log` and reads nothing."""
+    """Start a process under a keeper. Unless it is interactive, it writes to `log` and has no input."""
     with ExitStack() as stack:
         output = None if boot.interactive else stack.enter_context(open(log, "ab"))
         stdin = None if boot.interactive else subprocess.DEVNULL

@@ -19,7 +19,10 @@ from testrunner.protocol.requests import Boot
 
 
 class Prerequisites:
-    """Each set of commands runs once. In a group, whose variants may build into one place, the last set counts."""
+    """Runs each set of setup commands once. In a group they run again if another set has run since.
+
+    The reason is that the variants of a group may build into the same place.
+    """
 
     def __init__(self, root: Path, scratch: Path, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -29,7 +32,7 @@ class Prerequisites:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def check(self, settings: Settings, folder: str, stop: Stop) -> CaseResult | None:
-        """The failure, still without a name, that keeps a job with these settings from running."""
+        """Check `requires` and run `setup`. Returns None, or a failure whose id the caller fills in."""
         env = {**self._environ, **settings.env}
         for program in settings.requires:
             if not rendezvous.find_program(program, env.get("PATH", "")):
@@ -45,9 +48,8 @@ class Prerequisites:
 
     def _run(self, settings: Settings, env: Mapping[str, str], folder: str, stop: Stop) -> CaseResult | None:
         log = os.path.join(folder, "setup.log")
-        path = os.pathsep.join(
-            [os.path.dirname(sys.executable), env.get("PATH", "")]
-        )  # `python` is the project's
+        # Our interpreter's folder comes first, so that `python` in a command is the one that runs the tests.
+        path = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", "")])
         shell = ["/bin/sh", "-c"] if system.POSIX else ["cmd", "/c"]
         for command in settings.setup:
             boot = Boot(str(self._root), str(self._scratch), command=[*shell, command])

@@ -35,7 +35,7 @@ def reserved_port() -> Iterator[int]:
 
 
 def find_program(name: str, path: str | None = None) -> str | None:
-    """Also beside the interpreter, since a virtual environment need not be activated."""
+    """Look on PATH, and then beside the interpreter, since its virtual environment may not be activated."""
     folders = [os.environ.get("PATH", "") if path is None else path, os.path.dirname(sys.executable)]
     return shutil.which(name, path=os.pathsep.join(folders))
 
@@ -45,7 +45,7 @@ def mpiexec_name() -> str:
 
 
 def mpiexec() -> tuple[str, ...]:
-    """The launcher with the flags that its implementation needs, or nothing where there is none."""
+    """Return the mpiexec command with the flags that its MPI needs. Empty if mpiexec is not found."""
     program = find_program(mpiexec_name())
     if program is None:
         return ()
@@ -56,13 +56,13 @@ def mpiexec() -> tuple[str, ...]:
 
 
 def open_mpi_variables(folder: str) -> dict[str, str]:
-    """These keep the files that a killed Open MPI leaves in the job's folder. Version 4 has other names than 5."""
+    """Return variables that make Open MPI 4 and 5 put temporary files in `folder`, as a kill leaves them."""
     memory = ("OMPI_MCA_btl_sm_backing_directory", "OMPI_MCA_btl_vader_backing_directory")
     return dict.fromkeys((*memory, "PRTE_MCA_prte_tmpdir_base", "OMPI_MCA_orte_tmpdir_base"), folder)
 
 
 def unlink_mpich_memory(pids: Iterable[int]) -> None:
-    """Call before killing these ranks. MPICH has no setting for the folder, and only cleans up as it finalizes."""
+    """Delete the /dev/shm files of these ranks. Call it before killing them: MPICH would leave the files."""
     for pid in pids:
         with suppress(OSError):
             for path in set(_MPICH_MEMORY.findall(Path(f"/proc/{pid}/maps").read_bytes())):

@@ -50,7 +50,7 @@ class Supervisor:
         self._under_mpi = under_mpi
         self._failed = False
         self._collections = 0
-        self._diverged: dict[float, float] = {}  # each patience -> when it first applied in this step
+        self._diverged: dict[float, float] = {}  # grace period -> when it began in the current case
         self._shown = ""
         self._port = 0
         self._slow_at = 0.0
@@ -82,7 +82,7 @@ class Supervisor:
 
     @property
     def odd_exit(self) -> str:
-        """How a process ended, if a signal ended it or it left before its work was done."""
+        """Describe the exit of a process that was killed by a signal or failed before its work was done."""
         odd = (each.status for each in self.states if each.status and (each.status < 0 or not each.finished))
         return next(map(verdicts.describe_status, odd), "")
 
@@ -101,7 +101,7 @@ class Supervisor:
     def _remains(self, files: Files) -> Remains:
         log = clipped_file(files.log) + (clipped_file(files.launcher_log) if self._under_mpi else "")
         stacks = verdicts.trim_stacks(clipped_file(files.stacks))
-        if len(self.states) > 1:  # only the line shows whether a rank was waiting in native code for another
+        if len(self.states) > 1:  # only the source line shows whether a rank was waiting for another
             stacks = _FRAME.sub(_with_source, stacks)
         return Remains(
             stacks, "".join(map(clipped_file, files.captures)), log, os.path.exists(files.captures[0])
@@ -113,8 +113,8 @@ class Supervisor:
             running = [process for process in self._processes if process.poll() is None]
             now = time.monotonic()
             self._catch_up(now)
-            unborn = any(process.status is not None and not process.pid for process in self._processes)
-            if not running or unborn or (self.stale and len(self.states) > 1):
+            never_forked = any(process.status is not None and not process.pid for process in self._processes)
+            if not running or never_forked or (self.stale and len(self.states) > 1):
                 return Cause.INTERRUPTED if interrupted else Cause.EXITED
             if self._stop.requested and interrupted is None and all(process.pid for process in running):
                 interrupted = now
@@ -124,7 +124,7 @@ class Supervisor:
             if not interrupted:
                 if any(self._overdue(state, now) for state in self.states):
                     return Cause.TIMED_OUT
-                patience = self._patience()
+                patience = self._grace_period()
                 if patience and now - self._diverged.setdefault(patience, now) > patience:
                     return Cause.DIVERGED
             if self._under_mpi and all(state.status is not None for state in self.states):
@@ -168,8 +168,8 @@ class Supervisor:
         limit = min(self._timeout, _EXIT) if state.finished else self._timeout
         return state.status is None and not (state.ended or state.awaited_port) and now - state.heard > limit
 
-    def _patience(self) -> float | None:
-        """How long the other ranks may go on, once one has left the common path."""
+    def _grace_period(self) -> float | None:
+        """Return the seconds that the other ranks get once one has failed, skipped or exited, else None."""
         if len(self.states) == 1:
             return None
         states, debugging = self.states, self._timeout == float("inf")
@@ -199,7 +199,7 @@ class Supervisor:
             process.signal(signal.SIGINT)
 
     def _dump_stacks(self) -> None:
-        """The handler is in C and needs no GIL, so even a process stuck in native code answers."""
+        """Have each process write its stacks. faulthandler needs no GIL, so this works in native code too."""
         for state in self.states if STACKS_SIGNAL else ():
             _seal(state.files.journal)
         asked = self._signal_ranks(STACKS_SIGNAL) if STACKS_SIGNAL else []
@@ -215,7 +215,7 @@ def _seal(journal: str) -> None:
     """Put a pipe that nobody reads in the journal's place, so that the process stops at its next entry.
 
     The signal for the stacks can interrupt the very call that hung. The process would then go on to cases
-    whose results nobody hears, and which its successor runs again.
+    whose results are never read, and which the next attempt runs again.
     """
     with suppress(OSError):
         os.mkfifo(f"{journal}.sealed")

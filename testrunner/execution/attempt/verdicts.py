@@ -1,4 +1,4 @@
-"""Turning what processes wrote, and how they ended, into one verdict for each case. Pure."""
+"""Turning what processes wrote, and how they ended, into one verdict for each case. It does no I/O."""
 
 import re
 import signal
@@ -34,7 +34,7 @@ class Remains:
     stacks: str = ""
     captured: str = ""
     log: str = ""
-    capturing: bool = False  # then the log holds little but pytest's own chatter
+    capturing: bool = False  # pytest captured the output, so the log has little but pytest's own lines
 
     @property
     def printed(self) -> str:
@@ -61,7 +61,7 @@ def conclude(
     now: float,
     failed: bool,
 ) -> list[CaseResult]:
-    """The verdicts still owed when an attempt is over. `failed` says whether one of its cases has failed."""
+    """Return the verdicts not yet reported when an attempt ends. `failed` says whether a case has failed."""
     pairs = list(zip(states, remains, strict=True))
     results = _problems(module, states)
     failed = failed or any(result.outcome.is_failure for result in results)

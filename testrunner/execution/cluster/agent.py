@@ -1,4 +1,4 @@
-"""One run's presence in a Dask worker: a `Host` on the worker's checkout, and the calls that reach it.
+"""The part of a run that lives in a Dask worker: a `Host` on its checkout, and the calls that reach it.
 
 An agent lives as long as Dask keeps the task that made it. So a runner that is killed or cut off, a scheduler
 that dies and a worker that closes all end its processes, with no heartbeat of ours.
@@ -98,12 +98,13 @@ class Agent:
         task = assignment.task
         self.masker.learn(task.settings.env, task.settings.args)
         if (given := assignment.handover) and task.helps is not None:
-            # A claim whose absent owner is at the case before: the helper cuts all of it, as it would at home.
+            # Copy the handed-over range into a local claim, so that the helper takes it as it would from a
+            # local owner. `offer` keeps its first case for the owner, hence the - 1.
             path = self._host.scratch.claim_of(task.job, task.helps)
             Claim(path, given.digest).offer(range(given.start - 1, given.stop))
 
         def tell(news: Progress | None) -> None:
-            """None ends the attempt's news. What a closing agent kills is no verdict on the cases."""
+            """Send progress, or None at the end. A closing agent is silent: it kills its own cases."""
             if self.id in _agents:
                 self._worker.log_event(
                     TOPIC, [assignment.tag, type(news).__name__, msgpack.encode(self.masker.value(news))]
@@ -130,7 +131,7 @@ class Agent:
 
 
 def join(code: str, request: bytes) -> bytes | str:
-    """The Dask task that makes an agent. Here and below, text is the reason for a refusal or failure."""
+    """The Dask task that makes an agent. Like `call`, it returns a reply as bytes and an error as str."""
     if environment_check.own_code() != code:
         return "its testrunner differs from the runner's. Install the same version on both."
     if code != _LOADED_CODE:
@@ -148,7 +149,7 @@ def join(code: str, request: bytes) -> bytes | str:
 
 
 def call(agent: str, method: str, request: bytes) -> bytes | str | None:
-    """None if the agent is gone: Dask repeats tasks on a worker that restarts at the same address."""
+    """Call a method of an agent. None if it is gone, as when Dask repeats a task on a restarted worker."""
     if (found := _agents.get(agent)) is None:
         return None
     try:
@@ -159,5 +160,5 @@ def call(agent: str, method: str, request: bytes) -> bytes | str | None:
 
 
 async def call_at_once(agent: str, method: str, request: bytes) -> bytes | str | None:
-    """For what cannot wait until one of the worker's threads is free."""
+    """Run `call` in an extra thread, for requests that cannot wait for a free thread of the worker."""
     return await asyncio.to_thread(call, agent, method, request)

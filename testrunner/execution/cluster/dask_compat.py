@@ -14,7 +14,7 @@ def threads(worker: Any) -> int:
 
 
 def is_kept(worker: Any, key: str) -> bool:
-    """Whether the worker runs and still has this task. If its tasks cannot be seen, only the former counts."""
+    """Whether the worker is running and still holds this task. If Dask hides its tasks, assume it does."""
     tasks = getattr(getattr(worker, "state", None), "tasks", None)
     has_task = tasks is None or getattr(tasks.get(key), "state", "") in ("executing", "memory")
     return has_task and worker.status in (Status.running, Status.paused, Status.closing_gracefully)

@@ -60,7 +60,7 @@ def locate(original: Environment, modules: Sequence[str], environ: Mapping[str, 
 
 
 def verify(original: Environment, root: Path, environ: Mapping[str, str]) -> None:
-    """Raises with all that differs."""
+    """Raise a `RunnerError` that lists how this worker's files, packages and pytest variables differ."""
     problems = []
     token = root / _TOKEN
     if not (token.is_file() and token.read_text() == original.token):
@@ -90,7 +90,7 @@ def verify(original: Environment, root: Path, environ: Mapping[str, str]) -> Non
 
 
 def _files(root: Path, also: Iterable[bytes], outputs: Collection[bytes]) -> dict[bytes, str]:
-    """Each file that git does not ignore, and each of `also` that exists, by its path from the project's root."""
+    """Return fingerprints, by path from the root, of the files that git does not ignore and of `also`."""
     tree = Tree(root, in_git=not git.ask(root, "check-ignore", "."))
     unignored = {path: value for path, value in tree.unignored().items() if not _LITTER.search(path)}
     files = {

@@ -39,15 +39,15 @@ class Cluster:
         home: LocalExecutor,
         say: Callable[[str], None],
     ) -> None:
-        """`home` keeps what comes back, and `say` tells of a wait before the run starts. Call `close` when done."""
+        """`home` stores the workers' artifacts, and `say` prints a message. Call `close` when done."""
         self._patience = patience
         self._invitation = invitation
         self._home = home
         self._say = say
         self._cluster = Workers(address, patience)
-        self._places: dict[tuple[str, int | None], Worker] = {}  # of running attempts, by job and number
+        self._places: dict[tuple[str, int | None], Worker] = {}  # (job id, attempt) -> its worker
         self._importers: dict[str, set[str]] = defaultdict(set)  # the modules that lazily import a library
-        self._staffed = time.monotonic()  # when a worker was last there
+        self._last_had_worker = time.monotonic()  # when a worker was last there
         self._worked = time.monotonic()  # when an attempt last ran
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -64,16 +64,16 @@ class Cluster:
     def prepare(self, jobs: Sequence[Job]) -> None:
         self._invitation = replace(self._invitation, jobs=tuple(jobs))
         if jobs:
-            self._recruit()
+            self._await_workers()
         self._worked = time.monotonic()
 
-    def _recruit(self) -> None:
+    def _await_workers(self) -> None:
         """Returns when the workers that are there now have been admitted or refused."""
         cluster = self._cluster
         self._wait(cluster.invite(environment_check.own_code(), msgpack.encode(self._invitation)))
         if not cluster.workers and not cluster.failure:
             self._say(f"Waiting up to {self._patience:g} s for a worker to join {cluster.address}")
-        self._staffed, deadline = time.monotonic(), float("inf")
+        self._last_had_worker, deadline = time.monotonic(), float("inf")
         while time.monotonic() < deadline:
             if self.machines():
                 deadline = min(deadline, time.monotonic() + _STRAGGLERS)
@@ -104,8 +104,8 @@ class Cluster:
         if cluster.failure:
             raise RunnerError(cluster.failure)
         if machines:
-            self._staffed = now
-        elif now - self._staffed > self._patience:
+            self._last_had_worker = now
+        elif now - self._last_had_worker > self._patience:
             raise self._no_worker(
                 f"{cluster.address} has had no usable worker for {self._patience:g} s. "
                 "Start one, or raise cluster-wait."
@@ -114,9 +114,9 @@ class Cluster:
 
     @cached_property
     def hardware(self) -> Hardware:
-        """The most that any one worker offers."""
+        """The GPUs of the worker that has the most, and every backend that at least one worker has."""
         if not self._invitation.jobs:
-            self._recruit()
+            self._await_workers()
         found = self._wait(self._cluster.probe())
         if not found:
             raise RunnerError(
@@ -130,7 +130,7 @@ class Cluster:
         return Hardware(max((each.gpus for each in found), key=len), nowhere, may_grow=True)
 
     def would_wait(self, task: Task) -> bool:
-        """No: every worker has to do the imports, whichever job it gets."""
+        """Always False, because every worker has to do the imports, whichever job it gets."""
         return False
 
     def stranded(self, task: Task) -> None:
@@ -194,7 +194,7 @@ class Cluster:
             pass_remarks_on()
 
     async def _handover(self, task: Task, helper: Worker) -> Handover | None:
-        """None where the attempt can find its cases by itself."""
+        """Fetch a helper's cases from the owner's worker. None if it is no helper or on the same worker."""
         owner = self._places.get((task.job.id, task.helps))
         if task.helps is None or owner is helper:
             return None

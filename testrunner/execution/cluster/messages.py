@@ -14,11 +14,11 @@ class Environment(Value, frozen=True):
     root: str
     prefix: str  # the root's path within its repository
     commit: str
-    token: str  # a worker that finds it in its checkout shares the runner's folder
+    token: str  # also written to a file; a worker that reads the same value shares the runner's folder
     files: dict[bytes, str]  # path from the root -> git's id for the content
     outputs: tuple[bytes, ...]  # paths that the runner writes, which no worker needs
     packages: dict[str, str]
-    variables: dict[str, str]  # digests of those that change what pytest runs
+    variables: dict[str, str]  # digests of the environment variables that change what pytest runs
 
 
 class Invitation(Value, frozen=True):
@@ -27,7 +27,7 @@ class Invitation(Value, frozen=True):
     invocation: Invocation
     sources: dict[str, Source]
     lazy_imports: dict[str, dict[str, int]]  # the runner remembers them, since workers come and go
-    modules: tuple[str, ...]  # those of all shards
+    modules: tuple[str, ...]  # the selected modules of all shards
     jobs: tuple[Job, ...]
 
 

@@ -23,7 +23,7 @@ from testrunner.execution.tasks import Machine, Remark
 from testrunner.model import Hardware
 
 T = TypeVar("T")
-_ROLL_CALL = 0.5
+_POLL_SECONDS = 0.5
 _CLOSING = 2.0
 _RELEASE = 0.02
 
@@ -52,8 +52,8 @@ class Workers:
         """`patience` is for how many seconds the scheduler or a worker may be silent."""
         self.address = address
         self.workers: dict[str, Worker] = {}  # by name, whether joining, admitted or refused
-        self.machines: dict[str, Machine] = {}  # those admitted; replaced, never changed
-        self.refusals: dict[str, str] = {}  # likewise
+        self.machines: dict[str, Machine] = {}  # the admitted workers; other threads read it, so replace it
+        self.refusals: dict[str, str] = {}  # worker name -> reason; replaced like `machines`
         self.failure = ""
         self.remarks: deque[Remark] = deque()
         self.listeners: dict[str, Callable[[str, bytes], None]] = {}  # by an attempt's tag
@@ -70,7 +70,7 @@ class Workers:
         self._client.subscribe_topic(TOPIC, self._hear)
 
     async def close(self) -> None:
-        """The scheduler then forgets our tasks, at which each agent ends its processes."""
+        """Disconnect. The scheduler then drops our tasks, which makes each agent end its processes."""
         for task in self._background:
             task.cancel()
         if self._client:
@@ -92,13 +92,13 @@ class Workers:
 
         async def follow() -> None:
             while not self.failure:
-                await asyncio.sleep(_ROLL_CALL)
-                await self._call_roll(code, invitation)
+                await asyncio.sleep(_POLL_SECONDS)
+                await self._poll_workers(code, invitation)
 
-        await self._call_roll(code, invitation)
+        await self._poll_workers(code, invitation)
         self._spawn(follow())
 
-    async def _call_roll(self, code: str, invitation: bytes) -> None:
+    async def _poll_workers(self, code: str, invitation: bytes) -> None:
         try:
             if self._client.status != "running":
                 raise ConnectionError
@@ -164,7 +164,7 @@ class Workers:
         self.remarks.append(Remark(f"Refused worker {worker.name}: {reason}", verbose=False))
 
     async def probe(self) -> list[Hardware]:
-        """The hardware of the admitted workers. Those that come later are asked as they join."""
+        """Return the hardware of the admitted workers. Later workers are asked as they join."""
 
         async def ask(worker: Worker) -> None:
             with suppress(Lost):
@@ -176,7 +176,7 @@ class Workers:
         return [worker.hardware for worker in self.workers.values() if worker.hardware]
 
     def _submit(self, worker: Worker, function: str, *args: object) -> Any:
-        """Pinned, because Dask would repeat a lost task elsewhere, with cases that already have a verdict."""
+        """Submit a task to this worker only. Otherwise Dask would rerun a lost task's finished cases."""
         key = f"testrunner-{function}-{os.urandom(16).hex()}"
         target = f"{agent.__name__}:{function}"
         return self._client.submit(_by_value(), target, *args, key=key, workers=[worker.address])

@@ -10,7 +10,7 @@ from testrunner.protocol.spawn_requests import SpawnRequest
 
 
 def libraries(request: SpawnRequest, sources: Mapping[str, Source]) -> list[str]:
-    """In the order of their import; none if the child must be really spawned. The project's code is not among them."""
+    """Return the libraries that the child imports, in order. Empty if it needs a fresh interpreter."""
     found: dict[str, None] = {}
     read: dict[str, None] = dict.fromkeys(request.callers)
     seen: set[str] = set()
@@ -20,9 +20,9 @@ def libraries(request: SpawnRequest, sources: Mapping[str, Source]) -> list[str]
         path = request.files.get(name)
         if path is None or name in found:
             continue
-        # Whoever works on torch itself has it outside site-packages.
+        # torch counts as a library even outside site-packages, as in a checkout of PyTorch.
         library = origins.is_library(path) or name.partition(".")[0] == "torch"
-        # One that may prove unsafe comes after what it imports, so that those are not lost with it.
+        # A module that names a variable such as RANK may be refused, so list its imports before it.
         if library and (name in seen or path.endswith(INIT) or not sources[path].names_job_variable):
             found[name] = None
         elif name not in seen:
@@ -32,8 +32,8 @@ def libraries(request: SpawnRequest, sources: Mapping[str, Source]) -> list[str]
             package = name.split(".")[: None if path.endswith(INIT) else -1]
             steps = filter(None, (absolute(step, package) for step in sources[path].imports))
             pending += reversed([*(each for step in steps for each in lineage(step)), name])
-    # A warm child is not its caller's child in the kernel's eyes, nor in its process group.
+    # A warm child has another parent and process group than a real one, which code like `getppid` sees.
     if any(sources[path].uses_process_tree for path in read):
         return []
-    # Nearly every test module has pytest first, but more children can share a server that has only torch.
+    # Put pytest last, so that children with and without pytest can share the server that has torch.
     return sorted(found, key="pytest".__eq__)

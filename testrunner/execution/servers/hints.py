@@ -21,16 +21,14 @@ from testrunner.protocol.requests import JOB_VARIABLES, Preload
 
 _VERSION = 1
 _MOST_MODULES = 20_000
-# torch imports its compiler, which takes as long as torch itself, on the first use of an optimizer, for one.
+# torch imports its compiler late, as when an optimizer is first used. That takes as long as torch itself.
 _DYNAMO = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # many more modules need the first part
 
 
 class _Learned(Value, frozen=True):
     version: int
-    modules: dict[
-        str, dict[str, int]
-    ] = {}  # test module -> library module -> how many modules that brings in
-    unwanted: dict[str, dict[str, str]] = {}  # test module -> label of a step -> why a case needs it undone
+    modules: dict[str, dict[str, int]] = {}  # test module -> library -> how many modules it brings in
+    unwanted: dict[str, dict[str, str]] = {}  # test module -> step's label -> why it must not be preloaded
 
 
 class PreloadHints:
@@ -47,7 +45,7 @@ class PreloadHints:
         self._lock = threading.Lock()
 
     def guess(self, modules: Sequence[str], timeout: float) -> Demand:
-        """The libraries that most of these modules name. The project's own imports wait for the plan."""
+        """Ask for the libraries that most of these modules import, before the plan is known."""
         likely = [self._of_module(module, "pytest") for module in modules]
         counts = Counter(package for needs in likely for package in set(map(package_of, needs.libraries)))
         demand = Demand(timeout=timeout, is_guess=True)
@@ -59,7 +57,7 @@ class PreloadHints:
         return demand
 
     def demand(self, jobs: Sequence[Job], survey: Survey, fair_share: float) -> Demand:
-        """That of jobs with one recipe. `fair_share` is the seconds of work for each core."""
+        """Return what jobs with one recipe want preloaded. `fair_share` is the seconds of work per core."""
         demand, by_pytest = Demand(timeout=max(job.settings.timeout for job in jobs)), {}
         if jobs[0].settings.framework == "pytest":
             demand.assume = survey.assume
@@ -67,7 +65,7 @@ class PreloadHints:
         for job in jobs:
             files = [self.sources[path] for path in self._files(job)]
             ranked = job.settings.distributed or any(source.ranked for source in files)
-            # A module with a selector is first listed, and one that is longer than a core's share is split.
+            # Expect a second process to list the cases for a selector, or to help with a long module.
             again = job.select or job.deselect or (job.splittable and job.estimate > fair_share)
             late = {**by_pytest, **self.learned(job.module)}
             if any(source.uses_dynamo for source in files) and not self._imports.holds("", "torch"):
@@ -106,7 +104,7 @@ class PreloadHints:
         return self._needs[module, framework]
 
     def _with_prefix(self, needs: Needs, module: str, framework: Framework) -> Needs:
-        """Python imports the packages above the module, and then the module runs its first statements."""
+        """Add the imports that the job makes first: the module's parent packages, then its leading ones."""
         home = self._imports.home(module) if framework == "pytest" else folders_above(module)[-1]
         parts = module.removeprefix(home).removesuffix(".py").split("/")
         *packages, name = accumulate(parts, "{}.{}".format)

@@ -26,12 +26,12 @@ _LONGEST_IMPORT = 300.0
 class Server:
     interpreter: "Interpreter"
     requests: socket.socket
-    labels: frozenset[str] = frozenset()  # of all steps that it has taken
+    labels: frozenset[str] = frozenset()  # the labels of all preload steps that it has taken
     reads: Mapping[str, str | None] = field(default_factory=dict)
     idle: list[socket.socket] = field(default_factory=list)  # its keepers that are between jobs
 
     def clashing_variable(self, env: Mapping[str, str]) -> str:
-        """A variable of a job that the server's conftests saw with another value, if there is one."""
+        """Return a variable in `env` that the server's conftests read with another value, or ""."""
         copied = WHOLE_ENVIRONMENT in self.reads
         return next(
             (name for name, value in env.items() if copied or self.reads.get(name, value) != value), ""
@@ -55,7 +55,7 @@ class Interpreter:
         return False
 
     def _connect(self, server: Server) -> socket.socket:
-        """The socket to a new fork. If the server is dead, that socket is at its end."""
+        """Have the server fork, and return a socket to the fork. It reads EOF if the server is dead."""
         ours, theirs = socket.socketpair()
         with theirs:
             self.hand_over(server, theirs)
@@ -79,7 +79,10 @@ class Interpreter:
     def extend(
         self, server: Server, request: Extension, timeout: float
     ) -> tuple[Loaded, Server | None] | None:
-        """The answer, with the new server unless a step was unsafe. None if `server` itself has died."""
+        """Fork a server that imports more. Returns its reply and the new server, or None if `server` died.
+
+        The new server is None if a step was unsafe.
+        """
         channel = self._connect(server)
         messages.send(channel, request)
         loaded = self._await(channel, timeout, request)
@@ -93,7 +96,7 @@ class Interpreter:
         return loaded, new
 
     def _await(self, channel: socket.socket, timeout: float, request: Extension) -> Loaded | None:
-        """None if the fork ended before any step could be to blame."""
+        """Wait for the fork's reply. A crash or hang becomes a hazard, or None if no step had begun."""
         step, pid, since = 0, 0, time.monotonic()
         fate = "takes too long"
         while time.monotonic() - since < min(timeout, _LONGEST_IMPORT) and not self.abandoned:
@@ -113,7 +116,7 @@ class Interpreter:
         return Loaded(step, hazard=f"{Preload(request.kind, request.steps[step]).subject} {fate}")
 
     def interrupt(self) -> None:
-        """Send SIGINT to all its descendants, those that the keeper has adopted included."""
+        """Send SIGINT to every process below this interpreter's keeper, adopted orphans included."""
         import psutil
 
         self._process.poll()

@@ -24,12 +24,12 @@ class Fork:
     preloader: Preloader
     branch: Branch
     server: Server
-    note: str  # why it is no warmer
+    note: str  # why the job could not use a server that has imported more
 
 
 class ServerPool:
     def __init__(self, root: Path, scratch: Scratch, environ: Mapping[str, str]) -> None:
-        self.trouble = ""  # why it has given up
+        self.trouble = ""  # why the pool has stopped using servers, if it has
         self._root, self._scratch, self._environ = root, scratch, environ
         self._demands: dict[Recipe, Demand] = {}
         self._open: dict[Recipe, Preloader] = {}  # the least recently used first
@@ -39,7 +39,7 @@ class ServerPool:
         self._lock = threading.RLock()
 
     def start_interpreter(self, boot: Boot, cwd: Path, env: Mapping[str, str]) -> Interpreter:
-        """It ends with the pool."""
+        """Start an interpreter that is killed when the pool closes."""
         self._interpreters.append(
             interpreter := Interpreter(boot, cwd, env, str(self._scratch.new_path(".log")))
         )
@@ -84,7 +84,7 @@ class ServerPool:
         env: Mapping[str, str] = {},
         avoid: Collection[str] = (),
     ) -> Fork | None:
-        """Waits for the warmest server that has taken no step in `avoid`. None where a server would not pay."""
+        """Wait for the best server without the steps in `avoid`. None if the job should be spawned."""
         with self._lock:
             demand = self._demands.get(recipe, Demand())
             if self.trouble or (
@@ -96,7 +96,7 @@ class ServerPool:
         return Fork(preloader, branch, server, note)
 
     def take_remarks(self) -> list[str]:
-        """What the user may want to know since the last call."""
+        """Return the messages for the user that have come up since the last call."""
         with self._lock:
             return [self._remarks.popleft() for _ in range(len(self._remarks))]
 

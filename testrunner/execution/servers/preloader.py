@@ -23,7 +23,7 @@ from testrunner.protocol.requests import Extension, Loaded, Preload
 _MOST_SERVERS = 100
 _MOST_HAZARDS = 30
 _SLOW_START = 0.3  # seconds until a job has collected; an empty module takes a tenth of that
-_STRIKES = 3  # hazards in one package that show the fault to lie in the package itself
+_MOST_PACKAGE_HAZARDS = 3  # after this many unsafe imports from one package, the rest of it is not tried
 
 
 class Preloader:
@@ -45,7 +45,7 @@ class Preloader:
         self._queue: list[Work] = []
         self._working = False
         self._hazards: Counter[str] = Counter()  # by package
-        self._imported: Counter[str] = Counter()  # by finished jobs
+        self._imported: Counter[str] = Counter()  # library -> how many finished jobs imported it late
         self._finished = 0
         self._changed = threading.Condition()
         with self._changed:
@@ -134,7 +134,7 @@ class Preloader:
         if work.child:
             branch.children[step] = Branch(step, problem=loaded.hazard)
         else:
-            is_hopeless = self._hazards[package_of(step.name)] >= _STRIKES
+            is_hopeless = self._hazards[package_of(step.name)] >= _MOST_PACKAGE_HAZARDS
             branch.refused.update(
                 s
                 for s in work.libraries
@@ -146,7 +146,7 @@ class Preloader:
             self._remark(f"not preloaded: {loaded.hazard}")
 
     def would_wait(self, key: str) -> bool:
-        """Whether the job needs more than what most jobs wait for."""
+        """Whether the job would wait for imports beyond those that most jobs wait for."""
         with self._changed:
             awaited = [work for work in self._queue if key in work.waiting]
             if awaited and all(work.for_most for work in awaited):  # what comes after is not planned yet
@@ -156,9 +156,9 @@ class Preloader:
     def server_for(
         self, key: str, needs: Needs | None, env: Mapping[str, str], avoid: Collection[str]
     ) -> tuple[Server, Branch, str]:
-        """Waits for the warmest server that has taken no step in `avoid`. Also says why none is warmer.
+        """Wait for the server that has imported most for the job, without the steps in `avoid`.
 
-        The survey has no `needs`.
+        Also returns its branch, and the reason if a better one was ruled out. The survey has no `needs`.
         """
         with self._changed:
             self._changed.wait_for(
@@ -176,7 +176,7 @@ class Preloader:
         raise AssertionError("the first server has taken no step")
 
     def learn(self, branch: Branch, needs: Needs, imports: Mapping[str, int], seconds: float) -> None:
-        """Hear which libraries a job imported late, and how long it took to collect.
+        """Record which libraries a finished job imported late, and how long it took to collect.
 
         Importing once in a server pays when some of the jobs to come would each have done it.
         """
@@ -192,7 +192,7 @@ class Preloader:
                 self._replan()
 
     def foresee(self, key: str, imports: Mapping[str, int]) -> None:
-        """Have the job wait for these, which is worth it although no other job here is known to need them."""
+        """Preload `imports` for this job, even though no other job here is known to need them."""
         with self._changed:
             job = self._demand.jobs.get(key)
             if job and imports.keys() - job.late.keys():

@@ -16,17 +16,17 @@ from testrunner.protocol.requests import Loaded, Preload
 
 HEAVY = 30  # an import that brings in this many modules is worth waiting for
 USUAL_PYTEST = Preload("pytest", "")  # with the conftests that all of the run's arguments share
-_MAIN_SHARE = 0.8  # of a branch's jobs
+_MAIN_SHARE = 0.8  # a step is a branch's main one if this share of its processes take it next
 
 
 @dataclass(frozen=True)
 class Needs:
     """What a server could import for one job."""
 
-    folder: str  # the deepest that holds all of the job's modules, with a slash at its end
-    conftests: tuple[str, ...] = ()  # the folders above the module that have one, from the top down
+    folder: str  # the deepest folder that holds all of the job's modules, with a slash at its end
+    conftests: tuple[str, ...] = ()  # the folders above the module that have a conftest, outermost first
     prefix: tuple[Preload, ...] = ()  # exactly what importing the module does first, in order
-    own_modules: tuple[str, ...] = ()  # its own name, and the empty packages above it
+    own_modules: tuple[str, ...] = ()  # the module's dotted name, and the empty packages above it
     libraries: tuple[str, ...] = ()  # a guess at what else it imports. A wrong one costs only time
 
 
@@ -41,8 +41,8 @@ class Branch:
     problem: str = ""  # why it has no server
     avoid: dict[Preload, set[str]] = field(default_factory=dict)  # the labels that a child must not inherit
     slow: set[Preload] = field(default_factory=set)  # steps after which a job took long to collect
-    size: int = 0  # the most processes that it was to start
-    main: Preload | None = None  # the next step of most of them
+    size: int = 0  # the largest number of processes that have been planned for this branch
+    main: Preload | None = None  # the step that most of those processes take next
     asked: set[str] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)
     libraries: set[str] = field(default_factory=set)
@@ -50,7 +50,7 @@ class Branch:
     early_hook: str = ""
     refused: set[str] = field(default_factory=set)  # library steps that must not be taken here
     rescued: dict[str, None] = field(default_factory=dict)  # libraries that a refused step had imported
-    # The libraries that its jobs were seen to import, and whether the others should wait for each.
+    # Libraries that finished jobs imported late -> whether the remaining jobs should wait for the preload.
     extra: dict[str, bool] = field(default_factory=dict)
 
     def hear(self, questions: Iterable[str], loaded: Loaded) -> None:
@@ -91,12 +91,12 @@ class Branch:
         return [self, *(child.way_of(needs) if child else ())]
 
     def server_for(self, step: Preload | None) -> Server:
-        """The one from which the child of this step is made."""
+        """Return the newest server that has taken none of the steps that `step` must avoid."""
         avoid = self.avoid.get(step, ()) if step else ()
         return next(server for server in reversed(self.servers) if server.labels.isdisjoint(avoid))
 
     def remake_without(self, step: Preload, label: str) -> bool:
-        """The step needs a library imported in its own time. Returns whether a server without it can be had."""
+        """Plan `step` again on a server without the library `label`. Returns whether there is one."""
         if label not in self.servers[0].labels:
             self.avoid.setdefault(step, set()).add(label)
             self.children.pop(step, None)
@@ -119,21 +119,21 @@ class Demand:
 
     jobs: dict[str, PendingJob] = field(default_factory=dict)  # by id, the earliest first
     varying: Collection[str] = ()  # the variables that differ between them
-    assume: dict[str, str] = field(default_factory=dict)  # those that pytest's hooks will set
+    assume: dict[str, str] = field(default_factory=dict)  # the variables that pytest's hooks will set
     timeout: float = 0.0
     is_guess: bool = False  # the survey has not named the modules yet
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """One request to a branch's newest server. With neither a child nor libraries, it only asks questions."""
+    """One request to extend a branch. Without a child or libraries, it only asks about `questions`."""
 
     branch: Branch
     child: Preload | None = None
     libraries: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
     waiting: Collection[str] = ()  # the jobs that should not start before it is done
-    for_most: bool = False  # so there is no other job to run meanwhile
+    for_most: bool = False  # most jobs wait for it, so there is little else to run meanwhile
 
 
 PendingJobs = Mapping[str, PendingJob]
@@ -154,7 +154,7 @@ def with_unusual_libraries(jobs: PendingJobs) -> set[str]:
 
 
 def plan(branch: Branch, jobs: PendingJobs) -> Iterator[Work]:
-    """What is worth doing in and below this branch, the most urgent first."""
+    """Yield the preloading that is worth doing in and below this branch, the most urgent first."""
 
     def weight(keys: Iterable[str]) -> int:
         return sum(jobs[key].processes for key in keys)
@@ -172,7 +172,7 @@ def plan(branch: Branch, jobs: PendingJobs) -> Iterator[Work]:
         (s for s, keys in groups.items() if weight(keys) >= _MAIN_SHARE * branch.size), None
     )
     main = main if main in groups else None
-    # The libraries that turn up later are imported in each branch anew, so a side branch has to earn its keep.
+    # Each branch imports later libraries again, so add a side branch only where several processes gain.
     groups = {
         step: keys
         for step, keys in groups.items()
@@ -230,7 +230,7 @@ def _by_next_step(branch: Branch, jobs: PendingJobs) -> dict[Preload, list[str]]
 
 
 def _questions(jobs: PendingJobs, keys: Iterable[str], known: set[str]) -> tuple[str, ...]:
-    """The imports of which only a server can tell whether they are libraries, and whether they are done."""
+    """Return the imports to ask a server about: is each one a library, and is it already imported?"""
     names = {step.name for key in keys for step in jobs[key].needs.prefix}
     names.update(step for key in keys for step in jobs[key].needs.libraries)
     return tuple(names - known)
@@ -244,9 +244,10 @@ def _is_lacking(branch: Branch, step: str) -> bool:
 def _wanted_libraries(
     branch: Branch, jobs: PendingJobs, keys: Collection[str]
 ) -> Iterator[tuple[str, tuple[str, ...], set[str]]]:
-    """Steps that go together, with their users, for the earliest job first.
+    """Yield groups of library imports as (kind, steps, the jobs that want them), the light group first.
 
-    The source names the steps of a "named" package. Cases import a "heavy" one, or all the "light" ones.
+    "named" is a package that the source imports. "heavy" is one large library that cases import as they
+    run, and "light" is all the small ones that several jobs import that way.
     """
     steps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     users: dict[tuple[str, str], set[str]] = defaultdict(set)

@@ -21,7 +21,7 @@ from testrunner.protocol import messages, origins, spawn_requests
 from testrunner.protocol.requests import JOB_VARIABLES, Boot, Extension, Preload
 from testrunner.protocol.spawn_requests import SpawnRequest
 
-# Read where Python cannot watch, so each set of values needs an interpreter of its own.
+# Prefixes of variables that native code reads at start-up. Other values need another interpreter.
 _READ_AT_START = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "NPY_", "ATEN_", "TORCH_"),
     *("PYTORCH_", "CUDA_", "HIP_", "TF_", "XLA_", "GLOG_", "LD_", "PYTHON", "LANG", "LC_", "TZ"),
@@ -54,7 +54,7 @@ class WarmSpawn:
             self._thread.start()
 
     def _serve(self) -> None:
-        """It ends when the listener is shut down. A caller whose connection closes spawns for real."""
+        """Hand each caller to a server until shutdown. A caller that gets none spawns a fresh child."""
         with self._listener, suppress(OSError):
             while True:
                 with self._listener.accept()[0] as caller, suppress(OSError):

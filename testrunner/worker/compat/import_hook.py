@@ -24,7 +24,7 @@ class Observer(Protocol):
         """Python is about to look for the module and run it."""
 
     def loaded(self, name: str) -> None:
-        """That is over, whether it worked or not."""
+        """The import that `loading` announced has ended, whether it worked or not."""
 
 
 observer: Observer | None = None
@@ -32,7 +32,7 @@ scopes_profile = False  # a profile function that is set while a module runs app
 
 
 def _as_part_of_importlib(function: _Function) -> _Function:
-    """Python leaves the frames of this file name out of tracebacks, and out of a warning's `stacklevel`."""
+    """Give a function importlib's file name, so that tracebacks and a warning's `stacklevel` skip it."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
 
@@ -49,7 +49,7 @@ def is_replaced() -> bool:
 
 
 def install() -> bool:
-    """Returns whether this Python calls the hook. If it does not, each job does all its imports itself."""
+    """Install the hook, and return whether this Python calls it. If not, jobs do their own imports."""
     plain: Callable[..., Any] = getattr(_bootstrap, "_find_and_load", PLAIN_IMPORT)
     heard: list[str] = []
 
@@ -87,7 +87,7 @@ def install() -> bool:
 def watching_statements(
     imported: Callable[[str], None], sought: Callable[[str, bool], None]
 ) -> Iterator[None]:
-    """Python answers an `import` of a loaded module without the hook. This names those modules too.
+    """Call `imported` for each `import` statement, even of a loaded module, which bypasses the hook.
 
     `sought` hears of each name given to `importlib.util.find_spec`, and whether it was found.
     """

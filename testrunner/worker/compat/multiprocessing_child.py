@@ -13,7 +13,7 @@ from testrunner.protocol.spawn_requests import ChildSetup
 
 
 def run(setup: ChildSetup, before_unpickling: Callable[[], None]) -> int:
-    """Returns the child's exit status."""
+    """Unpickle the `Process` object, run it, and return the child's exit status."""
     resource_tracker._resource_tracker._fd = setup.tracker  # type: ignore[attr-defined]
     current: Any = process.current_process()
     current._inheriting = True

@@ -19,7 +19,7 @@ from testrunner.protocol import messages, origins, spawn_requests
 from testrunner.protocol.requests import Gone
 from testrunner.protocol.spawn_requests import ChildSetup, SpawnRequest
 
-# As multiprocessing's own command, but the payload is a file, so a warm child can still start over with it.
+# Like multiprocessing's own command, but it reads a file, so a warm child can restart with the same data.
 _FRESH = (
     "import sys; from multiprocessing import resource_tracker, spawn; "
     "resource_tracker._resource_tracker._fd = {tracker}; sys.exit(spawn._main({payload}, {sentinel}))"
@@ -46,9 +46,9 @@ class _Pickler(reduction.ForkingPickler):
 
 
 class WarmPopen(popen_fork.Popen):
-    """Mixed into the `Popen` of the spawn method. Whatever stands in the way, the child is really spawned."""
+    """A mixin for the spawn method's `Popen`. If a warm start fails, it spawns a fresh interpreter."""
 
-    job: int  # the process whose end is the end of every child
+    job: int  # the job's process id; its children are killed when it ends
     job_modules: list[str]
     scratch: str
     _fds: list[int]

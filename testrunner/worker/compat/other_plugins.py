@@ -15,6 +15,6 @@ def rewrites_tests(config: Any) -> bool:
 
 
 def forget_exit_hook(cov: Any) -> None:
-    """coverage.py would stop measuring before the exit hooks of what a server preloaded."""
+    """Remove coverage.py's exit hook, which would stop measuring before preloaded modules' hooks run."""
     if hook := getattr(cov, "_atexit", None):
         atexit.unregister(hook)

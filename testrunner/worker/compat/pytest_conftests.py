@@ -16,7 +16,7 @@ import pytest
 from testrunner.protocol import origins
 from testrunner.worker.server import collection_streams
 
-# They run between a server's fork and the import of the job's module.
+# These hooks run between a server's fork and the import of the job's module.
 _EARLY_HOOKS = ("cmdline_main", "configure", "plugin_registered", "sessionstart", "collection")
 _COLLECTING_HOOKS = (
     "collectstart",
@@ -30,10 +30,10 @@ _HARMLESS_NAMES = {"addinivalue_line", "getoption", "getini", "option", "os", "e
 
 
 class Conftests:
-    """A pytest plugin."""
+    """The pytest plugin that decides which conftests are loaded at start-up, and loads others later."""
 
     def __init__(self, folders: Sequence[str] | None) -> None:
-        """It starts with the conftests in and above `folders`. None stands for those that all arguments share."""
+        """Start with the conftests in and above `folders`, or if None, those that all arguments share."""
         self.usual: list[str] = []  # where pytest would have looked
         self._first = folders
         self._can_choose = False
@@ -57,7 +57,7 @@ class Conftests:
                 )
                 plain(*arguments, **keywords)
             self._load(_shared(self.usual) if self._first is None else self._first)
-            # pytest cannot start without the conftest that defines an option in use, whosever it is.
+            # If an option is still unknown, load the other conftests too, since one may define it.
             for place in self.usual:
                 if (
                     set(_folders_above(place)) - set(self.folders())
@@ -68,7 +68,7 @@ class Conftests:
         plugins._set_initial_conftests = choose
 
     def load(self, folders: Iterable[str]) -> None:
-        """As pytest loads its first conftests: before it is configured, under its capture and warning filters."""
+        """Load the conftests of `folders` as pytest does at start-up, with its capture and filters."""
         config = self.config
         with collection_streams.captured(config), ExitStack() as stack:
             if catch := getattr(config.pluginmanager.get_plugin("warnings"), "catch_warnings_for_item", None):
@@ -86,7 +86,7 @@ class Conftests:
             )
 
     def folders(self) -> list[str]:
-        """Those whose conftest is loaded."""
+        """Return the folders whose conftest is loaded."""
         names = [name for name, _ in self.config.pluginmanager.list_name_plugin()]
         return [os.path.dirname(name) for name in names if name.endswith("conftest.py")]
 
@@ -104,7 +104,7 @@ class Conftests:
         return {name.partition(".")[0].lower().replace("-", "_") for name in names}
 
     def early_hook(self, *, collecting: bool = False) -> str:
-        """A hook of the project's that may change anything before the module is imported, if there is one."""
+        """Return the name of a project hook that may change state before the module is imported, or ""."""
         for name in (*_EARLY_HOOKS, *(_COLLECTING_HOOKS if collecting else ())):
             for hook in getattr(self.config.hook, f"pytest_{name}").get_hookimpls():
                 code = getattr(hook.function, "__code__", None)
@@ -124,13 +124,16 @@ def _takes_our_arguments(plugins: Any) -> bool:
 
 
 def _folders_above(place: str) -> list[str]:
-    """Those that have a conftest, from the top down to `place` itself."""
+    """Return the folders that have a conftest, from the top down to `place` itself."""
     path = Path(place)
     return [str(folder) for folder in (*reversed(path.parents), path) if (folder / "conftest.py").is_file()]
 
 
 def _shared(places: Sequence[str]) -> list[str]:
-    """For an argument `.`, pytest also looks in `./test*`. The tests are then likely in those with a conftest."""
+    """Return the conftest folders that all `places` have in common.
+
+    For an argument `.`, pytest also lists each `./test*`. Those with a conftest then stand in for `.`.
+    """
     guesses = {place for place in places if os.path.dirname(place) in places and os.path.isdir(place)}
     likely = {place for place in guesses if Path(place, "conftest.py").is_file()}
     ends = likely | (set(places) - guesses - set(map(os.path.dirname, likely)))

@@ -13,10 +13,10 @@ from testrunner.worker.compat import pytest_fixtures
 
 
 class QuickFixtureSearch:
-    """Each session searches some two thousand attributes of pytest's own modules for a dozen fixtures.
+    """A plugin that speeds up pytest's search of 2,000 attributes of its own modules for a dozen fixtures.
 
-    That is a third of an empty job's time, mostly in copying the pages that it touches. So for the length of
-    that search, `dir` of those modules gives only their fixtures.
+    The search takes a third of an empty job's time, mostly in copying the pages that it touches. So during
+    the search, `dir` of those modules gives only their fixtures.
     """
 
     def __init__(self, config: pytest.Config) -> None:
@@ -46,7 +46,7 @@ def _replace(patch: pytest.MonkeyPatch, module: str, name: str, value: object) -
 
 @contextmanager
 def listing_only(visible: Container[str]) -> Iterator[None]:
-    """pytest's walk sees only these paths. Hooks hide the others too, at the price of a call for each."""
+    """Make pytest's directory walk list only these paths, which is faster than a hook call for each other."""
 
     def scandir(path: str, sort_key: Any = None) -> list[os.DirEntry[str]]:
         with os.scandir(path) as entries:
@@ -60,6 +60,6 @@ def listing_only(visible: Container[str]) -> Iterator[None]:
 
 
 def skip_reading_last_failures(patch: pytest.MonkeyPatch) -> None:
-    """Though blocked, the plugins behind --lf and --nf would read the ids of the whole suite."""
+    """Stub out the plugins for --lf and --nf. Even when blocked, they would read the whole suite's ids."""
     for name in ("LFPlugin", "NFPlugin"):
         _replace(patch, "_pytest.cacheprovider", name, lambda _: object())

@@ -24,7 +24,7 @@ def assign(config: pytest.Config, order: Order, scratch: str) -> None:
 
 
 class _Retention:
-    """It uses private names of pytest's factory. Without them, `tmp_path` lies in scratch and is not kept."""
+    """A plugin that moves `tmp_path` from scratch to the kept folder, if pytest's private names exist."""
 
     def __init__(self, note: str, name: str) -> None:
         self._note = note

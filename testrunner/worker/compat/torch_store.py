@@ -1,4 +1,4 @@
-"""Sparing a rank the pause that torch makes when it reaches for rank 0's store before that listens.
+"""Avoiding the pause that torch makes when a rank connects to rank 0's store before the store listens.
 
 The pause averages half a second. Fresh interpreters hide it, but for forked ranks it is most of a job.
 """
@@ -15,7 +15,7 @@ _LONGEST_WAIT = 0.5
 
 
 def install(find: Callable[[str], Any]) -> None:
-    """Does nothing unless torch is preloaded. `find` gives a preloaded module."""
+    """Make ranks wait for the store before they connect, if torch is preloaded. `find` looks up a module."""
     module = find("torch.distributed.rendezvous")
     if create := getattr(module, "_create_c10d_store", None):
 
@@ -30,7 +30,10 @@ def install(find: Callable[[str], Any]) -> None:
 
 
 def _await_listener(port: int) -> None:
-    """On Linux, sockets with SO_REUSEADDR share a port until one listens. So this never stands in the store's way."""
+    """Poll until a bind to the port fails, which means that the store is listening.
+
+    On Linux, sockets with SO_REUSEADDR share a port until one listens, so this never blocks the store.
+    """
     deadline = real.clock() + _LONGEST_WAIT
     with suppress(Exception):  # the port is in use, or the test forbids sockets
         while real.clock() < deadline:

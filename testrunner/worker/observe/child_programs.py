@@ -32,7 +32,7 @@ class Child:
 
     @property
     def only_asks_the_version(self) -> bool:
-        """As many packages do on import."""
+        """Whether this is a command such as `git describe`, which many packages run on import."""
         return basename(self.program) == "git" and not _ASKS_VERSION.isdisjoint(self._words[:2])
 
     def is_python(self) -> bool:

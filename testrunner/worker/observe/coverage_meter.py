@@ -36,7 +36,7 @@ class CoverageMeter:
         self._artifacts = artifacts
         self._request = os.path.join(artifacts, f"coverage.{zlib.crc32(os.fsencode(root)):08x}.json")
         self._options = self._agree_on(options)
-        self._saved: list[str] = []  # folders of what this process ran before it was a job's
+        self._saved: list[str] = []  # folders with the data that was measured in the server
         with in_project(root), warnings.catch_warnings(action="ignore"):  # the runner shows them, once
             self._config = _for_measuring(coverage.Coverage(**self._options.arguments).config)
         self._start_stage()
@@ -49,7 +49,7 @@ class CoverageMeter:
         return CovOptions()
 
     def _write_request(self, options: CovOptions, path: str) -> None:
-        """Unless there is one. Other processes see all of it or nothing."""
+        """Write the request file atomically, unless it already exists."""
         draft = os.path.join(self._artifacts, f"draft-{os.urandom(8).hex()}")
         with open(draft, "w", encoding="utf-8") as stream:
             json.dump(asdict(CoverageRequest(REQUEST_VERSION, self._root, options)), stream)
@@ -89,7 +89,7 @@ class CoverageMeter:
                 self.cov.start()
 
     def _start_stage(self) -> None:
-        """A server's forks include keepers and discarded servers, which must not save as they end."""
+        """Start measuring in a server, without saving on exit or SIGTERM, which keepers would inherit."""
         quiet = self._config.copy()
         quiet.patch, quiet.sigterm = [], False
         self._start(os.path.join(self._artifacts, "preloaded", os.urandom(8).hex()), quiet)

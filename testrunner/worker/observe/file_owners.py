@@ -1,4 +1,4 @@
-"""Whose a file is, and on whose behalf the current call is made."""
+"""Telling whether a file, or the caller on the stack, belongs to the project, a library, pytest or us."""
 
 import os
 import sys
@@ -73,7 +73,7 @@ class FileOwners:
         return STANDARD
 
     def standard_functions(self, frame: FrameType | None) -> set[str]:
-        """Those on the stack between here and the `caller`."""
+        """Return the standard library's functions on the stack, from `frame` up to the first other caller."""
         between: set[str] = set()
         while frame and self.source((code := frame.f_code).co_filename)[0] == STANDARD:
             between.add(f"{frame.f_globals.get('__name__')}.{code.co_name}")
@@ -102,7 +102,7 @@ class FileOwners:
         return (PROJECT, path) if path else (LOOSE, "")
 
     def _real(self, path: str, links: int = _MAX_LINKS) -> str:
-        """`os.path.realpath`, which would call the wrapped and perhaps mocked `os.lstat`."""
+        """Like `os.path.realpath`, but without calling `os.lstat`, which is wrapped and perhaps mocked."""
         if path not in self._folders:
             parent, name = split(path)
             real = normpath(join(self._real(parent, links), name)) if name else path

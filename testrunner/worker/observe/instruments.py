@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from testrunner.protocol.coverage_requests import CovOptions
     from testrunner.worker.observe.coverage_meter import CoverageMeter
 
-# What they set in each job for its children. It is not there yet while a server imports.
+# The variables that instruments set in each job for its children. A server imports without them.
 INSTRUMENT_VARIABLES = ("COVERAGE_PROCESS_CONFIG", "PYTHONPATH", "TESTRUNNER_TRACE")
 
 
 class Instrument(Protocol):
-    """Made from the project's root and the run's artifacts folder, before anything else is imported."""
+    """The tracer or the coverage meter. Each is created before any of the project's code is imported."""
 
     def checkpoint(self) -> None:
         """A server has finished importing, and will fork."""
@@ -29,7 +29,7 @@ class Instrument(Protocol):
 class Instruments:
     def __init__(self, boot: Boot) -> None:
         self._boot = boot
-        self._folder = ""  # until this process is a job's
+        self._folder = ""  # the job's artifacts folder; empty in a server
         self._tracer: Instrument | None = None
         self._meter: CoverageMeter | None = None
         if "trace" in boot.instruments:

@@ -25,11 +25,11 @@ class LoadedModules:
         self._counted: set[str] = set()
         self._unwatched: list[tuple[ModuleType, str]] = []
         self._bases: set[str] = set()  # the packages that the plain classes derive from
-        self._unread: dict[str, list[str]] = {}  # each library's files, until it is among those
+        self._unread: dict[str, list[str]] = {}  # library -> its files not yet searched for `__subclasses__`
         self._watched: dict[int, str] = {}
 
         def get(module: ModuleType, name: str) -> object:
-            # Any other attribute may be the work of a loop over `sys.modules`.
+            # Ignore other dunder attributes, which a loop over `sys.modules` may read.
             if name == "__spec__" or not name.startswith("__"):
                 object.__setattr__(module, "__class__", ModuleType)
                 if path := self._watched.pop(id(module), None):
@@ -43,16 +43,16 @@ class LoadedModules:
         for name in sys.modules.keys() - self._counted:
             self._counted.add(name)
             module = sys.modules.get(name)
-            # Any other way to its namespace may wake a lazy module.
+            # `vars` or `getattr` could make a lazy module load.
             namespace = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
             if module is not None and type(filename := namespace.get("__file__")) is str:
                 self._count(name, module, namespace, filename)
         for package in self._bases:
-            if any(map(_seeks_heirs, self._unread.pop(package, ()))):
+            if any(map(_mentions_subclasses, self._unread.pop(package, ()))):
                 self._seen.seekers.add(package)
 
     def watch(self) -> None:
-        """Importing a module again raises no event, but reads its `__spec__`. Notice that, once for each."""
+        """Report the next use of each module. A repeated import has no audit event, but reads `__spec__`."""
         modules, self._unwatched = self._unwatched, []
         for module, path in modules:
             if type(module) is ModuleType:
@@ -78,11 +78,11 @@ class LoadedModules:
 
 
 def _packages(classes: Iterable[type]) -> set[str]:
-    """Where they come from, less the standard library and torch, which keep no track of heirs."""
+    """Return the classes' packages, except the standard library and torch, which do not track subclasses."""
     return {str(each.__module__).partition(".")[0] for each in classes} - sys.stdlib_module_names - {"torch"}
 
 
-def _seeks_heirs(filename: str) -> bool:
+def _mentions_subclasses(filename: str) -> bool:
     try:
         with FileIO(filename) as stream:
             return b"__subclasses__" in stream.readall()
@@ -95,7 +95,7 @@ def _is_module(value: object) -> bool:
 
 
 def _is_plain(value: Any, module: str, name: str) -> bool:
-    """Whether it is the class of that name, with no metaclass or `__init_subclass__` of note."""
+    """Whether `value` is the class `module.name`, with no custom metaclass or library `__init_subclass__`."""
     if type(value) is not type and type(value) is not ABCMeta:
         return False
     hooked = (base for base in value.__mro__ if "__init_subclass__" in vars(base))

@@ -1,7 +1,7 @@
 """Recording what a test process depends on: functions run, modules loaded, files and folders consulted.
 
 Each process of a job leaves `<name>.started` in the job's folder and, when it ends in good order,
-`<name>.trace`. `impact/recording.py` reads them.
+`<name>.trace`. `impact/traces/recorder.py` reads them.
 """
 
 import marshal
@@ -22,15 +22,11 @@ from testrunner.worker.observe.child_programs import HOOK, VARIABLE, Child, has_
 from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PROJECT, PYTEST, RUNNER, FileOwners
 from testrunner.worker.observe.loaded_modules import LoadedModules
 
-_STARTERS = (
-    "subprocess.",
-    "os.",
-    "asyncio.",
-    "pty.",
-)  # unlike `platform` and `ctypes.util`, which ask the system
+# These start programs for their caller. `platform` and `ctypes.util` start them only to query the system.
+_STARTERS = ("subprocess.", "os.", "asyncio.", "pty.")
 # These look at a function's code only to describe how it is called.
 _HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag", "overload"}
-# A function that names no more than these gives the same code another name, and a call of the copy is seen.
+# A function that uses only these names just copies a function, and calls of the copy are still seen.
 _COPYING = {"types", "FunctionType", "functools", "update_wrapper"}
 
 
@@ -101,7 +97,7 @@ class Tracer:
         handlers = self._handlers
 
         def audit(event: str, args: tuple[Any, ...]) -> None:
-            """A job raises thousands of events, and so does each look at a frame here. Most must end early."""
+            """Dispatch an audit event. Each job raises thousands, so most must return at the first test."""
             if event in handlers and (event != "object.__getattr__" or args[1] == "__code__"):
                 frame = _getframe().f_back
                 if (
@@ -123,7 +119,7 @@ class Tracer:
             os.register_at_fork(after_in_child=self._begin)
 
     def _guarded(self, handler: Callable[..., None], *args: object) -> None:
-        """A test must never fail because it is watched, whatever it mocks or passes."""
+        """Call a handler, and record any error as a gap in the trace, so that tracing never fails a test."""
         try:
             handler(*args)
         except Exception as error:
@@ -176,13 +172,13 @@ class Tracer:
             self._seen.used.add(path)  # a plugin, or what a plugin loads
 
     def _on_attribute(self, frame: FrameType, function: Any, name: str) -> None:
-        """A compiler reads a function's code or source in place of running it."""
+        """Count a read of `__code__` as a run, since a compiler reads code in place of calling it."""
         reader = frame.f_code
         if self._owners.source(reader.co_filename)[0] not in (PYTEST, RUNNER) and not _only_copies(reader):
             self._note_compiled(function.__code__)
 
     def _on_new_code(self, frame: FrameType, bytecode: object, filename: str, name: str, *_: object) -> None:
-        """`torch.compile` takes a function's code from its frame, and runs a rewritten copy."""
+        """Count a function as run when its code is copied, since `torch.compile` runs a rewritten copy."""
         if module := self._code.get(self._owners.source(filename)[1]):
             for code in nested(module):
                 if code.co_name == name:
@@ -242,7 +238,7 @@ class Tracer:
 
 
 class _Observed:
-    """A function of `os` that tells an observer of each call. Like the builtin, it is never a method."""
+    """Wraps a function of `os` to report each call. It is a class so that it never binds as a method."""
 
     def __init__(self, function: Callable[..., Any], observer: Callable[..., None]) -> None:
         self.__wrapped__, self.__name__, self._observer = function, function.__name__, observer

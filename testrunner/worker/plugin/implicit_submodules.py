@@ -23,7 +23,7 @@ from testrunner.worker.compat import import_hook
 
 
 class ImplicitSubmodules:
-    """A pytest plugin."""
+    """The pytest plugin that imports such a submodule when a test first reads it from its package."""
 
     def __init__(self, named: Iterable[str], config: pytest.Config, journal: Journal) -> None:
         """`named` are the dotted names in the module's text."""

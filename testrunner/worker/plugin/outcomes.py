@@ -27,10 +27,10 @@ class Outcomes:
         self._reporter = CaseReporter(job)
         self._modules: dict[Path, str] = {}
         self._found: list[pytest.Item] = []  # before pytest's options and hooks dropped any
-        self._collected: list[pytest.Item] = []  # after that
+        self._collected: list[pytest.Item] = []  # after pytest's options and hooks dropped some
         self._shown: list[pytest.Item] = []  # after our own deselection
         self._names: dict[int, str] = {}  # by the identity of each chosen item
-        self._waiting: dict[int, list[str]] = {}  # the names of those yet to start, the next one last
+        self._waiting: dict[int, list[str]] = {}  # item's id() -> its unstarted names, the next one last
         self._has_all = False  # no case of its modules was left to another process or failed to collect
         self._given_up: int | None = None  # the number of the running case's last try that a plugin discarded
 
@@ -60,7 +60,7 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
-        """Deselect what this process will not run now, since this is when plugins look at the selection."""
+        """Deselect the cases that this process will not run. Plugins read the selection in this hook."""
         reporter, items = self._reporter, session.items
         if named := unittest_names.selected(session.config, self._job.order.modules):
             reporter.filters.insert(0, Select(named))
@@ -113,7 +113,7 @@ class Outcomes:
         return self._modules[path]
 
     def _case_id(self, item: pytest.Item) -> str:
-        """Our ids start at our root. pytest's start at its rootdir, and lack the path of a file outside that."""
+        """Return the item's id relative to our root. pytest's own is relative to its rootdir."""
         root = self._job.root
         if str(item.config.rootpath) == root and str(item.path).startswith(root + os.sep):
             return item.nodeid
@@ -125,7 +125,7 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """The project's own loop may run the items in any order, twice, or from within each other."""
+        """Report one case. A project's own loop may run items in any order, twice, or nested."""
         if self._reporter.current:
             return (yield)
         waiting = self._waiting.pop(id(item), [])
@@ -239,7 +239,7 @@ def _keep(session: pytest.Session, kept: list[pytest.Item]) -> None:
 
 
 def _failure(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
-    """The one-line reason, and pytest's own account."""
+    """Return a one-line reason, and pytest's full failure text."""
     text = str(report.longrepr).strip("\n")
     if text.startswith(("def ", "async def ", "@")):  # pytest has stripped the first line's indentation
         text = f"    {text}"

@@ -1,4 +1,4 @@
-"""Standing in for pytest-cov, which would have every job erase the data, write the reports and judge the total."""
+"""Replacing pytest-cov, which would make every job erase the data, write reports and check the total."""
 
 from argparse import Namespace
 from collections.abc import Callable, Generator

@@ -133,7 +133,7 @@ class Gate:
         return (yield)
 
     def _load_conftests(self, job: JobProcess) -> None:
-        """Those that the server has not: pytest loads all conftests above its arguments before it is configured."""
+        """Load the job's conftests that the server has not, before pytest is configured, as pytest would."""
         try:
             self.conftests.load(job.conftest_folders if job.order.modules else self.conftests.usual)
         except (Exception, pytest.skip.Exception) as failure:
@@ -159,5 +159,5 @@ def _adjust(config: pytest.Config, job: JobProcess) -> None:
     for plugin in ("lfplugin", "nfplugin"):
         config.pluginmanager.set_blocked(plugin)
     if not job.interactive:
-        config.option.showcapture = "no"  # the journal carries it
+        config.option.showcapture = "no"  # the journal already has the captured output
     pytest_tmp_path.assign(config, job.order, job.scratch)

@@ -28,7 +28,7 @@ class SurveyPlugin:
         config.option.maxfail = 0  # a folder that fails must not hide those after it
         self._xdist = _xdist_options(config)  # now, before they are switched off
         self._targets = list(config.args)
-        config.args = [target.partition("::")[0] for target in config.args]  # it finds no case here
+        config.args = [target.partition("::")[0] for target in config.args]  # the survey collects no cases
         self._environment = dict(os.environ)
         self._assume: dict[str, str] = {}
         junit = getattr(config.option, "xmlpath", None)
@@ -57,7 +57,7 @@ class SurveyPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
-        """End here. The hooks that follow would see no case, which some of them take for an error."""
+        """Write the survey and stop, since the other hooks may treat an empty collection as an error."""
         if mark := self._config.pluginmanager.get_plugin("mark"):
             mark.pytest_collection_modifyitems(items=[], config=self._config)  # it refuses a bad -k or -m
         self._answer(session)
@@ -67,14 +67,14 @@ class SurveyPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self) -> Generator[None, None, None]:
-        """pytest calls this hook even while an exception ends the collection."""
+        """Skip the other plugins' hooks: pytest calls this one even while `pytest.exit` is propagating."""
         if self._answered:
             _leave()
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        """These hooks stop what the session started. Their verdict on a session without cases does not count."""
+        """Let the plugins clean up, but ignore their errors and exit status for a session without cases."""
         if not self._answered:
             return (yield)
         with suppress(Exception, pytest.fail.Exception):
@@ -114,7 +114,7 @@ def _leave() -> NoReturn:
 
 
 def _xdist_options(config: pytest.Config) -> tuple[bool, str]:
-    """Whether they ask for workers, and the mode of --dist."""
+    """Return whether pytest's options ask for xdist workers, and the mode of --dist."""
     option = config.option
     if not hasattr(option, "numprocesses"):
         return False, "no"

@@ -11,7 +11,7 @@ _given = pytest.StashKey[list[str]]()
 
 
 class _Candidate(str):
-    """An argument that may be such a name. Its identity tells it from an equal one that is an option's value."""
+    """An argument that may be a unittest name. Its identity tells it from an option's equal value."""
 
 
 def _is_name(argument: str) -> bool:
@@ -22,7 +22,7 @@ def _is_name(argument: str) -> bool:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    """Only once the conftests have added their options can the parser say which arguments are their values."""
+    """Remove unittest names from the arguments, once the conftests have added their own options."""
     if not any(map(_is_name, args)):
         return (yield)
     early = early_config.known_args_namespace

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def captured(config: Any) -> Iterator[None]:
-    """Code that keeps `sys.stderr` from its import must keep the stream of pytest's capture."""
+    """Turn pytest's capture on, so that a module which saves `sys.stderr` on import saves pytest's stream."""
     if (capture := config.pluginmanager.get_plugin("capturemanager")) is None:
         yield
         return
@@ -21,7 +21,7 @@ def captured(config: Any) -> Iterator[None]:
 
 @contextmanager
 def as_in_collection(config: Any) -> Iterator[None]:
-    """pytest has a handler on the root logger then, so `logging.basicConfig` does nothing."""
+    """Set up capture and logging as in a collection, where a root handler makes `basicConfig` do nothing."""
     with ExitStack() as stack:
         if config.pluginmanager.has_plugin("logging"):
             logging.root.addHandler(handler := logging.NullHandler())

@@ -34,7 +34,7 @@ _active: "HazardWatch | None" = None
 
 
 def install_audit_hook() -> None:
-    """Once for each process, since an audit hook cannot be removed."""
+    """Call this once in each process, since an audit hook cannot be removed."""
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if _active and event in _AUDITED:
@@ -44,7 +44,7 @@ def install_audit_hook() -> None:
 
 
 class HazardWatch:
-    """While it is entered, it notes the variables and files that imports use, and refuses at a hazard."""
+    """A context manager that records the variables and files that imports use, and refuses unsafe imports."""
 
     def __init__(
         self,
@@ -54,9 +54,9 @@ class HazardWatch:
         *,
         argv_varies: bool = False,
     ) -> None:
-        """`refuse` gets the end of a sentence on the hazard, and the modules that were being imported."""
+        """`refuse` gets a phrase such as "reads the clock", and the modules that were being imported."""
         self.reads: dict[str, str | None] = {}
-        self.files: set[tuple[str, bool]] = set()  # that the project's code used, with whether it listed them
+        self.files: set[tuple[str, bool]] = set()  # (path, whether it was listed), for the project's code
         self.pytest_is_late = False  # a job would have configured pytest before these imports
         self._refuse = refuse
         self._recorder = recorder
@@ -90,11 +90,11 @@ class HazardWatch:
         self._undo.close()
 
     def ignore(self, files: Collection[str]) -> None:
-        """Take these open files as no import's doing."""
+        """Do not count these open files as left open by an import."""
         self._open.update(files)
 
     def flag(self, hazard: str) -> NoReturn:
-        """This ends the process at once, before the import can make a file under a name that it has drawn."""
+        """Refuse the import and exit at once, before it can create a file with a random name, for example."""
         self.__exit__()
         self._refuse(hazard, {frame.f_globals.get("__name__", "") for frame in origins.importing()})
 
@@ -117,7 +117,7 @@ class HazardWatch:
                     self.files.add((path, listed))
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
-        """It is on only in the project's code. A name that is drawn there has to differ from job to job."""
+        """Watch the project's code for clocks, random numbers and pids, which must differ between jobs."""
         if event == "call" and self.pytest_is_late and _makes_own_mark(frame):
             self.flag("uses a mark, which pytest can check only once it is configured")
         if event != "c_call" or (name := function.__name__) not in _WATCHED_CALLS:
@@ -140,20 +140,20 @@ class HazardWatch:
 
     def _seeding(self, a: Any = None, version: int = 2) -> None:
         seeds.random_is_seeded = a is not None
-        # The state may be the same as before here, but not in a job.
+        # Record every call: even if the state is unchanged here, it would change in a job.
         self._recorder.note(ChangedSetting(SEED, (), () if a is None else random.Random(a).getstate()))
 
     def _making_logger(self, logger: object, *_: object, **__: object) -> None:
         self._recorder.note(import_events.MadeLogger(logger))
 
     def _call_at_exit(self, function: str, *args: Any, **keywords: Any) -> bool:
-        return self._put_off(import_events.CalledAtexit(function, args, keywords))
+        return self._defer(import_events.CalledAtexit(function, args, keywords))
 
     def _call_at_fork(self, **callbacks: Any) -> bool:
-        return self._put_off(import_events.RegisteredAtFork(callbacks))
+        return self._defer(import_events.RegisteredAtFork(callbacks))
 
-    def _put_off(self, event: import_events.Event) -> bool:
-        """The standard library's own hooks stay: it registers each of them only once."""
+    def _defer(self, event: import_events.Event) -> bool:
+        """Defer a hook until a job imports the module. The standard library's hooks are not deferred."""
         is_standard = origins.is_standard(sys._getframe(3).f_code.co_filename)
         return not is_standard and self._recorder.note(event)
 
@@ -163,14 +163,13 @@ class HazardWatch:
         self._undo.callback(lambda: getattr(owner, name) is value and setattr(owner, name, original))  # type: ignore[func-returns-value]
 
     def _intercept(self, owner: object, name: str, observe: Callable[..., bool | None]) -> None:
-        """`observe` hears of each call first. If it returns True, the call only gives back its first argument."""
+        """Call `observe` first. If it returns True, skip the function and return its first argument."""
         original = getattr(owner, name)
 
         @wraps(original)
         def wrapper(*args: Any, **keywords: Any) -> Any:
-            is_taken = _active is not None and observe(
-                *args, **keywords
-            )  # a module may have kept the wrapper
+            # A module may keep the wrapper and call it after the watch has ended.
+            is_taken = _active is not None and observe(*args, **keywords)
             return next(iter(args), None) if is_taken else original(*args, **keywords)
 
         self._replace(owner, name, wrapper)
@@ -191,7 +190,7 @@ class HazardWatch:
                 return None
 
         def by_an_import() -> bool:
-            """Not by the recorder, or by the replay of a hidden module."""
+            """Whether imported code made this access, and not the recorder or the replay of a module."""
             paths = (frame.f_code.co_filename for frame in origins.stack())
             others = (p for p in paths if p != __file__ and not p.startswith(("<frozen os", "<frozen _coll")))
             return _active is watch and not next(others).startswith(origins.RUNNER)
@@ -244,7 +243,7 @@ class HazardWatch:
 
     @contextmanager
     def for_stray_errors(self, *, in_garbage: bool) -> Iterator[None]:
-        """An error in a thread or a finalizer reaches no importer, but pytest reports it in a job."""
+        """Refuse an import that fails in a thread or finalizer, since pytest must report that in the job."""
         errors: list[object] = []
         hooks = [(sys, "unraisablehook"), (threading, "excepthook")]
         with ExitStack() as stack:
@@ -261,7 +260,7 @@ class HazardWatch:
             self.flag("has an error in a thread or a finalizer")
 
     def lasting_hazard(self) -> str:
-        """What the imports so far have left running or open, as the end of a sentence."""
+        """Describe what the imports have left running or open, such as "starts a process". Else ""."""
         if threading.active_count() > 1:
             return f"starts a thread ({threading.enumerate()[-1].name})"
         opened = set(system.descriptors().values()) - self._open - set(_HARMLESS_FILES)
@@ -292,7 +291,7 @@ def _is_data(path: object) -> bool:
 
 
 def _native_threads() -> list[str]:
-    """Those that a fork would strand. OpenBLAS ends its own before each fork, so a trial fork decides."""
+    """Return the native threads that a fork would lose. A trial fork lets OpenBLAS end its own first."""
 
     def running() -> list[str]:
         return [name for name in system.other_threads() if name not in _FORK_AWARE_THREADS]

@@ -1,6 +1,6 @@
-"""Noticing when the project asks the garbage collector, which does not see the objects that a server has frozen.
+"""Noticing when the project calls `gc.collect` or `gc.get_objects`, which miss a server's frozen objects.
 
-Thawing them makes each such call a hundred times slower. So a job does that only after a case has failed without.
+Unfreezing makes each call a hundred times slower, so a job restarts unfrozen only after a case has failed.
 """
 
 import gc

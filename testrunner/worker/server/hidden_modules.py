@@ -20,7 +20,7 @@ from testrunner.worker.server.import_events import Differs, Event, MayDiffer, Pl
 class Step:
     """One request to preload, and the circumstances in which it was carried out."""
 
-    name: str  # as the runner knows it
+    name: str  # the step's `Preload.label`
     path: list[str] = field(default_factory=lambda: list(sys.path))
     finders: list[Any] = field(default_factory=lambda: list(sys.meta_path))
     cwd: str = field(default_factory=os.getcwd)
@@ -36,7 +36,7 @@ class Record:
     is_project: bool = False
     events: list[str | Event] = field(default_factory=list)
     part_of: str = ""  # the module of the same package whose import loaded this one
-    brief: list[str | Event] = field(default_factory=list)  # the events to replay as a part of that import
+    brief: list[str | Event] = field(default_factory=list)  # replayed in place of `events` within `part_of`
     parent: Any = None  # set if the parent package lacks this attribute until the module is imported
     loader: tuple[str | None, type] | None = None  # None for a module that another put in `sys.modules`
 
@@ -102,7 +102,7 @@ class HiddenModules:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        """For the tracer, which takes stock of `sys.modules`."""
+        """Put the hidden modules in `sys.modules` for a moment, so that the tracer can list them."""
         names = self._hidden.keys() - sys.modules.keys()
         sys.modules.update({name: self._hidden[name].module for name in names})
         yield
@@ -123,7 +123,7 @@ class HiddenModules:
             import_hook.add_missing_attribute_handler(record.parent, partial(self._for_hidden_code, package))
 
     def _for_hidden_code(self, package: str, child: str) -> bool:
-        """A hidden library may have left a callback behind, which counts on the submodules that it imported."""
+        """Reveal a submodule if a hidden library's callback asks for it. Returns whether it was revealed."""
         name = f"{package}.{child}"
         if name not in self._hidden or sys._getframe(2).f_globals.get("__name__") not in self._hidden:
             return False
@@ -162,7 +162,7 @@ class _Import:
         self._step = record.step
         self._checks_all = modules.disturbed or name not in modules.first_imports
         self._difference: tuple[str, str] | None = None
-        self._novelties = cache(self._find_novelties)
+        self._path_changes = cache(self._find_path_changes)
         self._now = Replay(
             statement := _importer(),
             statement,
@@ -248,10 +248,10 @@ class _Import:
         return name not in self._revealed and (self._checks_all or name in self._modules.configured)
 
     def _is_findable(self, name: str) -> bool:
-        names, finders = self._novelties(self._step)
+        names, finders = self._path_changes(self._step)
         return name in names or ("." not in name and _find(name, None, finders) is not None)
 
-    def _find_novelties(self, step: Step) -> tuple[set[str], list[Any]]:
+    def _find_path_changes(self, step: Step) -> tuple[set[str], list[Any]]:
         """The names in the folders that have been added to `sys.path` or taken from it, and the new finders."""
         names: set[str] = set()
         for folder in set(sys.path).symmetric_difference(step.path):

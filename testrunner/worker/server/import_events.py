@@ -1,4 +1,4 @@
-"""What an import read or changed outside its own module. Replaying an event checks the one and repeats the other."""
+"""What an import read or changed outside its module. A replay checks each read and repeats each change."""
 
 import atexit
 import dis
@@ -48,7 +48,7 @@ class Replay:
     is_rehearsal: bool  # a server is importing something else on top, and will undo all of it
     alone: str = ""  # the module being replayed, if it is not a part of the import that first loaded it
     checked: set[int] = field(default_factory=set)  # costly events that several modules share
-    changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # likewise, until the next patch
+    changes: dict[Snapshot, list[Change]] = field(default_factory=dict)  # cached until the next patch
     last: dict[object, Callable[[], None]] = field(default_factory=dict)  # one call for each key, at the end
 
 
@@ -100,7 +100,7 @@ class ReadEnvironment(NamedTuple):
                 raise Differs(f"it may read {name}, which has changed")
 
     def _may_read(self, name: str) -> bool:
-        """Python cannot watch native code, but that has to hold a variable's name in order to ask for it."""
+        """Whether the variable may have been read. Native code counts if its binary contains the name."""
         return self.binaries is None or any(_holds(path, name) for path in self.binaries)
 
 
@@ -158,7 +158,7 @@ class User(NamedTuple):
     name: str
     path: str
     codes: tuple[CodeType, ...]  # its top level, and the bodies of its classes
-    patches: list[Change]  # that may be its own work, and that another suspect may have replayed already
+    patches: list[Change]  # the changes that it may have made, which a replay may already have applied
 
     def may_have_made(self, change: Change) -> bool:
         return any(own.key == change.key and own.new is change.new for own in self.patches)
@@ -168,7 +168,7 @@ class User(NamedTuple):
 
 
 def _reads(code: CodeType, name: str) -> bool:
-    """Defining something of the same name does not count."""
+    """Whether the code loads or imports `name`. Defining something of that name does not count."""
     steps = dis.get_instructions(code) if name in code.co_names else ()
     return any(step.argval == name and step.opname.startswith(("LOAD", "IMPORT")) for step in steps)
 
@@ -176,8 +176,8 @@ def _reads(code: CodeType, name: str) -> bool:
 class UsedModule(NamedTuple):
     name: str
     snapshot: Snapshot
-    users: list[User]  # those of the same package that were imported along with this one
-    is_repeat: bool = False  # one of them that came earlier has the same event
+    users: list[User]  # the importers of `name` in the package that was being loaded
+    is_repeat: bool = False  # an earlier importer in `users` has the same event
 
     def replay(self, now: Replay) -> None:
         if not now.suspect(name := self.name):
@@ -207,7 +207,7 @@ class UsedModule(NamedTuple):
 
 
 class ClosedCycle(NamedTuple):
-    """It imported a module whose own import was under way. Entered at another module, a cycle runs in another order."""
+    """The import reached a module that was still loading. A cycle entered elsewhere runs in another order."""
 
     name: str
 
@@ -238,7 +238,7 @@ class CalledAtexit(NamedTuple):
 
 
 class RegisteredAtFork(NamedTuple):
-    """Hidden code must not run in each fork of a server. So it hears of those forks when it is imported."""
+    """A deferred `os.register_at_fork`. On replay its callbacks run once, for the forks they missed."""
 
     callbacks: dict[str, Callable[[], object]]
 
@@ -257,7 +257,7 @@ class MadeLogger(NamedTuple):
     logger: Any
 
     def replay(self, now: Replay) -> None:
-        self.logger.disabled = False  # `dictConfig` disables the loggers that exist, and this one did not yet
+        self.logger.disabled = False  # `dictConfig` may have disabled it before the job's import
 
 
 class UsedStreams(NamedTuple):
@@ -267,9 +267,8 @@ class UsedStreams(NamedTuple):
     stderr: object
 
     def replay(self, now: Replay) -> None:
-        if (
-            sys.stdout is sys.__stdout__ is not self.stdout
-        ):  # a hook imports it, while pytest captures nothing
+        # A hook imports the module while pytest's capture is off.
+        if sys.stdout is sys.__stdout__ is not self.stdout:
             raise MayDiffer("it may keep a stream of pytest's capture, and a case has failed")
         if sys.stdout is not self.stdout or sys.stderr is not self.stderr:
             raise Differs("it may keep a standard stream, which has been replaced")
@@ -289,7 +288,7 @@ class Warned(NamedTuple):
     message: Warning | str
     category: type[Warning]
     place: Place | None  # None: the warning blames whoever imports the module
-    is_far: bool = False  # or rather whoever imports the modules that led to it
+    is_far: bool = False  # with no `place`: it blames the job's own import statement instead
 
     def replay(self, now: Replay) -> None:
         place = self.place or (now.statement if self.is_far else now.importer)

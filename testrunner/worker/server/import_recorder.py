@@ -30,13 +30,13 @@ _STREAMS = {"stdout", "stderr", "StreamHandler"}
 
 @dataclass
 class _Visit:
-    """The import of a module, with all that it loads of its own package. Patches are looked for once in each."""
+    """The import of a module and all that it loads from its own package. Patches are checked per visit."""
 
     package: str
     first: str
     modules: set[str] = field(default_factory=set)
-    importers: dict[str, list["_Load"]] = field(default_factory=dict)  # of each module outside the visit
-    users: dict[str, list[import_events.User]] = field(default_factory=dict)  # the same, for the record
+    importers: dict[str, list["_Load"]] = field(default_factory=dict)  # outside module -> its importers
+    users: dict[str, list[import_events.User]] = field(default_factory=dict)  # the same, as kept in events
 
 
 @dataclass
@@ -67,14 +67,14 @@ class ImportRecorder:
         self._known: set[str] = set()
         self._settings: list[Any] = []
         self._snapshots: dict[str, Snapshot] = {}
-        self._used: set[Snapshot] = set()  # all of the latest step, outdated ones included
+        self._used: set[Snapshot] = set()  # the snapshots that the latest step used, outdated ones too
         self._binaries: list[str] = []
         self._environment: import_events.ReadEnvironment | None = None
         self._files: list[tuple[Record, str, bool]] = []
 
     @contextmanager
     def recording(self, step: Step) -> Iterator[None]:
-        """Leaves the modules in `sys.modules`. `HiddenModules.hide` undoes what they have changed."""
+        """Record the imports in the block. They stay in effect until `HiddenModules.hide` undoes them."""
         self._step, self.new, self._known = step, [], set(sys.modules)
         self._snapshots, self._binaries, self._environment, self._files = {}, [], None, []
         self._used = set()
@@ -102,7 +102,7 @@ class ImportRecorder:
         self._modules.pack(self.new)
 
     def _check_module_table(self) -> None:
-        """An import may take a module out of `sys.modules` to load a second copy, if it then puts the first back."""
+        """Refuse a step that replaced an earlier module in `sys.modules`, and update the new records."""
         for name, module in self._before.items():
             if sys.modules.get(name) is not module:
                 self.refuse(f"replaces the module {name}")
@@ -114,7 +114,7 @@ class ImportRecorder:
                 record.module, record.loader = sys.modules[name], None
 
     def note(self, event: Event) -> bool:
-        """Returns whether the event is the work of a module that is being recorded."""
+        """Add the event to the record of the module being imported. Returns False if there is none."""
         if self._listening:
             self._loads[-1].record.events.append(event)
         return self._listening
@@ -136,7 +136,7 @@ class ImportRecorder:
             self._files.append((self._loads[-1].record, path, listed))
 
     def loaded_native_code(self) -> None:
-        with self._deaf():
+        with self._not_recording():
             self._environment = self._environment or import_events.ReadEnvironment(
                 dict(os.environ), self._binaries
             )
@@ -160,7 +160,7 @@ class ImportRecorder:
                     self.refuse("goes through all modules or warning filters, which differ between jobs")
 
     @contextmanager
-    def _deaf(self) -> Iterator[None]:
+    def _not_recording(self) -> Iterator[None]:
         listening, self._listening = self._listening, False
         try:
             yield
@@ -170,7 +170,7 @@ class ImportRecorder:
     def supply(self, name: str) -> None:
         self._catch_up()
         if name not in sys.modules:
-            with self._deaf():
+            with self._not_recording():
                 self._modules.supply(name)
             if name in sys.modules:
                 self._known, self._settings = set(sys.modules), [setting.value() for setting in SETTINGS]
@@ -304,7 +304,7 @@ class ImportRecorder:
         self.note(import_events.SoughtModule(name, None if found else False, searched=True))
 
     def _look_for_patches(self, name: str) -> None:
-        """Charge what has changed in this module to the innermost visit that imported it."""
+        """Record the changes to this module as patches by the innermost visit that imported it."""
         snapshot = self._snapshots.get(name)
         changes = list(snapshot.changes()) if snapshot else []
         visits = [load.visit for load in reversed(self._loads) if load.visit and name in load.visit.importers]
@@ -328,13 +328,12 @@ class ImportRecorder:
     def _warned(
         self, message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
     ) -> None:
-        """A warning with a `stacklevel` that leads out of the module blames the importer, who differs by job."""
+        """Record a warning. If its `stacklevel` points at the importer, each job fills in its own place."""
         if not self._listening:
             return
         self._catch_up()
-        if (
-            category is SyntaxWarning
-        ):  # only the compiler gives it, so cached bytecode would hide it from the job
+        # Only the compiler gives a SyntaxWarning, so cached bytecode would hide it from the job.
+        if category is SyntaxWarning:
             self._modules.undo.append(partial(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode))
             sys.dont_write_bytecode = True
         place: Place | None = Place(filename, lineno, filename.removesuffix(".py"))
@@ -359,7 +358,7 @@ def _names(code: CodeType, key: object) -> bool:
 def _sought_modules(code: CodeType) -> Iterator[str]:
     """What a module's top level looks up in `sys.modules`, which cannot be watched as it happens.
 
-    An empty name says that it goes through all of them, or through `warnings.filters`.
+    An empty name means that the code iterates over `sys.modules` or `warnings.filters`.
     """
     if {"sys", "modules"} <= (names := set(code.co_names)) or {"warnings", "filters"} <= names:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

@@ -13,8 +13,8 @@ from testrunner.protocol import origins
 ABSENT: Any = object()
 _SCALARS = (bool, int, float, str, type(None))
 # pytest and the standard library assign these in every run, and other checks cover those that matter.
-_RESTLESS_MODULES = {"warnings", "pdb", "mimetypes", "tempfile", "__main__"}
-_RESTLESS_NAMES = {
+_VOLATILE_MODULES = {"warnings", "pdb", "mimetypes", "tempfile", "__main__"}
+_VOLATILE_NAMES = {
     *("stdin", "stdout", "stderr", "argv", "path", "meta_path", "path_hooks", "modules"),
     *("excepthook", "unraisablehook", "last_type", "last_value", "last_traceback", "last_exc"),
 }
@@ -27,11 +27,11 @@ class Change(NamedTuple):
     key: Any
     old: Any
     new: Any
-    names: tuple[str, ...]  # those that code needs in order to reach it from the module
+    names: tuple[str, ...]  # the names that lead to it from the module, such as ("Class", "method")
 
     @property
     def is_usual(self) -> bool:
-        """Libraries expect additions to their classes and registries, wrapped functions and advanced counters."""
+        """Whether this is routine: an entry in a class or registry, a library's wrapper, or a counter."""
         is_in_module = self.names == (self.key,)
         is_addition = not is_in_module and (self.old is ABSENT or self.new is ABSENT)  # or its undoing
         is_count = len(self.names) > 1 and type(self.old) is type(self.new) is int and self.new > self.old
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
     @property
     def is_lazy_binding(self) -> bool:
-        """Python 3.15 binds a `lazy import` at its first use. That is to be undone, but changes no meaning."""
+        """Whether this is only Python 3.15 binding a `lazy import` at first use, which is harmless."""
         lazy = getattr(types, "LazyImportType", None)
         return any(
             type(one) is lazy and (issubclass(type(other), ModuleType) or origins.is_library(_file_of(other)))
@@ -70,20 +70,20 @@ class Change(NamedTuple):
 
 
 def _native_metaclass(cls: type) -> Any:
-    """One written in Python may forbid an assignment. Python does not let us pass over pybind11's."""
+    """Return the nearest metaclass with a C `__setattr__`. One in Python might forbid the assignment."""
     return next(
         m for m in inspect.getmro(type(cls)) if type(vars(m).get("__setattr__")) is WrapperDescriptorType
     )
 
 
 def is_watched(name: str) -> bool:
-    """Private modules are left out: they hold caches and counters, and other packages do not patch them."""
-    return name not in _RESTLESS_MODULES and "._" not in f".{name}"
+    """Whether to check this module for patches. Private modules hold caches, and others do not patch them."""
+    return name not in _VOLATILE_MODULES and "._" not in f".{name}"
 
 
 class Snapshot:
     def __init__(self, name: str, *, whole: bool = False) -> None:
-        """`whole` takes in private names too, and looks no deeper than the module's own namespace."""
+        """With `whole`, private names count too, but the module's classes and containers are not copied."""
         self.name = name
         self.module = sys.modules[name]
         self._whole = whole
@@ -129,7 +129,7 @@ class Snapshot:
                 copy[key] = live[key]
 
     def _changed_settings(self) -> Iterator[tuple[Any, Any, str]]:
-        """In the module and its classes. An integer in a class is taken for a counter."""
+        """Yield the changed scalars of the module and its classes, except a class's integers (counters)."""
         for holder, live, copy, _ in self._copies:
             is_class = isinstance(holder, type)
             if (is_class or holder is self._namespace) and not _equal(live, copy):
@@ -149,7 +149,7 @@ class Snapshot:
             return False  # it is hidden and revealed in its own right
         if _is_from_a_library(change.new) and _code_of(change.old) is _code_of(change.new) is not None:
             return False  # mpmath, for one, defines its methods again for each new context
-        if self._standard and (change.old is None or key in _RESTLESS_NAMES):
+        if self._standard and (change.old is None or key in _VOLATILE_NAMES):
             return False
         if change.old is ABSENT and "__getattr__" in self._namespace and not self._whole:
             return change.holder is not self._namespace  # a lazy module keeps what it has looked up
@@ -188,7 +188,7 @@ def _can_be_patched(cls: type) -> bool:
 
 
 def _equal(live: Any, copy: Any) -> bool:
-    """Containers compare identical items without calling them, so this is quick where nothing has changed."""
+    """Compare without raising. It is quick if nothing changed, as items are compared by identity first."""
     try:
         return bool(live == copy)
     except Exception:  # such as the comparison of two arrays

@@ -36,10 +36,8 @@ class Preloaded:
         self.recorder = ImportRecorder(self.modules)
         self.conftests: Conftests | None = None  # None until pytest has started
         self.prefix: list[Preload] = []  # the project's imports, in order
-        self.files: list[
-            tuple[str, import_events.UsedFile]
-        ] = []  # that conftests used, with the step's label
-        self.native_variables: dict[str, str] = {}  # that libraries have set behind `os.environ`
+        self.files: list[tuple[str, import_events.UsedFile]] = []  # (step label, a file that a conftest used)
+        self.native_variables: dict[str, str] = {}  # set by native code, unseen by `os.environ`
         self.can_hide = import_hook.install()
         import_hook.observer = self.modules
         fork_hazards.install_audit_hook()
@@ -47,7 +45,7 @@ class Preloaded:
 
 
 class Extending:
-    """One request. If a step proves unsafe, this answers the runner and ends the process."""
+    """Carries out one `Extension`. If a step proves unsafe, it tells the runner and ends the process."""
 
     def __init__(self, request: Extension, preloaded: Preloaded, channel: socket.socket) -> None:
         self._request = request
@@ -85,7 +83,7 @@ class Extending:
         messages.send(self._channel, StepStarted(self._done, os.getpid()))
 
     def conclude_conftests(self) -> Loaded:
-        """What pytest and the conftests have imported is not hidden: every job below starts with it."""
+        """Build the reply after conftests have loaded. Their imports stay visible to every job."""
         if hazard := self.watch.lasting_hazard():
             self._refuse(hazard)
         self._modules.keep_revealed()
@@ -119,7 +117,7 @@ class Extending:
         return Loaded(self._done, reads=self.watch.reads if self._request.kind == "spawned" else {})
 
     def _import_project(self) -> Loaded:
-        """A request without a step only asks questions."""
+        """Import the request's step on top of the earlier ones. Without a step, only answer its questions."""
         preloaded = self._preloaded
         for earlier in preloaded.prefix:
             with self._at_home(earlier.home):
@@ -148,7 +146,7 @@ class Extending:
 
     @contextmanager
     def _refusing_errors(self) -> Iterator[None]:
-        """A module that is simply absent is for its job to report."""
+        """Refuse a step that raises. A missing module is not reported here, since its job will report it."""
         try:
             yield
         except BaseException as error:
@@ -172,7 +170,7 @@ class Extending:
         yield
 
     def _unwanted(self) -> set[str]:
-        """The project's code that a library has imported, and plugins, which pytest must be the one to import."""
+        """Return the new modules that a library step must not load: the project's, and pytest's plugins."""
         new = sys.modules.keys() - self._before
         plugins = _plugin_packages() if self._request.before_pytest else set()
         return {name for name in new if name in plugins or not origins.is_library(origins.file_of(name))}
@@ -189,7 +187,7 @@ class Extending:
         )
 
     def _refuse(self, hazard: str, culprits: set[str] | None = None) -> NoReturn:
-        """An empty `hazard` is no news to the user."""
+        """Tell the runner that the step is unsafe, and exit. An empty `hazard` is not shown to the user."""
         self.watch.__exit__()
         step = self._preload()
         name = step.name.partition(":")[0]

@@ -18,7 +18,7 @@ class Setting(NamedTuple):
     is_read: bool = False  # imports commonly depend on it, too
 
     def value(self) -> Any:
-        """None while its module is not imported."""
+        """Return the current value, or None while the setting's module is not imported."""
         try:
             return self.get(sys.modules[self.module])
         except (KeyError, AttributeError, OSError):
@@ -91,7 +91,7 @@ class ChangedSetting(NamedTuple):
             now.undo.append(lambda: self.setting.assign(present))
 
     def _merged(self, present: list[Any]) -> list[Any]:
-        """The list that the job has, with the same items removed, put in front and appended."""
+        """Apply the import's removals, insertions at the front and appends to the job's own list."""
         kept = [item for item in present if item in self.new or item not in self.old]
         rest = list(self.new)
         for item in reversed(self.old):  # from the end, so that a repeated item counts as put in front

@@ -7,7 +7,7 @@ from typing import Any
 
 Find = Callable[[str], Any]  # gives a module, hidden or not
 
-_torch_seed: int | None = None  # the one that torch drew as it was imported
+_torch_seed: int | None = None  # the random seed that torch chose when it was imported
 random_is_seeded = False
 
 
@@ -26,7 +26,7 @@ def _numpy_generator(find: Find) -> Any:
 
 
 def seeded(find: Find) -> set[str]:
-    """Those of numpy and torch whose global generator an import has seeded."""
+    """Return which of "numpy" and "torch" have had their global generator seeded by an import."""
     numpy, torch = _numpy_generator(find), _torch_generator(find)
     answers = {
         "numpy": numpy and getattr(numpy, "seed_seq", None) is None,  # numpy.random.seed drops it
@@ -36,7 +36,7 @@ def seeded(find: Find) -> set[str]:
 
 
 def seeded_state() -> tuple[Any, ...]:
-    """That of `random`, or nothing if nobody has seeded it."""
+    """Return the state of the `random` module, or () if nobody has seeded it."""
     return random.getstate() if random_is_seeded else ()
 
 

@@ -54,7 +54,7 @@ def serve(
 
 def _next_request(requests: socket.socket) -> Any:
     while (request := messages.receive(requests)) is not None:
-        if not isinstance(request, Kill):  # that was meant for a job that has ended meanwhile
+        if not isinstance(request, Kill):  # a `Kill` here was for a job that has already ended
             return request
     os._exit(0)
 

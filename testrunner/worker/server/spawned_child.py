@@ -69,7 +69,7 @@ def _adopt(environment: dict[str, str], cwd: str, preloaded: Preloaded) -> None:
 
 
 def _fork_child(caller: socket.socket, setup: ChildSetup) -> None:
-    """Returns only in the child. Until the caller hears its id, an error here only makes it spawn for real."""
+    """Fork, and return only in the child. After an early error, the caller spawns a fresh interpreter."""
     job, *descriptors = socket.recv_fds(caller, 1, spawn_requests.MOST_DESCRIPTORS)[1]
     for kind, limit in enumerate(setup.limits):
         resource.setrlimit(kind, limit)
