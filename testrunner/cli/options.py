@@ -63,10 +63,10 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
         return parser.add_argument_group(title).add_argument
 
     def many(metavar: str) -> dict[str, object]:
-        return {"nargs": "+", "action": "extend", "metavar": metavar}
+        return {"nargs": "+", "action": "extend", "default": [], "metavar": metavar}
 
     switch = {"action": "store_true"}
-    repeated = {"action": "append"}
+    repeated = {"action": "append", "default": []}
 
     add = group("what to run")
     add("-i", "--include", **many("S"), help="keep these selectors")
@@ -128,7 +128,7 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add("--pdb", **switch, help="one job at a time, with the debugger on failure")
 
     add = group("output")
-    add("-v", "--verbose", action="count", help="show each case, and reasons; repeatable")
+    add("-v", "--verbose", action="count", default=0, help="show each case, and reasons; repeatable")
     add("--dry-run", **switch, help="print the jobs and omissions; run nothing")
     add("--json", **switch, help="with --dry-run: print JSON")
     add("--report-dir", type=Path, metavar="DIR", help="for run.json, junit.xml, report.html and logs")
@@ -153,8 +153,9 @@ def run_parser() -> Parser:
 def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     """Parse and cross-check. A command's own flags become further attributes of the result."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
-    options = Options(passthrough=list(arguments[cut + 1 :]))
-    parser.parse_intermixed_args(arguments[:cut], options)
+    options = Options(
+        **vars(parser.parse_intermixed_args(arguments[:cut])), passthrough=list(arguments[cut + 1 :])
+    )
     if options.numprocesses is not None:
         options.continue_through_error = True
         if isinstance(options.numprocesses, int):

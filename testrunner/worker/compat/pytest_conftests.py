@@ -106,7 +106,7 @@ class Conftests:
     def early_hook(self, *, collecting: bool = False) -> str:
         """Return the name of a project hook that may change state before the module is imported, or ""."""
         for name in (*_EARLY_HOOKS, *(_COLLECTING_HOOKS if collecting else ())):
-            for hook in getattr(self.config.hook, f"pytest_{name}").get_hookimpls():
+            for hook in getattr(self.config.pluginmanager.hook, f"pytest_{name}").get_hookimpls():
                 code = getattr(hook.function, "__code__", None)
                 if code and not origins.is_library(code.co_filename) and set(code.co_names) - _HARMLESS_NAMES:
                     return f"pytest_{name}"

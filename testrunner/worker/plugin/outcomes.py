@@ -218,7 +218,7 @@ class Outcomes:
 
 def _has_own_loop(session: pytest.Session) -> bool:
     """Whether the project or a plugin replaces pytest's loop over the cases, and so decides their order."""
-    loops = session.config.hook.pytest_runtestloop.get_hookimpls()
+    loops = session.config.pluginmanager.hook.pytest_runtestloop.get_hookimpls()
     return any(not (loop.wrapper or loop.hookwrapper) and loop.plugin_name != "main" for loop in loops)
 
 
