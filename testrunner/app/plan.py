@@ -22,13 +22,13 @@ from testrunner.reporting.terminal import listing
 LEAST_SAVING = 0.05  # splitting is suggested only if it shortens the longest shard by this fraction
 
 
-def write_plan(options: Options, shards: int | None, target: float, most: int) -> int:
+def write_plan(options: Options, shards: int | None, target: float | None, most: int) -> int:
     """Plan `shards` shards, or else the fewest (up to `most`) that end within `target` seconds."""
     workspace = startup.open_workspace(options)
     found = discovery.discover_and_close(workspace, options)
     inputs = _inputs(workspace, options, found)
     selection = make_plan.estimated(make_plan.select(workspace, options, found, inputs), found, inputs)
-    count = shards or fewest_shards(selection.jobs, inputs.timings, target, inputs.cores, most)
+    count = shards or fewest_shards(selection.jobs, inputs.timings, target or 0.0, inputs.cores, most)
     plan = make_plan.plan_of(workspace, options, selection, inputs, count)
     plan = secrets.masker(workspace, options).value(plan)
     if options.json:

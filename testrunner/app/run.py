@@ -119,7 +119,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         folder.write_reports(record, report_dir, junit, rerun)
     except RunnerError as unwritten:  # still save the history and print the summary
         error = error or unwritten
-    notes += run_history.remember(workspace, options, record)
+    notes += run_history.remember(workspace, record)
     github.publish(record, workspace.root, os.environ)
     terminal.summary(record, report_dir, masker.value(notes))
     if error:

@@ -65,6 +65,11 @@ class Workspace:
             self._warned.add(sentence)
             print(f"warning: {printable(sentence)}", file=sys.stderr)
 
+    @property
+    def outputs(self) -> list[Path]:
+        """The runner's own files and folders that the settings name."""
+        return [self.root / name for name in (self.config.times_file, self.config.store) if name]
+
     @cached_property
     def tree(self) -> Tree:
         return Tree(self.root)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from testrunner.errors import RunnerError, UsageError
+from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.execution import gpus
 from testrunner.execution.attempt import launch_modes, rendezvous
 from testrunner.execution.attempt.supervisor import Supervisor
@@ -15,8 +15,6 @@ from testrunner.model import Hardware, Settings
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Survey, TorchSupport
 from testrunner.protocol.requests import Order
-
-_NO_TESTS = 5
 
 
 def survey(host: Host, invocation: Invocation, *, has_scripts: bool = False) -> Survey:
@@ -63,7 +61,7 @@ def _answer(supervisor: Supervisor) -> tuple[Survey | TorchSupport | None, str]:
     if not state.finished:
         words = [f"{result.reason}\n{result.detail}\n{result.output}" for result in supervisor.conclude("")]
         return None, "\n".join(words).strip()
-    if state.answer is None or state.finished.status not in (0, 1, 2, _NO_TESTS):
+    if state.answer is None or state.finished.status not in (0, 1, 2, ExitCode.NO_TESTS):
         return None, clipped_file(state.files.log).strip()
     if isinstance(state.answer, Survey):
         return state.answer._replace(imports=state.finished.imports), ""

@@ -25,7 +25,7 @@ OUTCOMES = (
     Outcome.NOT_RUN,
 )
 _CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
-_END_OF_TIME_MS = 10**13 - 1
+END_OF_TIME_MS = 10**13 - 1
 _PARALLEL_READS = 16
 IMPORTED = "import-"  # starts the id of a run that `stats import` made from a file
 
@@ -55,7 +55,7 @@ class StoredRun(Value, frozen=True):
 
     version: int
     id: str
-    started: Annotated[float, Meta(ge=0, lt=_END_OF_TIME_MS // 1000)]  # Unix time
+    started: Annotated[float, Meta(ge=0, lt=END_OF_TIME_MS // 1000)]  # Unix time
     history_key: str
     jobs: tuple[StoredJob, ...]
     ids: tuple[str, ...]
@@ -150,7 +150,7 @@ def folder_of(history_key: str) -> str:
 
 def key_of(run: StoredRun) -> str:
     """The run's key in a store. Later runs get smaller keys, so a listing starts with the newest."""
-    countdown = _END_OF_TIME_MS - int(run.started * 1000)
+    countdown = END_OF_TIME_MS - int(run.started * 1000)
     return f"{folder_of(run.history_key)}{countdown:013d}-{slug(run.id)}.json.gz"
 
 

@@ -13,11 +13,11 @@ import msgspec
 
 from testrunner.files import slug
 from testrunner.history import packing
+from testrunner.history.runs import END_OF_TIME_MS
 from testrunner.history.store import BadRecord, Store, StoreError
 from testrunner.model import Value
 
 KEPT = 64  # objects of one history key
-_END_OF_TIME_MS = 10**13 - 1
 
 
 class Bundle(Value, frozen=True):
@@ -51,7 +51,7 @@ def write(
     data = packing.pack(Bundle(version, tuple(includes), content))
     # Newer bundles get smaller keys. This one must precede those it includes, even if our clock is behind.
     earlier = (int(count) - 1 for key in joined if (count := key.removeprefix(folder)[:13]).isdecimal())
-    countdown = min([_END_OF_TIME_MS - int(time.time() * 1000), *earlier])
+    countdown = min([END_OF_TIME_MS - int(time.time() * 1000), *earlier])
     store.put(f"{folder}{countdown:013d}-{urandom(4).hex()}.json.gz", data)
     with suppress(StoreError):  # a bucket may leave deleting to its lifecycle rule
         for key in joined if tidy else store.list(folder, 2 * KEPT)[KEPT:]:

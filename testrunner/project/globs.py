@@ -10,6 +10,8 @@ from testrunner.errors import UsageError
 @cache
 def matcher(glob: str) -> Callable[[str], object]:
     """`*` and `?` stay within a folder, `**` crosses folders, and a folder stands for all that is in it."""
+    if not glob.strip("/ "):
+        return lambda path: False
     from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
 
     # In git's syntax, a leading slash ties a pattern to the root, and `**` crosses folders only between slashes.

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 RUNNER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_standard(path: str) -> bool:
-    return path.startswith(("<", RUNNER)) or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+    return path.startswith(("<", RUNNER)) or (path.startswith(STANDARD_LIBRARY) and "-packages" not in path)
 
 
 def is_library(path: str) -> bool:

@@ -22,6 +22,8 @@ PATHS = ["a.py", "b.md", "t/a.py", "t/u/a.py", "t/u/b.md", "tx/a.py", "!a", "#a"
         ("**.md", "b.md t/u/b.md"),
         ("t**.py", "t/a.py t/u/a.py tx/a.py"),
         ("../*.py", "../a.py"),
+        ("", ""),
+        ("/", ""),
         ("!a", "!a"),
         ("#a", "#a"),
     ],

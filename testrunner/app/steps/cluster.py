@@ -75,7 +75,7 @@ def _invitation(workspace: Workspace, options: Options, found: Discovered) -> In
     modules = tuple(dict.fromkeys(module for job in found.selection.jobs for module in job.modules))
     for job in found.selection.jobs:
         found.local.hints.needs(job)  # reads every source that a worker will ask about
-    outputs = [*options.paths, *(workspace.root / name for name in [workspace.config.store] if name)]
+    outputs = [*options.paths, *workspace.outputs]
     return Invitation(
         original=environment_check.describe(workspace.root, modules, outputs),
         env={name: os.fsencode(os.environ[name]) for name in forwarded},

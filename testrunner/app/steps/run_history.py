@@ -41,7 +41,7 @@ def recall(workspace: Workspace, options: Options) -> Timings:
     return layered(local, over=_shared_timings(workspace))
 
 
-def remember(workspace: Workspace, options: Options, record: RunRecord) -> list[str]:
+def remember(workspace: Workspace, record: RunRecord) -> list[str]:
     """Add the run to the history, and return notes for the user. A failure here does not fail the run."""
     if not record.results:
         return []

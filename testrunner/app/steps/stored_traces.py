@@ -34,8 +34,7 @@ def arguments(options: Options) -> list[str]:
 
 def outputs(workspace: Workspace, options: Options, tree: Tree) -> list[str]:
     """The paths in the checkout that the runner itself reads or writes, and that no test depends on."""
-    configured = (workspace.config.times_file, workspace.config.store)
-    resolved = map(Path.resolve, [*options.paths, *(workspace.root / name for name in configured if name)])
+    resolved = map(Path.resolve, [*options.paths, *workspace.outputs])
     return [
         path.relative_to(tree.top).as_posix()
         for path in resolved

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from testrunner.errors import ExitCode
 from testrunner.execution.attempt.blame import combine
 from testrunner.execution.attempt.journals import ProcessState
 from testrunner.model import CaseResult
 from testrunner.protocol.journal import Outcome, ProcessResult
 
 INTERRUPTED = "the run was interrupted"
-_NO_TESTS = 5
 _OUTER_FRAMES = re.compile(
     r'(?m)(?:^  File "(?:<string>|[^"\n]*[/\\](?:_pytest|pluggy|testrunner[/\\]worker)[/\\][^"\n]*)".*\n)++(?!  File)'
 )
@@ -156,7 +156,7 @@ def _outside_cases(
         return ProcessResult(
             module, Outcome.CRASHED, f"{describe_status(status)} {stage}", left.stacks, output
         )
-    if not failed and (finished.status not in (0, _NO_TESTS) or not state.collections):
+    if not failed and (finished.status not in (0, ExitCode.NO_TESTS) or not state.collections):
         reason = state.stopped or f"{describe_status(finished.status)}, though no case failed"
         return ProcessResult(module, Outcome.ERRORED, reason, left.log, left.captured)
     return None

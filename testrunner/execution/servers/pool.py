@@ -88,7 +88,7 @@ class ServerPool:
         with self._lock:
             demand = self._demands.get(recipe, Demand())
             if self.trouble or (
-                recipe not in self._open and sum(j.processes for j in demand.jobs.values()) < 2
+                recipe not in self._open and sum(j.processes for j in list(demand.jobs.values())) < 2
             ):
                 return None
             preloader = self.open(recipe, demand.timeout)

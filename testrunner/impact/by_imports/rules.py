@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from posixpath import basename
 
-from testrunner.impact import changed_files as changed_files
+from testrunner.impact import changed_files
 from testrunner.impact.file_kinds import Kind, builds_the_manual
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground

@@ -20,7 +20,6 @@ PROJECT, STANDARD, PYTEST, RUNNER, LIBRARY, LOOSE = (
     "loose",
 )
 
-_STANDARD_LIBRARY = dirname(os.__file__) + sep
 _WORKER = tuple(origins.RUNNER + name for name in (f"worker{sep}", f"protocol{sep}", "system.py"))
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTEST = {"_pytest", "pluggy", "coverage"}
@@ -96,7 +95,7 @@ class FileOwners:
         steps = filename.split(sep)
         if not _INSTALLED.isdisjoint(steps):
             return (LIBRARY if _PYTEST.isdisjoint(steps) else PYTEST), ""
-        if filename.startswith(_STANDARD_LIBRARY):
+        if filename.startswith(origins.STANDARD_LIBRARY):
             return STANDARD, ""
         path = self.inside(self._real(join(getcwd(), filename)))
         return (PROJECT, path) if path else (LOOSE, "")

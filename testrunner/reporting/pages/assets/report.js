@@ -1,4 +1,4 @@
-// Draws report.html from the data of reporting/page.py.
+// Draws report.html from the data of run_page.py.
 
 const jobs = data.shards.flatMap((shard) => shard.jobs.map((job) => Object.assign(job, { shard })));
 const cases = jobs.flatMap((job) =>
