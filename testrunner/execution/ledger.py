@@ -55,7 +55,8 @@ class Ledger:
     def record(self, task: Task, result: CaseResult) -> tuple[CaseResult, bool] | None:
         """Store a result. Returns it and whether the case will be retried, or None if it is ignored."""
         name = result.id
-        if name in self._repeated.get(task.number, ()):
+        has_died = result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
+        if name in self._repeated.get(task.number, ()) and not has_died:
             return None
         facts = {"attempt": task.number, "quarantined": self._quarantined(name)}
         reruns = tuple(replace(each, **facts) for each in result.earlier)  # tries that a plugin repeated
@@ -75,7 +76,7 @@ class Ledger:
             self._results[name] = replace(result, earlier=reruns)
             return self._results[name], False
         self._progress = True
-        self._crashes += result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
+        self._crashes += has_died
         self._results.pop(name, None)
         tries = known.earlier if known else self._tries.pop(name, ())
         retried = len({each.attempt for each in tries} - {task.number})

@@ -131,3 +131,10 @@ def test_independent_cases_are_resumed_and_not_repeated():
     assert ledger.restart(task, STALE) is None
     [rest] = end(ledger, task)
     assert (list(rest.only), rest.avoid) == (["b", "c"], STALE.avoid)
+
+
+def test_a_crash_counts_even_in_a_case_that_is_only_repeated():
+    ledger = ledger_of()
+    hear(ledger, task := ledger.issue(), {"a": "passed"})
+    hear(ledger, ledger.restart(task, STALE), {"a": "crashed"})
+    assert outcomes(ledger)[0] == ("a", "crashed")

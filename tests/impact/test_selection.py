@@ -333,3 +333,19 @@ def test_the_same_for_a_submodule_of_a_library(tmp_path, has_traces):
     project = copy(recorded(tmp_path / "project", files), tmp_path / "copy", has_traces)
     edit(project, {"test_lends.py": None})
     assert project.run("--changed-since", "main").outcomes == {"test_borrows.py::test_it": "failed"}
+
+
+@pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
+@pytest.mark.parametrize("change", [(".extra", ""), None], ids=["edited", "deleted"])
+def test_the_module_that_imports_it_may_have_any_name_and_place(tmp_path, has_traces, change):
+    files = {
+        "pyproject.toml": '[tool.pytest.ini_options]\npython_files = ["test_*.py", "checks.py"]\n',
+        "app/__init__.py": "def later():\n    import app.extra\n",
+        "app/extra.py": "",
+        "other/checks.py": check("import app.extra", 1),
+        "tests/test_borrows.py": check("import app", "app.extra"),
+    }
+    project = copy(recorded(tmp_path / "project", files), tmp_path / "copy", has_traces)
+    edit(project, {"other/checks.py": change})
+    assert "borrows" in Listing(project).selected
+    assert "borrows" in Listing(project, "--determine-from", "-", stdin="other/checks.py").selected

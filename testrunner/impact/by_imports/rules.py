@@ -85,24 +85,32 @@ class ImportRules:
         return changed_files.contents_at(tree, base, sorted(self._modules)) if base else {}
 
     def _lost_submodules(self, job: Job) -> set[str]:
-        """The submodules that the job uses without importing, and that changed tests may have dropped."""
+        """The submodules that the job uses without importing, and that a changed file may have imported.
+
+        Any Python file may have been a test module, since pytest's settings say which are.
+        """
         question = self._question
-        if not self._changed_tests or not (named := implicit_submodules.named_by(job, question.sources)):
+        if not self._really_changed or not (named := implicit_submodules.named_by(job, question.sources)):
             return set()
         if question.merge_base:
             return named & self._formerly_imported - question.lent
-        # Without the old source, assume that the changed tests imported every submodule of the project.
-        files = {name: question.modules.exactly(name, "") for name in named - question.lent}
-        loaded = question.graph.reached_from(self._roots(job)) if any(files.values()) else set()
-        return {name for name, paths in files.items() if paths and loaded.isdisjoint(paths)}
+        # Without the old source, a test module may have imported every submodule of the project. Any other file
+        # is unlikely to have been one, so it counts only where the job's own imports do not reach the submodule.
+        files = {
+            name: paths for name in named - question.lent if (paths := question.modules.exactly(name, ""))
+        }
+        loaded = question.graph.reached_from(self._roots(job)) if files and not self._changes_tests else set()
+        return {name for name, paths in files.items() if loaded.isdisjoint(paths)}
 
     @cached_property
-    def _changed_tests(self) -> set[str]:
-        return set(filter(self._question.is_among_tests, self._really_changed))
+    def _changes_tests(self) -> bool:
+        question = self._question
+        known = {*question.gone, *question.test_modules}
+        return any(path in known or question.is_among_tests(path) for path in self._really_changed)
 
     @cached_property
     def _formerly_imported(self) -> set[str]:
-        texts = (self._old.get(path, b"") for path in self._changed_tests)
+        texts = (self._old.get(path, b"") for path in self._really_changed)
         return {name for text in texts for step in scan(text).imports.split() for name in submodules(step)}
 
     @cached_property

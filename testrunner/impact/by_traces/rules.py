@@ -68,7 +68,7 @@ class TraceRules:
         question, program, pinned = self._question, self._program, knowledge.states
         reach = Reach(program, wanted, self._supports_tests)
         reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
-        if any(map(question.is_among_tests, self.differing)):
+        if any(path.endswith(".py") for path in self.differing):
             for name, jobs in self.recording.borrowed.items():
                 if name not in question.lent:
                     reach.select(

@@ -192,6 +192,8 @@ class Extending:
         step = self._preload()
         name = step.name.partition(":")[0]
         tainted = culprits or {package_of(name)}
+        if self._request.before_pytest:  # otherwise each module of each plugin would be tried, and refused
+            tainted = tainted | _plugin_packages()
         new = [module for module in reversed(list(sys.modules)) if module not in self._before]
         instead = [module for module in new if module != name and _is_candidate(module, tainted)]
         self._end(Loaded(self._done, hazard=f"{step.subject} {hazard}", instead=instead, expected=not hazard))
