@@ -87,6 +87,8 @@ class Tree:
                 files |= {
                     f"{folder}/{path}": value for path, value in Tree(self.top / folder).unignored().items()
                 }
+        links = (path for path in files if os.path.islink(self.top / path))  # their targets may be ignored
+        files |= {path: digest(os.fsencode(os.readlink(self.top / path))) for path in links}
         return {path: value.removesuffix(PROGRAM) for path, value in files.items()}
 
     @cached_property

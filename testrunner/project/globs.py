@@ -15,7 +15,7 @@ def matcher(glob: str) -> Callable[[str], object]:
     from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
 
     # In git's syntax, a leading slash ties a pattern to the root, and `**` crosses folders only between slashes.
-    parts = re.split(r"(?<=[^/])\*\*|\*\*(?=[^/])", glob.rstrip("/").replace("\\", "\\\\"))
+    parts = re.split(r"(?<=[^/])\*\*|\*\*(?=[^/])", re.sub(r"[\\ ]", r"\\\g<0>", glob.rstrip("/")))
     lines = [f"/{parts[0]}"]
     for part in parts[1:]:
         lines = [line + stars + part for line in lines for stars in ("*", "*/**/*")]
@@ -25,4 +25,4 @@ def matcher(glob: str) -> Callable[[str], object]:
         ]
         return re.compile("|".join(filter(None, regexes)) or "(?!)").match
     except (ValueError, re.error) as error:
-        raise UsageError(f"{glob!r} is not a valid glob. Correct its brackets.") from error
+        raise UsageError(f"{glob!r} is not a valid glob: {error}. Correct its brackets.") from error

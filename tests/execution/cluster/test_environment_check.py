@@ -15,11 +15,17 @@ MODULES = ["test_a.py"]
 
 @pytest.fixture
 def runner(tmp_path):
-    """A project in a subfolder of its repository, with a link, an odd name and a tracked file that is ignored."""
+    """A project in a subfolder of its repository, with links, an odd name and a tracked file that is ignored."""
     top = Project(tmp_path / "runner").write(
         {"app/test_a.py": "A", "app/é b.txt": "B", "app/kept.log": "C", "lib/shared.py": "D"}
     )
-    (top.root / "app/link").symlink_to("test_a.py")
+    for name, target in {
+        "link": "test_a.py",
+        "folder": "../lib",
+        "dangling": "gone",
+        "out": "new.log",
+    }.items():
+        (top.root / "app" / name).symlink_to(target)
     top.commit()
     top.write({"app/.gitignore": "*.log\n.testrunner/\n"}).commit()
     return top
