@@ -58,3 +58,13 @@ def suggestion(name: str, known: list[str]) -> str:
 
     near = difflib.get_close_matches(name, known, n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+class UnknownOption(UsageError):
+    """Neither we nor pytest know it. Only its name is repeated, since its value may be a secret."""
+
+    def __init__(self, flag: str) -> None:
+        super().__init__(
+            f"unrecognized arguments: {flag}. Neither testrunner nor this project's pytest knows it."
+        )
+        self.flag = flag

@@ -113,7 +113,7 @@ class Masker:
 def _is_plain_pass(value: object) -> bool:
     """Whether this is a case result without any text. Skipping those matters in a run of a million cases."""
     return isinstance(value, CaseResult) and not (
-        value.reason or value.detail or value.output or value.ranks or value.earlier
+        value.reason or value.detail or value.output or value.ranks or value.earlier or value.properties
     )
 
 

@@ -235,6 +235,7 @@ class CaseResult(Value, frozen=True):
     ranks: tuple[RankReport, ...] = ()  # the first real failure first
     earlier: "tuple[CaseResult, ...]" = ()  # the tries before this one
     quarantined: bool = False
+    properties: tuple[tuple[str, str], ...] = ()  # from pytest's `record_property`
 
     @property
     def flaky(self) -> bool:
@@ -287,6 +288,14 @@ class JobResult(Value, frozen=True):
         return all(case.outcome.is_green for case in self.cases)
 
 
+class Warned(Value, frozen=True):
+    """A warning that pytest recorded."""
+
+    text: str
+    place: str
+    count: int
+
+
 class RunRecord(Value, frozen=True):
     """All that is known about one run: `run.json` in its report folder."""
 
@@ -310,6 +319,7 @@ class RunRecord(Value, frozen=True):
     signal: int = 0  # the signal that interrupted it
     problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
     may_be_empty: bool = False  # having no cases is expected, because of sharding, selection or the platform
+    warnings: tuple[Warned, ...] = ()  # the most frequent first
 
     def cases(self) -> Iterator[tuple[Job, CaseResult]]:
         for result in self.results:

@@ -1,5 +1,7 @@
-"""The entry point that gives plain pytest the `distributed` marker. Every pytest run imports it, so it stays tiny."""
+"""The entry point for `pytest --testrunner` and the `distributed` marker. Every pytest imports it, so it is tiny."""
 
+import os
+from collections.abc import Generator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,24 @@ from testrunner.worker.plugin import marker
 
 if TYPE_CHECKING:
     from testrunner.app.under_pytest import RankedCases
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("testrunner").addoption(
+        "--testrunner", action="store_true", help="run each module in its own process, on all cores"
+    )
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    given, plugins = early_config.known_args_namespace, early_config.pluginmanager
+    is_in_a_job = plugins.is_registered(marker) or "TESTRUNNER_SLOT" in os.environ
+    if getattr(given, "testrunner", False) and not is_in_a_job:
+        from testrunner.worker.plugin import users_pytest
+
+        if not users_pytest.steps_aside(given):
+            plugins.register(users_pytest.UsersPytest(early_config))
+    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -122,6 +122,14 @@ def binaries() -> set[str]:
     return {os.fsdecode(path) for path in paths if b"/" in path}
 
 
+def fixed_listening_ports() -> set[int]:
+    """The TCP ports that anything on this machine listens on, less those that the system hands out."""
+    first_free = int((_proc("sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
+    rows = [line.split() for name in ("tcp", "tcp6") for line in _proc(f"net/{name}").splitlines()[1:]]
+    ports = {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}  # the state LISTEN
+    return {port for port in ports if port < first_free}
+
+
 def cgroup_cores() -> float | None:
     """The tightest CPU quota on this process's control group or any above it."""
     limits = []

@@ -10,6 +10,20 @@ if TYPE_CHECKING:
     from testrunner.model import Isolation, JobResult
 
 
+SHOWING_FLAGS = {"--co", "--collect-only", "--fixtures", "--fixtures-per-test", "--markers", "--setup-plan"}
+_OUTPUT_FLAGS = (
+    "-q",
+    "-r",
+    "-l",
+    "--tb=",
+    "--durations=",
+    "--color=",
+    "--showlocals",
+    "--maxfail=",
+    "--testrunner",
+)
+
+
 class Options(argparse.Namespace):
     """The parsed command line. `cli/options.py` defines the flag and the help text for each attribute."""
 
@@ -60,7 +74,14 @@ class Options(argparse.Namespace):
     json: bool = False
     report_dir: Path | None = None
     junit_xml: Path | None = None
+    maxfail: int | None = None
+    controller: Path | None = (
+        None  # under `pytest --testrunner`: the folder with that pytest's journal and inbox
+    )
+    root: Path | None = None  # that pytest's rootdir
     output: Path | None = None  # the file that `plan` writes
+    pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
+    typed: int = 0  # how many of the `passthrough` arguments came from there
     passthrough: list[str] = []
 
     @property
@@ -79,5 +100,10 @@ class Options(argparse.Namespace):
 
     def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
         """Whether this command may have dropped cases that the project's usual run has."""
-        typed = self.keyword or self.marker or self.last_failed or self.passthrough
+        typed = (
+            self.keyword
+            or self.marker
+            or self.last_failed
+            or any(not a.startswith(_OUTPUT_FLAGS) for a in self.passthrough)
+        )
         return bool(typed or (os.environ.get("PYTEST_ADDOPTS") and any(r.deselected for r in results)))

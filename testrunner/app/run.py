@@ -18,6 +18,7 @@ from testrunner.app.steps import (
     report_folder,
     run_history,
     secrets,
+    session,
     startup,
 )
 from testrunner.app.steps.discovery import Discovered
@@ -27,6 +28,7 @@ from testrunner.app.steps.startup import Startup
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError
 from testrunner.execution.dispatcher import Dispatcher, Policy
+from testrunner.execution.relay import Relay
 from testrunner.execution.tasks import Executor
 from testrunner.impact import reasons
 from testrunner.model import RECORD_VERSION, Job, JobResult, Omission, Plan, RunRecord, Timings
@@ -36,7 +38,7 @@ from testrunner.planning.workload import Preferences, Workload
 from testrunner.project import git, implicit_submodules
 from testrunner.reporting import folder, github
 from testrunner.reporting.terminal import listing
-from testrunner.reporting.terminal.listener import Terminal
+from testrunner.reporting.terminal.listener import NotesOnly, Terminal
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -54,10 +56,14 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     graph = _start_extras(workspace, options, started)
 
     startup.guess_libraries(workspace, options, started)
-    found = discovery.discover(workspace, options, started)
+    found = discovery.discover(workspace, options, started, to_run=not options.dry_run)
     work = _plan(workspace, options, found, shard, remembered, changed)
-    rerun = rerun_command(workspace.root, options, masker)
-    junit = options.junit_xml or (Path(path) if (path := found.local.survey.junit) else None)
+    survey, controller = found.local.survey, started.controller
+    if controller.gave_way:
+        work = replace(work, jobs=session.share_port(work.jobs, survey.port))
+    rerun = rerun_command(workspace.root, options, survey.repeat_args, masker)
+    pytests_junit = Path(survey.junit) if survey.junit and not options.controller else None
+    junit = None if options.junit_xml and options.junit_xml.absolute() == pytests_junit else options.junit_xml
 
     with _executor(workspace, options, found) as executor:
         executor.prepare(work.jobs)  # the servers import while torch is asked for the hardware
@@ -68,9 +74,11 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
                 *masker.value((work.jobs, work.omissions, work.plan)), options.json, options.verbose
             )
             return ExitCode.PASSED if found.selection.jobs else ExitCode.NO_TESTS
-        report_dir = report_folder.prepare(workspace.state, run_id, options.report_dir, junit)
+        report_dir = report_folder.prepare(
+            workspace.state, run_id, options.report_dir, [junit, pytests_junit]
+        )
         policy = Policy(
-            options.continue_through_error,
+            session.most_failures(workspace, options, survey),
             quarantined,
             admission.admit,
             work.timings,
@@ -78,10 +86,20 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             report_dir,
             host.scratch.path,
         )
-        with Terminal(options.verbose, options.interactive, rerun, masker.value(work.plan.notes)) as terminal:
+        with (NotesOnly if options.controller else Terminal)(
+            options.verbose, options.interactive, rerun, masker.value(work.plan.notes)
+        ) as terminal:
             signals.defer(host.abandon)
-            dispatcher = Dispatcher(work.jobs, executor, policy, terminal, signals.stop, began)
+            terminal.show_pytest(masker.value(survey.header))
+            relay = Relay(
+                controller.tell,
+                {job.id: sum(found.sources[m].cases for m in job.modules) for job in work.jobs},
+            )
+            dispatcher = Dispatcher(
+                work.jobs, executor, controller, relay, policy, terminal, signals.stop, began
+            )
             results = dispatcher.run()
+    closing = controller.finish(signals.stop)
     host.servers.kill()
 
     notes, checkout = implicit_submodules.notes(dispatcher.borrowed), workspace.checkout
@@ -106,6 +124,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),
         may_be_empty=shard is not None or _explains_emptiness(work.omissions, results),
     )
+    record = session.conclude(record, closing)
     record = _conclude(workspace, options, found, work.plan, record, report_dir, notes)
     if graph:
         from testrunner.app.steps import stored_traces
@@ -117,10 +136,12 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     record, error = masker.value(record), dispatcher.error
     try:
         folder.write_reports(record, report_dir, junit, rerun)
+        folder.finish_pytests_outputs(record, report_dir, closing.log, pytests_junit, masker.value)
     except RunnerError as unwritten:  # still save the history and print the summary
         error = error or unwritten
     notes += run_history.remember(workspace, record)
     github.publish(record, workspace.root, os.environ)
+    terminal.show_pytest(masker.value(closing.summary).splitlines())
     terminal.summary(record, report_dir, masker.value(notes))
     if error:
         raise error
@@ -155,6 +176,10 @@ def _plan(
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, shared = make_plan.for_run(workspace, options, found, shard[1] if shard else None)
     likely = {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
+    if options.controller and options.last_failed:
+        remembered = session.with_pytests_failures(
+            remembered, found.selection.jobs, found.local.survey.last_failed
+        )
     timings = run_history.layered(remembered, over=shared)  # a new machine has no local timings
     wanted = Preferences(options.last_failed, front, changed, likely)
     return workload.for_shard(plan, shard[0] if shard else 1, timings, found.sources, wanted)

@@ -1,10 +1,9 @@
 """Running a marked case on real ranks for a plain pytest session, and reporting it there as one case."""
 
 import os
-import re
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from testrunner.execution import questions, single_task
 from testrunner.execution.host import Host
 from testrunner.execution.local_executor import LocalExecutor
 from testrunner.execution.recipes import Invocation
+from testrunner.execution.relay import verdict_of
 from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.tasks import Slot
 from testrunner.model import CaseResult, Job, Settings
@@ -22,11 +22,8 @@ from testrunner.planning.admission import Admission
 from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.journal import Backend, Outcome
 from testrunner.worker.compat import pytest_fixtures
-from testrunner.worker.plugin import marker
-
-# Ranks have no terminal for a debugger, and only the session itself may report to an editor.
-_SESSION_ONLY = re.compile(r"\0(--pdb|--trace|-p\0?vscode_pytest)(?=\0|$)")
-_Phase = Literal["setup", "call"]
+from testrunner.worker.plugin import made_up_reports, marker
+from testrunner.worker.plugin.users_pytest import without_session_options
 
 
 class RankedCases:
@@ -39,11 +36,10 @@ class RankedCases:
         self._settings = Settings(cwd="" if cwd == "." else cwd)
         files = {target: target.partition("::")[0] for target in config.args}  # each job selects its own case
         given = [files.get(arg, arg) for arg in config.invocation_params.args]
-        args = _SESSION_ONLY.sub("", "".join(f"\0{arg}" for arg in given))
         rootdir = [f"--rootdir={self._root}"] if self._settings.cwd else []
         self._invocation = Invocation(
             self._settings,
-            passthrough=(*rootdir, *args.split("\0")[1:]),
+            passthrough=(*rootdir, *without_session_options(given)),
             no_capture=config.getoption("capture") == "no",
         )
         self._host = Host(self._root, system.usable_cores())
@@ -67,10 +63,8 @@ class RankedCases:
             result = self._result(item)
         except (RunnerError, pytest.fail.Exception) as error:  # the second is how pytest-timeout ends a case
             result = CaseResult(item.nodeid, Outcome.ERRORED, reason=str(error))
-        if result.outcome is not Outcome.ERRORED:
-            hook.pytest_runtest_logreport(report=_report(item, CaseResult("", Outcome.PASSED), "setup"))
-        when: _Phase = "setup" if result.outcome is Outcome.ERRORED else "call"
-        hook.pytest_runtest_logreport(report=_report(item, result, when))
+        for report in made_up_reports.for_case(verdict_of(result), item.nodeid, item.location, item.keywords):
+            hook.pytest_runtest_logreport(report=report)
         # Tear down the class, module and session fixtures of earlier cases that the next case does not need.
         teardown = pytest.CallInfo.from_call(
             lambda: pytest_fixtures.tear_down(item, nextitem), "teardown", KeyboardInterrupt
@@ -95,21 +89,3 @@ class RankedCases:
         module = Path(os.path.relpath(item.path, self._root)).as_posix()
         settings = replace(self._settings, launch="ranks", backend=backend, world_size=world_size)
         return Job(module, settings=settings, select=(f"{module}::{item.nodeid.partition('::')[2]}",))
-
-
-def _report(item: pytest.Item, result: CaseResult, when: _Phase) -> pytest.TestReport:
-    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
-    report = pytest.TestReport(
-        item.nodeid, item.location, keywords, "passed", None, when, duration=result.seconds
-    )
-    if result.outcome is Outcome.SKIPPED:
-        report.outcome = "skipped"
-        report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {result.reason}")
-    elif result.outcome is Outcome.XFAILED:
-        report.outcome, report.wasxfail = "skipped", result.reason
-    elif result.outcome is not Outcome.PASSED:
-        ranks = [f"rank {rank.rank}: {rank.outcome}\n{rank.detail}" for rank in result.ranks]
-        report.outcome, report.longrepr = "failed", "\n\n".join([result.reason, *(ranks or [result.detail])])
-        outputs = {f"rank {rank.rank}": rank.output for rank in result.ranks} or {"its rank": result.output}
-        report.sections += [(f"Captured stdout of {name}", text) for name, text in outputs.items() if text]
-    return report

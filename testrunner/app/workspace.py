@@ -33,9 +33,9 @@ class Workspace:
     _warned: set[str] = field(default_factory=set)
 
     @classmethod
-    def open(cls, **flags: object) -> "Workspace":
+    def open(cls, root: Path | None = None, **flags: object) -> "Workspace":
         """The project that holds the current directory. `flags` override the settings of the same name."""
-        root = config.find_root(Path.cwd())
+        root = root or config.find_root(Path.cwd())
         given = {name: value for name, value in flags.items() if value is not None}
         return cls(root, replace(config.load(root, os.environ), **given))
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from testrunner.cli import streams
-from testrunner.errors import ExitCode, RunnerError, shortage
+from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError, shortage, suggestion
 
 COMMANDS = ("plan", "merge", "why", "stats", "completion")
 
@@ -30,6 +30,12 @@ def _run(arguments: list[str]) -> int:
         return ExitCode.INTERRUPTED
     except Exception as caught:
         error = shortage(caught) or caught
+    if isinstance(error, UnknownOption):
+        from testrunner.cli import argparse_compat, options
+
+        error = UsageError(
+            f"{error}{suggestion(error.flag, list(argparse_compat.flags(options.run_parser())))}"
+        )
     if isinstance(error, RunnerError):
         message, code = f"error: {error}", error.exit_code
     else:

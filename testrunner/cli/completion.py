@@ -81,7 +81,9 @@ def _candidates(before: Sequence[str], word: str) -> Iterator[str]:
         return
     parser, rest = _parser_for(before)
     if word.startswith("-"):
-        yield from argparse_compat.flags(parser)
+        yield from (
+            flag for flag, action in argparse_compat.flags(parser).items() if action.help != argparse.SUPPRESS
+        )
         return
     if not before:
         yield from COMMANDS

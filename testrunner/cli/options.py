@@ -9,7 +9,7 @@ from typing import NoReturn
 from typing_extensions import override
 
 from testrunner.app.options import Options
-from testrunner.cli import argparse_compat
+from testrunner.cli import argparse_compat, pytest_options
 from testrunner.errors import UsageError, suggestion
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
@@ -29,7 +29,7 @@ class Parser(argparse.ArgumentParser):
             flag = message.split()[2].partition("=")[0]
             near = suggestion(flag, list(argparse_compat.flags(self)))
             # Only the flag is repeated: its value may be a secret.
-            raise UsageError(f"unrecognized arguments: {flag}.{near} Arguments for pytest go after `--`.")
+            raise UsageError(f"unrecognized arguments: {flag}.{near}")
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -115,7 +115,10 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     )
     add("--dist", choices=DIST_MODES, help="as in xdist: loadfile keeps modules whole, and loadscope classes")
     add("--bring-to-front", **many("S"), help="start these first")
-    add("--continue-through-error", **switch, help="keep starting jobs after a failure")
+    add("--continue-through-error", "--keep-going", **switch, help="keep starting jobs after a failure")
+    add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
+    for name in ("--controller", "--root"):  # for `pytest --testrunner`
+        add(name, type=Path, help=argparse.SUPPRESS)
     add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
     add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
@@ -139,8 +142,10 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
 def run_parser() -> Parser:
     return build_parser(
         "testrunner",
-        "%(prog)s [SELECTOR...] [options] [-- ARGS]",
-        "Run each test module in its own process. ARGS go to pytest or to the script.\n\n"
+        "%(prog)s [SELECTOR...] [options] [pytest options] [-- ARGS]",
+        "Run each test module in its own process. "
+        "Any option that is not listed here goes to pytest.\n"
+        "ARGS go to pytest or to the script, whatever they are.\n\n"
         "other commands (each has --help):\n"
         "  plan        write a plan for several shards\n"
         "  merge       join the shards' reports and verify them\n"
@@ -153,13 +158,14 @@ def run_parser() -> Parser:
 def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     """Parse and cross-check. A command's own flags become further attributes of the result."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
-    options = Options(
-        **vars(parser.parse_intermixed_args(arguments[:cut])), passthrough=list(arguments[cut + 1 :])
-    )
-    if options.numprocesses is not None:
-        options.continue_through_error = True
-        if isinstance(options.numprocesses, int):
-            options.jobs = options.jobs or max(1, options.numprocesses)
+    ours, theirs = pytest_options.split(arguments[:cut], argparse_compat.flags(parser))
+    given = vars(parser.parse_intermixed_args(ours))
+    options = Options(**given, pytest_options=theirs, passthrough=list(arguments[cut + 1 :]))
+    if isinstance(options.numprocesses, int):
+        options.jobs = options.jobs or max(1, options.numprocesses)
+    if options.maxfail is not None:
+        theirs.append([f"--maxfail={options.maxfail}"])
+        options.continue_through_error |= options.maxfail == 0
     if options.shard and options.shard[0] > options.shard[1]:
         index, count = options.shard
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import os
 
+from testrunner.app.options import SHOWING_FLAGS
 from testrunner.cli.options import parse, run_parser
 
 
@@ -17,7 +18,14 @@ def main(arguments: list[str]) -> int:
         from testrunner.app import export_times
 
         return export_times.export_times(workspace, options)
-    with Signals() as signals, startup.start(workspace, options) as started:
+    if SHOWING_FLAGS.intersection(options.passthrough[: options.typed]):
+        from testrunner.app import show
+
+        return show.show(workspace, options)
+    with (
+        Signals(follow_parent=bool(options.controller)) as signals,
+        startup.start(workspace, options) as started,
+    ):
         from testrunner.app import run
 
         return run.run(workspace, options, started, signals)

@@ -3,6 +3,8 @@
 Every message from a task is masked on arrival, so no ledger, log or reporter ever holds a secret.
 """
 
+import itertools
+import math
 import os
 import queue
 import threading
@@ -12,13 +14,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from testrunner import events
 from testrunner.errors import RunnerError, shortage
 from testrunner.execution import scheduler, scratch
 from testrunner.execution.attempt.verdicts import INTERRUPTED
+from testrunner.execution.controller import Controller
 from testrunner.execution.ledger import Admit, Ledger
+from testrunner.execution.relay import Relay
 from testrunner.execution.split_estimate import SplitEstimate
-from testrunner.execution.tasks import Ending, Executor, Finished, Progress, Remark, Running, Slot, Stop, Task
+from testrunner.execution.tasks import (
+    Ending,
+    Executor,
+    Finished,
+    ForController,
+    Progress,
+    Remark,
+    Running,
+    Slot,
+    Stop,
+    Task,
+)
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
@@ -30,7 +47,7 @@ _SPARE_DESCRIPTORS = 10  # running git needs eight at once
 
 @dataclass(frozen=True)
 class Policy:
-    keep_going: bool
+    most_failures: int | None  # no further job starts after this many
     quarantined: Callable[[str], bool]
     admit: Admit
     timings: Timings
@@ -55,6 +72,8 @@ class Dispatcher:
         self,
         jobs: Sequence[Job],
         executor: Executor,
+        controller: Controller,
+        relay: Relay,
         policy: Policy,
         listener: events.Listener,
         stop: Stop,
@@ -66,7 +85,9 @@ class Dispatcher:
         self.borrowed: set[str] = set()  # the submodules that jobs used without importing them
         self._jobs = jobs
         self._executor = executor
+        self._controller, self._relay = controller, relay
         self._policy = policy
+        self._failures = 0
         self._tell = listener
         self._stop = stop
         self._ledgers = {job.id: Ledger(job, policy.quarantined) for job in jobs}
@@ -82,6 +103,7 @@ class Dispatcher:
         """Run the jobs and return a result for each, even if a failure or a signal stops the run."""
         try:
             self.cores = sum(machine.cores for machine in self._executor.machines().values())
+            self._controller.slots = self.cores
             self._tell(events.RunStarted(tuple(self._jobs), self.cores))
             with _spare_descriptors():
                 while self._running or (self._waiting and not self._stop.requested):
@@ -92,10 +114,14 @@ class Dispatcher:
         for ledger in self._ledgers.values():
             if ledger.job.id not in self._results:
                 self._close(ledger)
+        self._relay.flush()
         return tuple(self._results[job.id] for job in self._jobs)
 
     def _turn(self) -> None:
         try:
+            self._relay.flush()
+            if reason := self._controller.stop_reason():
+                self._halt(self._policy.masker.value(f"a pytest plugin stopped the run: {reason}"))
             while not self._stop.requested and self._start_next():
                 pass
         except (RunnerError, OSError) as error:
@@ -104,7 +130,12 @@ class Dispatcher:
             message = self._inbox.get(timeout=_TICK)
             while True:
                 run, news = message
-                self._hear(run, self._policy.masker.value(news))
+                if isinstance(news, ForController | Collected):
+                    self._relay.hear(run.task, run.slot, news)
+                if not isinstance(
+                    news, ForController
+                ):  # the project's own plugins get its reports as they are
+                    self._hear(run, self._policy.masker.value(news))
                 message = self._inbox.get_nowait()
         except queue.Empty:
             pass
@@ -146,6 +177,8 @@ class Dispatcher:
         return placed is not None
 
     def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
+        taken = {run.slot.number for run in self._running}
+        slot = replace(slot, number=next(number for number in itertools.count() if number not in taken))
         timing = self._policy.timings.jobs.get(task.job.key)
         estimate = SplitEstimate(task, timing.cases if timing else {}, time.monotonic())
         run = _Run(task, slot, self._ledgers[task.job.id], estimate, helps)
@@ -159,7 +192,7 @@ class Dispatcher:
         def attempt() -> None:
             ending = Ending()
             try:
-                ending = self._executor.run(task, slot, report, self._stop)
+                ending = self._executor.run(task, self._controller.equip(slot), report, self._stop)
             except Exception as error:
                 self._fail(error)
             finally:
@@ -202,10 +235,17 @@ class Dispatcher:
 
     def _announce(self, job: Job, result: CaseResult, will_retry: bool = False) -> None:
         self._tell(events.CaseFinished(job, result, will_retry))
-        if result.blocks and not will_retry and not self._policy.keep_going and not self._halted:
-            self._halted = "an earlier failure stopped the run (see --continue-through-error)"
-            self._waiting = [task for task in self._waiting if task.number > 0]
-            self._waiting_work = 0.0
+        if not will_retry:
+            self._relay.case_over(job, result)
+            self._failures += result.blocks
+            if result.blocks and self._failures >= (self._policy.most_failures or math.inf):
+                self._halt("an earlier failure stopped the run (see --continue-through-error)")
+
+    def _halt(self, reason: str) -> None:
+        """Start no further job. Those that have begun go on to their end."""
+        self._halted = self._halted or reason
+        self._waiting = [task for task in self._waiting if task.number > 0]
+        self._waiting_work = 0.0
 
     def _end(self, run: _Run, ending: Ending, now: float) -> None:
         task, ledger = run.task, run.ledger
@@ -256,6 +296,7 @@ class Dispatcher:
             reason = self._policy.masker.value(f"the run ended early: {self.error}")
         result = ledger.close(reason)
         self._results[ledger.job.id] = result
+        self._relay.job_over(result)
         self._tell(events.JobFinished(result))
 
 

@@ -35,16 +35,16 @@ class Host:
         if launch_modes.may_fork(invocation.defaults):
             self.servers.open(self.recipe(invocation.defaults, invocation), invocation.defaults.timeout)
 
-    def carry_out(
+    def start(
         self,
         order: Order,
         settings: Settings,
         recipe: Recipe,
         fork: Fork | None,
-        report: Callable[[Progress], None],
-        stop: Stop,
+        report: Callable[[Progress], None] = lambda _: None,
+        stop: Stop | None = None,
     ) -> Supervisor:
-        """Start the processes of an order, forked or fresh, and watch them until none is left."""
+        """Start the processes of an order, forked or fresh. Hand the result to `watch`."""
         if recipe.framework == "pytest":
             order = replace(order, args=list(recipe.args))
         ranks = launch_modes.for_ranks(order, settings)
@@ -54,12 +54,18 @@ class Host:
             boot, env = recipe.boot(self.root, self.scratch), recipe.variables(self.environ)
             processes = launch_modes.start_fresh(ranks, settings, boot, self.root / recipe.cwd, env)
         files, under_mpi = [rank.files for rank in ranks], launch_modes.under_mpi(settings)
-        supervisor = Supervisor(processes, files, settings.timeout, report, stop, under_mpi=under_mpi)
+        return Supervisor(processes, files, settings.timeout, report, stop or Stop(), under_mpi=under_mpi)
+
+    def watch(self, supervisor: Supervisor, fork: Fork | None) -> None:
+        """Return when none of the processes is left."""
         supervisor.watch()
-        if fork and not stop.requested and not all(process.pid for process in processes):
+        if (
+            fork
+            and not supervisor.stop.requested
+            and not all(process.pid for process in supervisor.processes)
+        ):
             supervisor.server_died = True
             self.servers.died(fork.preloader)
-        return supervisor
 
     def abandon(self) -> None:
         """Stop every wait for a warm server."""

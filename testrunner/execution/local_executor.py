@@ -75,7 +75,7 @@ class LocalExecutor:
             if failure := self._prerequisites.check(settings, folder, stop):
                 report(Finished((msgspec.structs.replace(failure, id=job.module),)))
                 return Ending(stopped=failure.reason)
-            env = gpus.gpu_variables(slot.gpus, host.environ)
+            env = slot.variables | gpus.gpu_variables(slot.gpus, host.environ)
             if settings.distributed:
                 port = held.enter_context(rendezvous.reserved_port())
                 env |= launch_modes.distributed_variables(settings, folder, port)
@@ -85,7 +85,11 @@ class LocalExecutor:
                 task, self.invocation, self.survey, needs, host.root, host.scratch, folder
             )
             named = sorted(implicit_submodules.named_by(job, self.hints.sources))
-            order = replace(order, env=env, dotted_names=named, thaw=FREEZING in avoid)
+            order = replace(
+                order, env=env, dotted_names=named, thaw=FREEZING in avoid, worker_input=slot.worker_input
+            )
+            if slot.worker_input and self.survey.knows_xdist:  # otherwise the job's own hooks set them again
+                order = replace(order, session_env=self.survey.assume)
 
             fork = None
             if launch_modes.may_fork(settings) and task.restarts < _MOST_RESTARTS and not stop.requested:
@@ -94,7 +98,9 @@ class LocalExecutor:
                 )
             for remark in host.servers.take_remarks():
                 report(Remark(remark))
-            supervisor = host.carry_out(order, self.invocation.timed(settings), recipe, fork, report, stop)
+            supervisor = host.start(order, self.invocation.timed(settings), recipe, fork, report, stop)
+            host.watch(supervisor, fork)
+            host.scratch.remove_tmp_paths(order.temp_name)
 
             if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
                 report(Finished(tuple(results)))

@@ -1,37 +1,66 @@
-"""Asking a test process for the project's modules and torch's backends, as the runner imports neither."""
+"""Asking a test process what the runner does not find out itself, since it imports neither the project nor torch."""
 
-from typing import Literal
+import dataclasses
+import re
 
 from msgspec.structs import replace
 
-from testrunner.errors import ExitCode, RunnerError, UsageError
+from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError
 from testrunner.execution import gpus
 from testrunner.execution.attempt import launch_modes, rendezvous
 from testrunner.execution.attempt.supervisor import Supervisor
+from testrunner.execution.attempt.verdicts import WHILE_IMPORTED
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
-from testrunner.execution.tasks import Stop
 from testrunner.model import Hardware, Settings
 from testrunner.protocol.clipping import clipped_file
-from testrunner.protocol.journal import Survey, TorchSupport
+from testrunner.protocol.journal import AnswerEntry, Positionals, Survey, TorchSupport
 from testrunner.protocol.requests import Order
 
 
 def survey(host: Host, invocation: Invocation, *, has_scripts: bool = False) -> Survey:
-    """Have pytest list the modules. With `has_scripts`, a failure is retried without the `--` arguments."""
-    answer, failure = _ask(host, "survey", invocation.defaults, invocation)
-    if not isinstance(answer, Survey) and has_scripts and invocation.passthrough:
-        flags = tuple(argument.partition("=")[0] for argument in invocation.passthrough)
-        answer, failure = _ask(host, "survey", replace(invocation.defaults, drop_args=flags), invocation)
-    if not isinstance(answer, Survey):
-        raise UsageError(
-            f"pytest cannot start here. `python -m pytest --collect-only` will fail too:\n{failure}"
-        )
-    return answer
+    """Have pytest list the modules, for a command that runs no test here.
+
+    The project's hooks first take the session for a worker's, so that they leave their services alone.
+    """
+    failure = ""
+    for settings in settings_to_try(invocation, has_scripts=has_scripts):
+        for as_worker in (True, False):
+            answer, failure = _ask(host, Order("survey", "", as_worker=as_worker), settings, invocation)
+            if isinstance(answer, Survey):
+                return answer
+    raise cannot_start(failure)
+
+
+def settings_to_try(invocation: Invocation, *, has_scripts: bool) -> list[Settings]:
+    """Where the project has scripts, the passed-through arguments may be meant for them alone."""
+    flags = tuple(argument.partition("=")[0] for argument in invocation.passthrough[invocation.typed :])
+    return [
+        invocation.defaults,
+        *[replace(invocation.defaults, drop_args=flags)] * bool(has_scripts and flags),
+    ]
+
+
+def cannot_start(failure: str) -> UsageError:
+    if found := re.search(r"error: unrecognized arguments: (-[^\s=]*)", failure):
+        return UnknownOption(found[1])
+    if found := re.search(
+        r"(?m)^\S+: error: (.*)|\AERROR: (?!usage:)(.*)", failure
+    ):  # pytest refuses its arguments
+        return UsageError(f"pytest: {found[1] or found[2]}")
+    return UsageError(
+        f"pytest cannot start here. `python -m pytest --collect-only` will fail too:\n{failure}"
+    )
+
+
+def positionals(host: Host, invocation: Invocation) -> tuple[str, ...] | None:
+    """Those of the passed-through arguments that pytest takes for tests. None if pytest refuses them."""
+    answer, _ = _ask(host, Order("positionals", ""), invocation.defaults, invocation)
+    return answer.arguments if isinstance(answer, Positionals) else None
 
 
 def hardware(host: Host, invocation: Invocation) -> Hardware:
-    answer, failure = _ask(host, "probe", invocation.defaults, invocation)
+    answer, failure = _ask(host, Order("probe", ""), invocation.defaults, invocation)
     if not isinstance(answer, TorchSupport):
         raise RunnerError(f"cannot ask torch for its backends and GPUs:\n{failure}")
     unavailable = dict(answer.unavailable)
@@ -41,28 +70,31 @@ def hardware(host: Host, invocation: Invocation) -> Hardware:
 
 
 def _ask(
-    host: Host, kind: Literal["survey", "probe"], settings: Settings, invocation: Invocation
-) -> tuple[Survey | TorchSupport | None, str]:
+    host: Host, order: Order, settings: Settings, invocation: Invocation
+) -> tuple[AnswerEntry | None, str]:
     """Return the answer, or None and the process's output. Falls back from a fork to a fresh interpreter."""
     recipe = host.recipe(settings, invocation)
     fork = host.servers.fork_for(recipe) if launch_modes.may_fork(settings) else None
     while True:
         with host.scratch.folder() as folder:
-            supervisor = host.carry_out(
-                Order(kind, folder), invocation.timed(settings), recipe, fork, lambda _: None, Stop()
+            supervisor = host.start(
+                dataclasses.replace(order, folder=folder), invocation.timed(settings), recipe, fork
             )
+            host.watch(supervisor, fork)
+            state = supervisor.states[0]
+            if state.answer and state.finished and state.finished.status in (0, ExitCode.NO_TESTS):
+                return state.answer, ""
             if not supervisor.must_restart:
-                return _answer(supervisor)
+                return None, last_words(supervisor)
         fork = None
 
 
-def _answer(supervisor: Supervisor) -> tuple[Survey | TorchSupport | None, str]:
+def last_words(supervisor: Supervisor) -> str:
+    """What a process that gave no answer printed, and how it ended."""
     state = supervisor.states[0]
-    if not state.finished:
-        words = [f"{result.reason}\n{result.detail}\n{result.output}" for result in supervisor.conclude("")]
-        return None, "\n".join(words).strip()
-    if state.answer is None or state.finished.status not in (0, 1, 2, ExitCode.NO_TESTS):
-        return None, clipped_file(state.files.log).strip()
-    if isinstance(state.answer, Survey):
-        return state.answer._replace(imports=state.finished.imports), ""
-    return state.answer, ""
+    if state.finished:
+        return clipped_file(state.files.log).strip()
+    faults = supervisor.conclude("")
+    return "\n".join(
+        f"{each.reason.removesuffix(WHILE_IMPORTED).strip()}\n{each.detail}\n{each.output}" for each in faults
+    ).strip()

@@ -21,6 +21,7 @@ class Invocation(Value, frozen=True):
     defaults: Settings = Settings()  # the settings of a job that no rule matches
     targets: tuple[str, ...] = ()  # paths from the root to collect in place of pytest's defaults
     passthrough: tuple[str, ...] = ()
+    typed: int = 0  # how many of them came before `--`, and so must be known to pytest
     keyword: str = ""
     marker: str = ""
     no_capture: bool = False
@@ -113,5 +114,8 @@ def pytest_arguments(
     args += [*["-s"] * invocation.no_capture, *["--pdb"] * invocation.pdb]
     targets = [str(root / target) for target in invocation.targets]
     if survey and settings.cwd != invocation.defaults.cwd:  # pytest's defaults depend on where it starts
-        args, targets = [f"--rootdir={survey.rootdir}", *args], list(survey.targets)
+        args, targets = (
+            [f"--rootdir={survey.rootdir}", *(arg for arg in args if arg not in survey.positionals)],
+            list(survey.targets),
+        )
     return [*args, *(as_argument(target, str(root / settings.cwd)) for target in targets)]

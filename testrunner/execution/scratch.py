@@ -25,6 +25,7 @@ class Scratch:
         self._janitor = Janitor(self.path)
         self.artifacts = self.path / "artifacts"  # coverage data and traces, in a folder for each job
         self.artifacts.mkdir()
+        (self.path / temp_folders.UNKEPT).mkdir()
         self._numbers = itertools.count()
 
     def new_path(self, suffix: str = "") -> Path:
@@ -48,6 +49,10 @@ class Scratch:
                 f"cannot run a job: {error}. Check the free space in {self.path.parent}."
             ) from error
         finally:
+            temp_folders.remove(folder)
+
+    def remove_tmp_paths(self, name: str) -> None:
+        for folder in (self.path / temp_folders.UNKEPT).glob(f"{name}*"):
             temp_folders.remove(folder)
 
     def remove(self) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from testrunner import system
 from testrunner.model import CaseResult, Hardware, Job, Purpose, Settings, Value
-from testrunner.protocol.journal import Collected, FixtureCost
+from testrunner.protocol.journal import Collected, FixtureCost, Reports
 
 
 class Task(Value, frozen=True):
@@ -42,6 +42,9 @@ class Slot(Value, frozen=True):
     machine: str
     lanes: tuple[int, ...]
     gpus: tuple[str, ...] = ()
+    number: int = 0  # the lowest that no other running task of the run has, on any machine
+    variables: dict[str, str] = {}  # those that tell its processes this number
+    worker_input: str = ""  # as in `Order`
 
 
 class Running(Value, frozen=True):
@@ -53,6 +56,10 @@ class Finished(Value, frozen=True):
     results: tuple[CaseResult, ...]
 
 
+class ForController(Value, frozen=True):
+    reports: tuple[Reports, ...]
+
+
 class Remark(Value, frozen=True):
     """Something for the user to see."""
 
@@ -60,7 +67,7 @@ class Remark(Value, frozen=True):
     verbose: bool = True  # only under -v
 
 
-Progress = Collected | Running | Finished | FixtureCost | Remark
+Progress = Collected | Running | Finished | FixtureCost | ForController | Remark
 
 
 class Ending(Value, frozen=True):

@@ -71,6 +71,7 @@ class Config(Table, frozen=True, kw_only=True):
     timeout: Seconds | None = None
     retries: Count | None = None
     split: bool | None = None
+    keep_going: bool = False
     quarantine: str | None = None
     shard_cores: Positive | None = None
     cluster_env: tuple[str, ...] = ()

@@ -48,6 +48,7 @@ class ProcessResult(NamedTuple):
     seconds: float = 0.0
     line: int = 0
     at: float = 0.0  # when it went wrong, on the machine's monotonic clock
+    properties: tuple[tuple[str, str], ...] = ()  # from `record_property`
     earlier: "tuple[ProcessResult, ...]" = ()  # the tries that a plugin discarded
 
 
@@ -126,16 +127,54 @@ class Survey(NamedTuple):
     errors: dict[str, str]  # folder -> pytest's error text, for each folder whose conftest fails
     rootdir: str  # pytest's own, which a configuration file in a subfolder can move
     targets: tuple[str, ...]  # where pytest's walk starts
+    positionals: tuple[str, ...]  # the arguments that named them, if any
     packages: dict[str, str]  # the targets that --pyargs took for module names, with their paths
     linking_marks: tuple[str, ...]  # the marks that name other cases, and that some plugin acts on
     xdist_workers: bool  # pytest's options hold xdist's -n
     xdist_dist: str
     misnamed: str  # a path whose name does not read as UTF-8 here, in escapes
     assume: dict[str, str]  # variables that hooks set before collection
-    junit: str  # where pytest's own options ask for a JUnit file
     pytest_cov: bool  # pytest's options ask for coverage
-    rewrites_tests: bool  # inline-snapshot is set to edit source files
-    imports: dict[str, int] = {}  # as in WorkDone: what pytest itself imports late, in every job
+    imports: dict[str, int]  # as in WorkDone: what pytest itself imports late, in every job
+    knows_xdist: bool  # the project's conftests or plugins tell xdist's workers from its controller
+    port: int  # a fixed one that the project's hooks listen on once the session has started
+    maxfail: int
+    last_failed: tuple[str, ...]  # from pytest's cache, under `pytest --testrunner --lf`
+    header: tuple[str, ...]  # the lines that the project and its plugins add to pytest's header
+    repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
+    junit: str  # the JUnit file that pytest itself will write
+    configures_workers: bool  # some plugin has something to tell each worker
+
+
+class Positionals(NamedTuple):
+    """The arguments that pytest's parser does not take for an option or for its value."""
+
+    arguments: tuple[str, ...]
+
+
+class Reports(NamedTuple):
+    """pytest's own reports and warnings for a case, on their way to the controller.
+
+    With an empty `case`, it holds what the session leaves at its end. `worker/plugin/forwarding.py` makes `data`.
+    """
+
+    case: str
+    data: str
+
+
+class WorkerReady(NamedTuple):
+    """From the controller: the `repr` of the `workerinput` for the jobs of a slot."""
+
+    slot: int
+    worker_input: str
+
+
+class SessionOver(NamedTuple):
+    """From the controller."""
+
+    objection: int  # the exit status that a hook or plugin has set in place of pytest's own, or -1
+    summary_start: int  # where pytest's summary begins in the log
+    warnings: tuple[tuple[str, str, int], ...]  # the text and place of each, and how often it was given
 
 
 class TorchSupport(NamedTuple):
@@ -156,8 +195,11 @@ class Exited(NamedTuple):
     status: int
 
 
-CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost
-Entry = CaseEntry | Began | Waiting | Borrowed | Stale | Stopped | Survey | TorchSupport | WorkDone | Exited
+CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost | Reports
+AnswerEntry = Survey | TorchSupport | Positionals
+ControllerEntry = WorkerReady | SessionOver
+ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | WorkDone | Exited
+Entry = CaseEntry | AnswerEntry | ControllerEntry | ProcessEntry
 
 
 class Journal:
@@ -170,10 +212,11 @@ class Journal:
         self._path = path
         self._pid = real.getpid()
 
-    def write(self, entry: Entry) -> None:
+    def write(self, *entries: tuple[object, ...]) -> None:
+        """Append entries, which are named tuples."""
         if real.getpid() == self._pid:  # a test's own fork may run on through pytest
-            line = f"{type(entry).__name__} {self._encode(entry)}\n"
-            self.append(self._path, line.encode("utf-8", "replace"))
+            lines = "".join(f"{type(entry).__name__} {self._encode(entry)}\n" for entry in entries)
+            self.append(self._path, lines.encode("utf-8", "replace"))
 
     @classmethod
     def append(cls, path: str, data: bytes) -> None:

@@ -19,6 +19,12 @@ JOB_VARIABLES = (
     *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
     *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
 )
+SLOT_VARIABLES = (
+    "TESTRUNNER_SLOT",
+    "PYTEST_XDIST_WORKER",
+    "PYTEST_XDIST_WORKER_COUNT",
+    "PYTEST_XDIST_TESTRUNUID",
+)
 T = TypeVar("T")
 MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
@@ -56,19 +62,20 @@ class Files:
         return f"{self.folder}{os.sep}launcher.log"
 
     @property
-    def steps(self) -> str:
-        return self._path("steps")
+    def inbox(self) -> str:
+        """Where the controller reads what the runner tells it."""
+        return self._path("inbox")
 
     @property
-    def temp(self) -> str:
-        return self._path("tmp")
+    def steps(self) -> str:
+        return self._path("steps")
 
 
 @message
 class Order:
     """One process's work. A forked and a spawned process take the same order."""
 
-    kind: Literal["pytest", "script", "survey", "probe"]
+    kind: Literal["pytest", "script", "controller", "survey", "probe", "positionals"]
     folder: str
     modules: list[str] = field(default_factory=list)
     cases: list[CaseFilter] = field(default_factory=list)
@@ -82,6 +89,13 @@ class Order:
     own_modules: list[str] = field(default_factory=list)  # its own name, and the empty packages above it
     dotted_names: list[str] = field(default_factory=list)  # submodules that it may use without an import
     temp_name: str = ""  # the name of its `tmp_path` folder; short, because socket paths are limited
+    worker_input: str = ""  # as in the journal's `WorkerReady`. Empty where there is no controller
+    session_env: dict[str, str] = field(
+        default_factory=dict
+    )  # variables that the controller's hooks have set
+    as_worker: bool = False  # for a survey alone: the project's hooks should take it for a worker
+    slots: int = 1  # for the controller: how many jobs may run at once
+    junit: str = ""  # for the controller: the file that --junit-xml names
     rank: int = 0
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
@@ -206,3 +220,7 @@ def as_argument(target: str, cwd: str) -> str:
     A target that is no absolute path is a package name, under --pyargs.
     """
     return os.path.relpath(target, cwd) if os.path.isabs(target) and "[" in target else target
+
+
+def slot_variables(slot: int, slots: int, run_uid: str) -> dict[str, str]:
+    return dict(zip(SLOT_VARIABLES, (str(slot), f"gw{slot}", str(slots), run_uid), strict=True))

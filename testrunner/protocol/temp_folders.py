@@ -17,6 +17,7 @@ from pathlib import Path
 from testrunner import system
 
 NOTE = "kept-temp.json"  # in the run's scratch folder
+UNKEPT = "tmp"  # also there: it stands in for the run's folder if pytest is set to keep none
 _LOCK = ".lock"
 _LOCK_SECONDS = 3 * 86400  # pytest treats an older lock as left by a killed session
 

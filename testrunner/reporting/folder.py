@@ -25,6 +25,17 @@ def write_reports(
     _write(record, report_dir, junit_xml, lambda: run_page.of_run(record, rerun))
 
 
+def finish_pytests_outputs(
+    record: RunRecord, report_dir: Path, log: str, junit_xml: Path | None, mask: Callable[[str], str]
+) -> None:
+    """Keep the controller's log, and complete the JUnit file that pytest has written."""
+    if log:
+        files.write_atomically(report_dir / "logs" / "controller.log", mask(log).encode(errors="replace"))
+    if junit_xml and not (junit_xml.exists() and not files.is_stored(junit_xml)):
+        completed = junit.complete(junit_xml.read_bytes(), record, mask) if junit_xml.exists() else None
+        files.write_atomically(junit_xml, completed or junit.render(record))
+
+
 def write_merged(
     records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, junit_xml: Path | None
 ) -> RunRecord:

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from xml.etree.ElementTree import Element, SubElement, tostring
+from collections.abc import Callable
+from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, tostring
 
 from testrunner.model import CaseResult, Job, JobResult, RunRecord
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
-from testrunner.reporting.text import inline
+from testrunner.reporting.text import inline, printable
 
 # By status: the element, and its type. A failure in quarantine must not turn a CI service's view red.
 ELEMENTS = {
@@ -37,6 +38,31 @@ def render(record: RunRecord) -> bytes:
         f'errors="{totals["errors"]}" time="{record.seconds:.3f}">'
     )
     return "\n".join([head, *suites, "</testsuites>\n"]).encode()
+
+
+def complete(data: bytes, record: RunRecord, mask: Callable[[str], str]) -> bytes | None:
+    """pytest's own JUnit file, with secrets masked, each case's file, and the faults that pytest cannot know."""
+    try:
+        root = fromstring(data)
+    except ParseError:
+        return None
+    modules = {
+        _names(f"{module}::x", Job(module))[0]: module
+        for each in record.results
+        for module in each.job.modules
+    }
+    for element in root.iter():
+        element.text = element.text and mask(element.text)
+        for name in element.attrib.keys() & ("message", "value", "name"):
+            element.set(name, mask(element.attrib[name]))
+        if element.tag == "testcase" and "file" not in element.attrib:
+            parts = (element.get("classname") or element.get("name", "")).split(".")
+            names = (".".join(parts[start:end]) for end in range(len(parts), 0, -1) for start in range(end))
+            if module := next(filter(None, map(modules.get, names)), ""):
+                element.set("file", inline(module))
+    root.extend(_suite(record, result, _counts(result)) for result in _run_faults(record) if result.cases)
+    written: bytes = tostring(root, encoding="utf-8", xml_declaration=True)
+    return written
 
 
 def _run_faults(record: RunRecord) -> list[JobResult]:
@@ -85,6 +111,11 @@ def _names(case_id: str, job: Job) -> tuple[str, str]:
 def _case(result: JobResult, case: CaseResult) -> Element:
     classname, name = _names(case.id, result.job)
     element = Element("testcase", classname=classname, name=name, time=f"{case.seconds:.3f}")
+    element.set("file", inline(case.id.partition("::")[0]))
+    if case.properties:
+        properties = SubElement(element, "properties")
+        for key, value in case.properties:
+            SubElement(properties, "property", name=inline(key), value=printable(value))
     if found := ELEMENTS.get(overview.status(case)):
         detail, output = _texts(case)
         if case.outcome.is_failure:

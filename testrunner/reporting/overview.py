@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
-from testrunner.model import CaseResult, Job, JobResult, Purpose, RunRecord, Value
+from testrunner.model import CaseResult, Job, JobResult, Purpose, RunRecord, Value, Warned
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting.text import inline, plural, printable
 
@@ -179,6 +179,9 @@ def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
     first = min(records, key=lambda record: record.started)
     omissions = [each for record in records for each in record.omissions if each.step != "shard"]
     faults = ("shard {} of {}: {}".format(*each.shard, text) for each in records for text in each.problems)
+    warned: Counter[tuple[str, str]] = Counter()
+    for each in (each for record in records for each in record.warnings):
+        warned[each.text, each.place] += each.count
     return replace(
         first,
         seconds=max(record.seconds for record in records),
@@ -187,6 +190,7 @@ def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
         cores=sum(record.cores for record in records),
         omissions=tuple(dict.fromkeys(omissions)),
         notes=tuple(dict.fromkeys(note for record in records for note in record.notes)),
+        warnings=tuple(Warned(*key, count) for key, count in warned.most_common()),
         clean=all(record.clean for record in records),
         instrumented=any(record.instrumented for record in records),
         signal=0,  # a cancelled shard is a gap, which fails the merge

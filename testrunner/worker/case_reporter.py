@@ -16,6 +16,7 @@ from testrunner.protocol.journal import (
     Outcome,
     Problem,
     ProcessResult,
+    Reports,
     Started,
     Troubled,
 )
@@ -128,15 +129,24 @@ class CaseReporter:
         self._earlier.append(self._notes.result(self.current))
         self._notes = _Notes()
 
-    def finish(self, line: int = 0, *, chosen: bool = True) -> bool:
+    def finish(
+        self,
+        line: int = 0,
+        *,
+        chosen: bool = True,
+        reports: Reports | None = None,
+        properties: tuple[tuple[str, str], ...] = (),
+    ) -> bool:
         """Report the running case. Returns whether this process may start its next one.
 
         A case is not `chosen` when the project's own loop runs it beyond those that `choose` gave.
         """
         notes = self._notes
         seconds = round(real.clock() - self._start, 6)
-        result = notes.result(self.current, seconds=seconds, line=line, earlier=tuple(self._earlier))
-        self._journal.write(Ended(result))
+        result = notes.result(
+            self.current, seconds=seconds, line=line, properties=properties, earlier=tuple(self._earlier)
+        )
+        self._journal.write(*filter(None, [reports]), Ended(result))
         self.current = ""
         if self._lockstep:
             return self._lockstep.agree_on(notes.outcome[0]) and not notes.outcome.is_failure

@@ -56,7 +56,7 @@ class JobProcess:
         self._forked = preloaded is not None
         self._inherited = len(sys.modules)
         self.hidden = preloaded.modules if preloaded else HiddenModules()
-        self._late = LateImports(self.hidden)
+        self.late = LateImports(self.hidden)
         self._stale = False
         self._pid = os.getpid()
         self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -67,7 +67,9 @@ class JobProcess:
             self._take_over(preloaded)
         self.watch_for_faults()
         self.journal.write(Began(os.getpid()))
-        if system.POSIX and order.ranks == 1:
+        if (
+            system.POSIX and order.ranks == 1 and order.kind != "controller"
+        ):  # jobs would wait for it for ever
             ports.take_turns(boot.scratch, self.journal)
         if order.warm_spawn:
             warm_spawn.install(order, boot, self.hidden.find)
@@ -84,7 +86,7 @@ class JobProcess:
         hidden.first_imports, hidden.own_modules = set(order.first_imports), set(order.own_modules)
         hidden.excused.update(order.env, INSTRUMENT_VARIABLES)
         hidden.on_stale = self._start_again
-        import_hook.observer = self._late
+        import_hook.observer = self.late
         seeds.reseed(hidden.find)
         gc.enable()
         hidden.is_frozen = not order.thaw
@@ -127,7 +129,7 @@ class JobProcess:
 
     def end(self, status: int) -> NoReturn:
         self.watch_for_faults()
-        self.journal.write(WorkDone(status, self._late.libraries()))
+        self.journal.write(WorkDone(status, self.late.libraries()))
         if not self._forked:
             raise SystemExit(status)
         exit_quickly(status, self._inherited, self.hidden, self.instruments.finish)

@@ -27,7 +27,7 @@ def test_a_configuration_file_in_a_selected_folder_sets_the_rootdir(project, rul
     """
     options = "[pytest]\naddopts = --deselect=test_a.py::test_live"
     project.write({"pyproject.toml": rule, "tests/pytest.ini": options, "tests/test_a.py": module})
-    run = project.run("tests", "-x", "tests/test_a.py::test_other")
+    run = project.run("tests", "--exclude", "tests/test_a.py::test_other")
     assert (run.code, run.outcomes) == (0, {"tests/test_a.py::test_root": "passed"})
 
 

@@ -152,7 +152,7 @@ def test_arguments_are_masked_and_the_rerun_command_still_works(project):
     assert command.endswith("""-- --api-token="$API_TOKEN" --db-password '***'""")
     assert project.shell(command, API_TOKEN=TOKEN).stdout.splitlines()[-1].endswith("] 1 failed")
     refused = project.run("--", f"--unknown-token={OTHER}")
-    assert "--unknown-token=***" in refused.stderr
+    assert "--unknown-token" in refused.stderr and OTHER not in refused.stderr
     stored = everything(project, run, refused)
     assert pieces_in(stored, TOKEN) + pieces_in(stored, OTHER) == []
 

@@ -117,7 +117,6 @@ def test_finds_the_project_from_a_subfolder(suite):
         ("--tag heavvy", "heavy"),
         ("--lf --shard 1 2", "Drop --lf"),
         ("--timeout 0", "positive number"),
-        ("--tb=short", "go after `--`"),
         ("--quarantine absent.txt", "absent.txt"),
         ("--times absent.json --shard 1 2", "absent.json"),
         ("--determine-from absent.txt", "absent.txt"),

@@ -5,6 +5,8 @@ _PROBE = """
     import pytest
     import library, plugin_helper
 
+    SKIP = ("PROBE", "_", "PYTEST_XDIST_", "TESTRUNNER_SLOT")  # a job is a worker, and plain pytest is none
+
     def write(name, facts):
         with open(os.path.join(os.environ["PROBE"], f"{__name__}.{name}"), "w") as stream:
             json.dump(facts, stream, indent=1, sort_keys=True, default=repr)
@@ -17,7 +19,7 @@ _PROBE = """
             "first on the path": sys.path[0],
             "program": sys.argv[0],
             "flags": sys.flags,
-            "variables": {name: value for name, value in os.environ.items() if name not in ("PROBE", "_")},
+            "variables": {name: value for name, value in os.environ.items() if not name.startswith(SKIP)},
             "types": [type(os.environ), type(sys.argv), type(os.putenv), type(os.getpid), type(atexit.register)],
             "handlers": [signal.getsignal(number) for number in numbers],
             "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),

@@ -51,7 +51,6 @@ def check(options: Options) -> None:
 def connect(workspace: Workspace, options: Options, found: Discovered) -> Iterator[Executor]:
     from testrunner.execution.cluster.executor import Cluster
 
-    found.local.host.servers.kill()  # no test runs here
     address, patience = options.cluster or "", workspace.config.cluster_wait
     invitation = _invitation(workspace, options, found)
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,20 +56,29 @@ def discover_and_close(workspace: Workspace, options: Options) -> Discovered:
         return discover(workspace, options, started)
 
 
-def discover(workspace: Workspace, options: Options, started: Startup) -> Discovered:
+def discover(workspace: Workspace, options: Options, started: Startup, *, to_run: bool = False) -> Discovered:
+    """A command that is `to_run` tests starts the controller, which lists the modules too."""
     rules = workspace.config.rule
     selection.check_tags([*options.tag, *options.exclude_tag], rules)
     has_scripts = any(rule.framework == "script" or rule.drop_args for rule in rules)
-    survey = questions.survey(started.host, started.invocation, has_scripts=has_scripts)
+    if options.controller:
+        survey = started.controller.join(options.controller)
+    elif to_run:
+        junit = os.path.abspath(options.junit_xml) if options.junit_xml else ""
+        survey = started.controller.start(junit, has_scripts=has_scripts)
+    else:
+        survey = questions.survey(started.host, started.invocation, has_scripts=has_scripts)
     local = LocalExecutor(started.host, started.invocation, survey, started.hints)
-    _check_arguments(workspace, options, survey, started.invocation.targets)
+    _check_arguments(workspace, survey, started.invocation.targets)
     unlisted = _scripts(workspace.root, rules) - set(survey.modules)
     modules = [*survey.modules, *sorted(unlisted)]
     _check_names(survey.misnamed or misnamed(unlisted))
     root = workspace.root
     starts = (survey.packages.get(target, target) for target in survey.targets)
     folders = [Path(os.path.relpath(start, root)).as_posix() for start in starts]
-    selectors = Selectors(modules, root.as_posix(), Path.cwd().relative_to(root).as_posix(), folders)
+    selectors = Selectors(
+        modules, root.as_posix(), Path(os.path.relpath(Path.cwd(), root)).as_posix(), folders
+    )
     permission = split_permission.permission(workspace, options, survey)
     request = _request(workspace, options, selectors, permission, survey)
     rules_of, unmatched = _rules_by_module(rules, Selectors(modules, test_folders=folders))
@@ -83,16 +92,16 @@ def discover(workspace: Workspace, options: Options, started: Startup) -> Discov
             raise UsageError(
                 f"the cwd {job.settings.cwd!r} of {job.module} is no folder. Give it from {root}."
             )
-    _check_cases(chosen.jobs, local, narrowed=bool(options.keyword or options.marker or options.passthrough))
+    _check_cases(
+        chosen.jobs,
+        local,
+        started.controller.equip if to_run else None,
+        narrowed=bool(options.keyword or options.marker or options.passthrough),
+    )
     return Discovered(chosen, started.sources, local, selectors, permission)
 
 
-def _check_arguments(workspace: Workspace, options: Options, survey: Survey, given: Sequence[str]) -> None:
-    if survey.rewrites_tests and not options.dry_run:
-        raise UsageError(
-            "inline-snapshot is set to rewrite source files, and several processes would corrupt them. "
-            "Update snapshots with plain pytest, or add `-- --inline-snapshot=report`."
-        )
+def _check_arguments(workspace: Workspace, survey: Survey, given: Sequence[str]) -> None:
     ours = {os.path.normpath(workspace.root / target) for target in given}
     if ours and (other := next((target for target in survey.targets if target not in ours), "")):
         raise UsageError(f"pytest's arguments also name {other}. Give it before `--`, with the other tests.")
@@ -170,7 +179,7 @@ def _request(
         backends=options.backend,
         platforms=workspace.platforms,
         ignore_win_blocklist=options.ignore_win_blocklist,
-        defaults=startup.defaults(workspace),
+        defaults=startup.defaults(workspace, options),
         permission=permission,
         linking_marks=[
             *survey.linking_marks,
@@ -184,16 +193,19 @@ def _request(
     )
 
 
-def _check_cases(jobs: Sequence[Job], local: LocalExecutor, *, narrowed: bool) -> None:
+def _check_cases(
+    jobs: Sequence[Job], local: LocalExecutor, equip: Callable[[Slot], Slot] | None, *, narrowed: bool
+) -> None:
     """Refuse a selector that names no case. Finding out takes an extra collection of its module."""
     plain = [job for job in jobs if not (job.settings.distributed or job.settings.setup or narrowed)]
     named = [job for job in plain if job.select or job.deselect]
     if not named:
         return
     local.prepare(named)
+    slot = Slot("", (0,))
     for job in named:
         whole = replace(job, select=(), deselect=(), splittable=False)
-        listing = single_task.run(local, whole, Slot("", (0,)), list_only=True)
+        listing = single_task.run(local, whole, equip(slot) if equip else slot, list_only=True)
         cases = [case.id for case in listing.cases if listing.collected]
         for selector in (*job.select, *job.deselect) if cases else ():
             if "::" in selector and not any(

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ _IN_USE_SECONDS = 24 * 3600
 _OURS = ("run.json", "junit.xml", "report.html")
 
 
-def prepare(state: Path, run_id: str, given: Path | None, junit_xml: Path | None) -> Path:
+def prepare(state: Path, run_id: str, given: Path | None, junit_files: Sequence[Path | None]) -> Path:
     """Create the folder and delete earlier reports, which could be mistaken for those of a killed run."""
     folder = given or state / "reports" / run_id
     try:
@@ -26,7 +27,7 @@ def prepare(state: Path, run_id: str, given: Path | None, junit_xml: Path | None
         raise UsageError(
             f"cannot use {folder} for reports: {error.strerror}. Give another --report-dir."
         ) from error
-    if junit_xml:
+    for junit_xml in filter(None, junit_files):
         with suppress(OSError):  # writing it will fail too, with the reason
             remove_output(junit_xml)
     if given is None:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from testrunner.app.options import Options
@@ -12,14 +12,17 @@ from testrunner.model import CaseResult, Job
 from testrunner.protocol.secret_values import PLACEHOLDER
 
 
-def rerun_command(root: Path, options: Options, masker: Masker) -> Callable[[Job, CaseResult], str]:
+def rerun_command(
+    root: Path, options: Options, repeat_args: Sequence[str], masker: Masker
+) -> Callable[[Job, CaseResult], str]:
     name = os.path.basename(sys.argv[0])
     program = {"__main__.py": ["python", "-m", "testrunner"], "run_tests.py": ["python", sys.argv[0]]}.get(
         name, [name]
     )
     flags = ["-pt"] * options.pytest + (["--isolation", options.isolation] if options.isolation else [])
     flags += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
-    passthrough = ["--", *options.passthrough] if options.passthrough else []
+    passthrough = [*options.passthrough, *(arg for arg in repeat_args if arg not in options.passthrough)]
+    passthrough = ["--", *passthrough] if passthrough else []
 
     def command(job: Job, case: CaseResult) -> str:
         path, separator, rest = case.id.partition("::")

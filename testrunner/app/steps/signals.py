@@ -1,6 +1,9 @@
 """Turning Ctrl-C and SIGTERM into an orderly stop."""
 
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -10,7 +13,9 @@ from testrunner.execution.tasks import Stop
 class Signals:
     """Handles SIGINT and SIGTERM. They raise KeyboardInterrupt until `defer`, and then only set `stop`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, follow_parent: bool = False) -> None:
+        """With `follow_parent`, the end of the parent process counts as SIGTERM."""
+        self._parent = os.getppid() if follow_parent else 0
         self.received = 0
         self.stop = Stop()
         self._on_stop: Callable[[], None] | None = None
@@ -19,6 +24,8 @@ class Signals:
         self._earlier = {
             number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
         }
+        if self._parent:
+            threading.Thread(target=self._await_parent, daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -26,6 +33,11 @@ class Signals:
             signal.signal(number, handler)
         if kind is KeyboardInterrupt:
             raise SystemExit(128 + (self.received or signal.SIGINT))
+
+    def _await_parent(self) -> None:
+        while os.getppid() == self._parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def defer(self, on_stop: Callable[[], None]) -> None:
         self._on_stop = on_stop

@@ -1,10 +1,12 @@
 """Starting this machine's first warm server, before the rest of the runner is even imported."""
 
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,12 @@ from testrunner.app.options import Options
 from testrunner.app.steps import secrets
 from testrunner.app.workspace import Workspace
 from testrunner.errors import RunnerError
+from testrunner.execution.controller import Controller
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
 from testrunner.execution.scratch import lack_of_room
 from testrunner.execution.servers.hints import PreloadHints
+from testrunner.execution.tasks import Stop
 from testrunner.model import Settings
 from testrunner.project import test_files
 from testrunner.project.source_index import SourceIndex
@@ -34,6 +38,7 @@ class Startup:
     invocation: Invocation
     sources: SourceIndex
     hints: PreloadHints
+    controller: Controller  # only a run starts it
 
 
 @contextmanager
@@ -48,8 +53,10 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
         hints = PreloadHints(workspace.root, sources, cache)
         cleanup.callback(sources.save)
         cleanup.callback(hints.save)
+        controller = Controller(host, invocation, partial(print, file=sys.stderr))
+        cleanup.callback(controller.finish, Stop(requested=True))  # so that its hooks stop what they started
         try:
-            yield Startup(host, invocation, sources, hints)
+            yield Startup(host, invocation, sources, hints, controller)
         except RunnerError as error:
             if full := lack_of_room(host.scratch.path):
                 raise full from None
@@ -76,8 +83,14 @@ def guess_libraries(workspace: Workspace, options: Options, started: Startup) ->
 
 
 def open_workspace(options: Options) -> Workspace:
+    """This also sorts the words after pytest's options into values and selectors."""
     names = ("store", "history_key", "jobs", *FLAGS)
-    return Workspace.open(**{name: getattr(options, name) for name in names})
+    workspace = Workspace.open(options.root, **{name: getattr(options, name) for name in names})
+    if options.pytest_options:
+        from testrunner.app.steps import pytest_options
+
+        pytest_options.resolve(workspace, options)
+    return workspace
 
 
 def _invocation(workspace: Workspace, options: Options) -> Invocation:
@@ -85,9 +98,10 @@ def _invocation(workspace: Workspace, options: Options) -> Invocation:
     sharded = options.shard or options.shard_from_env
     entropy = workspace.checkout.commit.encode() if sharded else os.urandom(8)
     return Invocation(
-        defaults=Settings(**defaults(workspace)),
+        defaults=Settings(**defaults(workspace, options)),
         targets=_targets(workspace, options),
         passthrough=tuple(options.passthrough),
+        typed=options.typed,
         keyword=options.keyword or "",
         marker=options.marker or "",
         no_capture=options.no_capture,
@@ -98,8 +112,11 @@ def _invocation(workspace: Workspace, options: Options) -> Invocation:
     )
 
 
-def defaults(workspace: Workspace) -> dict[str, Any]:
-    return {name: value for name in SETTINGS if (value := getattr(workspace.config, name)) is not None}
+def defaults(workspace: Workspace, options: Options) -> dict[str, Any]:
+    """The settings of a job that no rule matches. Under `pytest --testrunner`, jobs start where pytest did."""
+    given = {name: value for name in SETTINGS if (value := getattr(workspace.config, name)) is not None}
+    here = os.path.relpath(Path.cwd(), workspace.root)
+    return given | ({"cwd": here} if options.controller and here != "." else {})
 
 
 def locate(workspace: Workspace, selector: str) -> str | None:

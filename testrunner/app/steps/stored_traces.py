@@ -11,6 +11,7 @@ from testrunner.app.options import Options
 from testrunner.app.steps.discovery import Discovered
 from testrunner.app.workspace import Workspace
 from testrunner.errors import RunnerError
+from testrunner.execution.controller import ARTIFACTS
 from testrunner.history import traces as stored
 from testrunner.history.store import Store
 from testrunner.impact.by_imports.graph import Graph
@@ -83,13 +84,13 @@ def store(
     ]
     if options.last_failed or _STATEFUL.intersection(told) or not results:
         return ["Recorded no traces: only a module that runs whole gives one."] if started else []
-    tree = Tree(workspace.root)
+    tree, scratch = Tree(workspace.root), found.local.host.scratch
     recorder = TraceRecorder(tree, graph.result(), outputs(workspace, options, tree), workspace.opened)
     ids = validity.trace_ids((result.job for result in results), told)
     lent = borrowed | implicit_submodules.imported_by(found.selection.jobs, found.sources)
     for result in results:
         modules = [tree.path_of(module) for module in result.job.modules]
-        seen = read_job(found.local.host.scratch.artifacts_of(result.job))
+        seen = read_job(scratch.artifacts_of(result.job), scratch.artifacts / ARTIFACTS)
         used = sorted(implicit_submodules.named_by(result.job, found.sources) & lent)
         recorder.add(_entry(result, record, ids[result.job.key]), modules, used, seen)
     notes: list[str] = []

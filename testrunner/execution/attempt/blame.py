@@ -25,6 +25,8 @@ _STRICT_XPASS = "[XPASS(strict)]"
 def combine(views: Sequence[ProcessResult]) -> CaseResult:
     """The verdict on a case, from that of each rank."""
     result = _last_try(views)
+    if properties := views[0].properties:
+        result = replace(result, properties=properties)
     for view in views:
         if view.earlier:
             return replace(result, earlier=tuple(_last_try([each]) for each in view.earlier))

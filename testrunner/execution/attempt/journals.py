@@ -7,6 +7,7 @@ from typing import get_args
 import msgspec
 
 from testrunner.protocol.journal import (
+    AnswerEntry,
     Began,
     Borrowed,
     Collected,
@@ -15,8 +16,11 @@ from testrunner.protocol.journal import (
     Exited,
     FixtureCost,
     Outcome,
+    Positionals,
     Problem,
     ProcessResult,
+    Reports,
+    SessionOver,
     Stale,
     Started,
     Stopped,
@@ -25,6 +29,7 @@ from testrunner.protocol.journal import (
     Troubled,
     Waiting,
     WorkDone,
+    WorkerReady,
 )
 from testrunner.protocol.requests import Files
 
@@ -50,7 +55,10 @@ class ProcessState:
     stale: Stale | None = None
     stopped: str = ""
     by_failures: bool = False
-    answer: Survey | TorchSupport | None = None
+    answer: AnswerEntry | None = None
+    reports: list[Reports] = field(default_factory=list)
+    worker_inputs: dict[int, str] = field(default_factory=dict)  # by slot
+    session: SessionOver | None = None
     finished: WorkDone | None = None
     status: int | None = None  # the exit status, unless the supervisor killed the process
     _offset: int = 0
@@ -96,8 +104,14 @@ class ProcessState:
                 self.borrowed.append(entry)
             case Stopped(reason, by_failures):
                 self.stopped, self.by_failures = self.stopped or reason, by_failures
-            case Survey() | TorchSupport():
+            case Survey() | TorchSupport() | Positionals():
                 self.answer = entry
+            case Reports():
+                self.reports.append(entry)
+            case WorkerReady(slot, worker_input):
+                self.worker_inputs[slot] = worker_input
+            case SessionOver():
+                self.session = entry
             case WorkDone():
                 self.finished = entry
             case Exited(status):

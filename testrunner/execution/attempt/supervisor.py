@@ -12,7 +12,7 @@ from testrunner.execution.attempt import blame, launcher, rendezvous, verdicts
 from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.verdicts import Cause, Remains
-from testrunner.execution.tasks import Finished, Progress, Remark, Running, Stop
+from testrunner.execution.tasks import Finished, ForController, Progress, Remark, Running, Stop
 from testrunner.model import CaseResult
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Outcome, ProcessResult, Stale
@@ -43,10 +43,10 @@ class Supervisor:
         self.began = time.monotonic()
         self.states = [ProcessState(each, self.began) for each in files]
         self.server_died = False  # before it could fork
-        self._processes = processes
+        self.processes = processes
         self._timeout = timeout
         self._report = report
-        self._stop = stop
+        self.stop = stop
         self._under_mpi = under_mpi
         self._failed = False
         self._collections = 0
@@ -67,9 +67,9 @@ class Supervisor:
         finally:
             if self._under_mpi:
                 rendezvous.unlink_mpich_memory(state.pid for state in self.states if state.status is None)
-            for process in self._processes:
+            for process in self.processes:
                 process.kill()
-            for process in self._processes:
+            for process in self.processes:
                 process.close()
 
     @property
@@ -88,7 +88,7 @@ class Supervisor:
 
     @property
     def leftovers(self) -> tuple[str, ...]:
-        return tuple(line for process in self._processes for line in process.leftovers)
+        return tuple(line for process in self.processes for line in process.leftovers)
 
     def conclude(self, module: str) -> list[CaseResult]:
         remains = [self._remains(state.files) for state in self.states]
@@ -110,16 +110,16 @@ class Supervisor:
     def _follow(self) -> Cause:
         interrupted = None
         while True:
-            running = [process for process in self._processes if process.poll() is None]
+            running = [process for process in self.processes if process.poll() is None]
             now = time.monotonic()
             self._catch_up(now)
-            never_forked = any(process.status is not None and not process.pid for process in self._processes)
+            never_forked = any(process.status is not None and not process.pid for process in self.processes)
             if not running or never_forked or (self.stale and len(self.states) > 1):
                 return Cause.INTERRUPTED if interrupted else Cause.EXITED
-            if self._stop.requested and interrupted is None and all(process.pid for process in running):
+            if self.stop.requested and interrupted is None and all(process.pid for process in running):
                 interrupted = now
                 self._interrupt()
-            if interrupted and (self._stop.urgent or now - interrupted > _TEARDOWN):
+            if interrupted and (self.stop.urgent or now - interrupted > _TEARDOWN):
                 return Cause.INTERRUPTED
             if not interrupted:
                 if any(self._overdue(state, now) for state in self.states):
@@ -135,12 +135,15 @@ class Supervisor:
         for rank, state in enumerate(self.states):
             state.read(now)
             if state.status is None:
-                state.status = self._processes[0 if self._under_mpi else rank].status
+                state.status = self.processes[0 if self._under_mpi else rank].status
         first = self.states[0]
         while all(len(state.collections) > self._collections for state in self.states):
             self._report(first.collections[self._collections])
             self._collections += 1
             self._diverged.clear()
+        if first.reports:
+            self._report(ForController(tuple(first.reports)))
+            first.reports.clear()
         while first.fixtures:
             self._report(first.fixtures.popleft())
         if first.awaited_port and first.awaited_port != self._port:
@@ -195,7 +198,7 @@ class Supervisor:
     def _interrupt(self) -> None:
         if self._under_mpi:
             self._signal_ranks(signal.SIGINT)
-        for process in () if self._under_mpi else self._processes:
+        for process in () if self._under_mpi else self.processes:
             process.signal(signal.SIGINT)
 
     def _dump_stacks(self) -> None:

@@ -133,16 +133,13 @@ def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: f
     return _stopped(case, left, INTERRUPTED if cause is Cause.INTERRUPTED else state.stopped)
 
 
+WHILE_IMPORTED = "while it was imported"
+
+
 def _outside_cases(
     module: str, state: ProcessState, left: Remains, cause: Cause, now: float, failed: bool
 ) -> ProcessResult | None:
-    stage = (
-        "on its way out"
-        if state.finished
-        else "between cases"
-        if state.collections
-        else "while it was imported"
-    )
+    stage = "on its way out" if state.finished else "between cases" if state.collections else WHILE_IMPORTED
     output = "\n".join(filter(None, (left.captured, left.log)))
     status, finished = state.status, state.finished
     if status is None:

@@ -17,7 +17,7 @@ from testrunner.model import Framework, Job, Source, Value
 from testrunner.project.import_resolver import INIT, PytestImports, absolute, folders_above
 from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.journal import Survey
-from testrunner.protocol.requests import JOB_VARIABLES, Preload
+from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Preload
 
 _VERSION = 1
 _MOST_MODULES = 20_000
@@ -72,7 +72,7 @@ class PreloadHints:
                 late |= dict.fromkeys(_DYNAMO, HEAVY)
             demand.jobs[job.id] = PendingJob(self.needs(job), 2 if ranked or again else 1, late)
             if ranked or job.settings.gpus:
-                demand.varying = JOB_VARIABLES
+                demand.varying = (*JOB_VARIABLES, *SLOT_VARIABLES)
         return demand
 
     def needs(self, job: Job) -> Needs:

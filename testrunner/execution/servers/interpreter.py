@@ -17,7 +17,15 @@ from pathlib import Path
 from testrunner.execution.attempt import launcher
 from testrunner.execution.attempt.launcher import Process
 from testrunner.protocol import messages
-from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Boot, Extension, Loaded, Order, Preload
+from testrunner.protocol.requests import (
+    SLOT_VARIABLES,
+    WHOLE_ENVIRONMENT,
+    Boot,
+    Extension,
+    Loaded,
+    Order,
+    Preload,
+)
 
 _LONGEST_IMPORT = 300.0
 
@@ -34,7 +42,12 @@ class Server:
         """Return a variable in `env` that the server's conftests read with another value, or ""."""
         copied = WHOLE_ENVIRONMENT in self.reads
         return next(
-            (name for name, value in env.items() if copied or self.reads.get(name, value) != value), ""
+            (
+                name
+                for name, value in env.items()
+                if (copied and name not in SLOT_VARIABLES) or self.reads.get(name, value) != value
+            ),
+            "",
         )
 
 

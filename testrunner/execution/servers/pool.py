@@ -83,8 +83,13 @@ class ServerPool:
         needs: Needs | None = None,
         env: Mapping[str, str] = {},
         avoid: Collection[str] = (),
+        *,
+        bare: bool = False,
     ) -> Fork | None:
-        """Wait for the best server without the steps in `avoid`. None if the job should be spawned."""
+        """Wait for the best server without the steps in `avoid`. None if the job should be spawned.
+
+        A `bare` server has imported no library ahead, so that nothing can make its fork start again.
+        """
         with self._lock:
             demand = self._demands.get(recipe, Demand())
             if self.trouble or (
@@ -92,7 +97,7 @@ class ServerPool:
             ):
                 return None
             preloader = self.open(recipe, demand.timeout)
-        server, branch, note = preloader.server_for(job, needs, env, avoid)
+        server, branch, note = preloader.server_for(job, needs, env, avoid, bare=bare)
         return Fork(preloader, branch, server, note)
 
     def take_remarks(self) -> list[str]:

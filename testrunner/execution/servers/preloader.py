@@ -89,11 +89,12 @@ class Preloader:
                         self._hear(work, *answer)
                     self._start = []
                     self._replan()
-        except BaseException:
+        except BaseException as error:
             self.interpreter.abandoned = True
             with self._changed:
                 self._replan()
-            raise
+            if not isinstance(error, OSError):  # the jobs meet the same shortage, and the run names it
+                raise
 
     def _next_work(self) -> Work | None:
         with self._changed:
@@ -154,7 +155,13 @@ class Preloader:
             return bool(awaited)
 
     def server_for(
-        self, key: str, needs: Needs | None, env: Mapping[str, str], avoid: Collection[str]
+        self,
+        key: str,
+        needs: Needs | None,
+        env: Mapping[str, str],
+        avoid: Collection[str],
+        *,
+        bare: bool = False,
     ) -> tuple[Server, Branch, str]:
         """Wait for the server that has imported most for the job, without the steps in `avoid`.
 
@@ -168,7 +175,7 @@ class Preloader:
             way = self._root.way_of(needs)
             note = way[-1].problem if way[-1].step and way[-1].step.kind != "project" else ""
             for branch in reversed(way):
-                for server in reversed(branch.servers):
+                for server in reversed(branch.servers[:1] if bare else branch.servers):
                     if name := server.clashing_variable(env):
                         note = f"a conftest or plugin reads {name}, which differs between jobs"
                     elif server.labels.isdisjoint(avoid):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from testrunner.execution.servers.interpreter import Server
 from testrunner.protocol.imports import package_of
-from testrunner.protocol.requests import Loaded, Preload
+from testrunner.protocol.requests import SLOT_VARIABLES, Loaded, Preload
 
 HEAVY = 30  # an import that brings in this many modules is worth waiting for
 USUAL_PYTEST = Preload("pytest", "")  # with the conftests that all of the run's arguments share
@@ -118,7 +118,7 @@ class Demand:
     """What the jobs that share a recipe ask of their servers."""
 
     jobs: dict[str, PendingJob] = field(default_factory=dict)  # by id, the earliest first
-    varying: Collection[str] = ()  # the variables that differ between them
+    varying: Collection[str] = SLOT_VARIABLES  # the variables that differ between them
     assume: dict[str, str] = field(default_factory=dict)  # the variables that pytest's hooks will set
     timeout: float = 0.0
     is_guess: bool = False  # the survey has not named the modules yet

@@ -18,7 +18,7 @@ from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.pool import ServerPool
 from testrunner.model import Source
 from testrunner.protocol import messages, origins, spawn_requests
-from testrunner.protocol.requests import JOB_VARIABLES, Boot, Extension, Preload
+from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Boot, Extension, Preload
 from testrunner.protocol.spawn_requests import SpawnRequest
 
 # Prefixes of variables that native code reads at start-up. Other values need another interpreter.
@@ -27,7 +27,11 @@ _READ_AT_START = (
     *("PYTORCH_", "CUDA_", "HIP_", "TF_", "XLA_", "GLOG_", "LD_", "PYTHON", "LANG", "LC_", "TZ"),
     *("MALLOC_", "GLIBC_", "COV"),
 )
-_VARYING = [name for name in (*JOB_VARIABLES, "PYTEST_CURRENT_TEST") if not name.startswith(_READ_AT_START)]
+_VARYING = [
+    name
+    for name in (*JOB_VARIABLES, *SLOT_VARIABLES, "PYTEST_CURRENT_TEST")
+    if not name.startswith(_READ_AT_START)
+]
 _MOST_SERVERS = 40
 _MOST_HAZARDS = 30
 _LONGEST_IMPORT = 120.0

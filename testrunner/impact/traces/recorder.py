@@ -25,13 +25,13 @@ _UNSTABLE = "unstable"  # a fingerprint that no file has
 _FILES_FOR_EACH_CORE = 50  # with fewer, starting processes costs more than it saves
 
 
-def read_job(folder: Path) -> Observations:
-    """The union of what the job's processes saw."""
+def read_job(folder: Path, controller: Path | None = None) -> Observations:
+    """Join what the job's processes saw, and what the controller saw while it started the session for all jobs."""
     seen = Observations()
     markers = list(folder.glob("*.started"))
     if not markers:
         seen.gaps.add("it was not traced")
-    for marker in markers:
+    for marker in [*markers, *(controller.glob("*.started") if controller else ())]:
         try:
             for taken in marshal.loads(marker.with_suffix(".trace").read_bytes()):
                 seen.add(taken)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from testrunner.model import Attempt, CaseResult, JobResult, RunRecord
 from testrunner.reporting import hints, overview
 from testrunner.reporting.pages import html
-from testrunner.reporting.text import inline
+from testrunner.reporting.text import inline, printable
 
 Data = dict[str, object]
 
@@ -41,6 +41,7 @@ def _render(
             {"job": places[id(result)], **_failure(result, case, rerun, logs)}
             for result, case in overview.failures(whole)
         ],
+        "warnings": [(printable(each.text), inline(each.place), each.count) for each in whole.warnings],
         "omissions": [(inline(each.name), inline(each.reason)) for each in whole.omissions],
     }
     return html.render("report.js", data)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
+from typing_extensions import override
 
 from testrunner import events
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, RunRecord
@@ -12,7 +13,7 @@ from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import lines, summary
 from testrunner.reporting.terminal.lines import BOLD, CYAN, GREEN, YELLOW, Style
-from testrunner.reporting.text import inline, plural, rough_duration
+from testrunner.reporting.text import inline, plural, printable, rough_duration
 
 if TYPE_CHECKING:
     from testrunner.reporting.terminal.live import LiveDisplay
@@ -51,6 +52,11 @@ class Terminal:
             self._live = LiveDisplay(self._style, event)
         if text := self._describe(event):
             (self._live or lines).write(text)
+
+    def show_pytest(self, text: Sequence[str]) -> None:
+        """Print the lines of pytest's header or summary."""
+        self._stop_display()
+        lines.write([printable(line) for line in text])
 
     def summary(self, record: RunRecord, report_dir: Path, notes: Sequence[str] = ()) -> None:
         self._stop_display()
@@ -119,3 +125,21 @@ class Terminal:
         elif result.attempts and (result.cases or self._verbose):
             text.append(style.job(result))
         return text
+
+
+class NotesOnly(Terminal):
+    """For `pytest --testrunner`, where pytest shows the cases, and then adds what this has printed to its summary."""
+
+    @override
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Notice):
+            super().__call__(event)
+
+    @override
+    def show_pytest(self, text: Sequence[str]) -> None:
+        pass
+
+    @override
+    def summary(self, record: RunRecord, report_dir: Path, notes: Sequence[str] = ()) -> None:
+        flaky = [self._style.case(job, case) for job, case in record.cases() if case.flaky]
+        lines.write(flaky + summary.remarks(self._style, record, notes))

@@ -45,7 +45,12 @@ def _findings(style: Style, record: RunRecord, notes: Sequence[str]) -> list[str
     text += [style.case(result.job, case) for result, case in failures[:MOST_FAILURES]]
     if len(failures) > MOST_FAILURES:
         text.append(style.line("", DIM, f"and {len(failures) - MOST_FAILURES:,} more, in the report"))
-    text += [style.line("NOT RUN", YELLOW, why) for why in overview.reasons_not_run(record)[:MOST_REASONS]]
+    return text + remarks(style, record, notes)
+
+
+def remarks(style: Style, record: RunRecord, notes: Sequence[str]) -> list[str]:
+    """What did not run, the notes, and the problems of the whole run."""
+    text = [style.line("NOT RUN", YELLOW, why) for why in overview.reasons_not_run(record)[:MOST_REASONS]]
     leaky = sum(any(attempt.leftovers for attempt in result.attempts) for result in record.results)
     if leaky:
         text.append(style.line("LEAK", YELLOW, f"{plural(leaky, 'job')} left processes, which were ended"))

@@ -1,20 +1,82 @@
-"""The private names of coverage.py and inline-snapshot."""
+"""What we must know of single plugins, beyond xdist's protocol. Each step does nothing if its names are gone."""
 
 import atexit
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
-
-def rewrites_tests(config: Any) -> bool:
-    """Whether inline-snapshot is set to edit source files. Only its private state also has its default flags."""
-    flags = set((getattr(config.option, "inline_snapshot", None) or "").split(","))
-    with suppress(KeyError, AttributeError):
-        flags |= set(sys.modules["inline_snapshot.pytest_plugin"].state().flags)
-    return not flags.isdisjoint({"create", "fix", "trim", "update", "review"})
+_SNAPSHOT_COUNTS = "testrunner_snapshot_counts"
 
 
 def forget_exit_hook(cov: Any) -> None:
     """Remove coverage.py's exit hook, which would stop measuring before preloaded modules' hooks run."""
     if hook := getattr(cov, "_atexit", None):
         atexit.unregister(hook)
+
+
+def adapt_to_job() -> None:
+    # pytest-rerunfailures would connect to the controller, which may be on another machine, to retry crashes.
+    _replace("pytest_rerunfailures", "HAS_PYTEST_HANDLECRASHITEM", False)
+    # syrupy's controller takes one worker's collection for everyone's, and would delete the snapshots of the
+    # other modules. So each job finds the unused snapshots of its own module, as it does without xdist.
+    for module in ("syrupy", "syrupy.session"):
+        for name in ("is_xdist_worker", "is_xdist_controller"):
+            _replace(module, name, lambda: False)
+
+
+def adapt_to_controller() -> None:
+    _replace(
+        "syrupy.session", "xdist_numprocesses", lambda config: None
+    )  # a slot may send no report, or many
+
+
+def publish_snapshot_counts(config: Any) -> None:
+    """Without the snapshots that it found on disk, so that the controller can take none of them for unused."""
+    with suppress(AttributeError, KeyError):
+        report = config._syrupy.report
+        report.discovered = type(report.discovered)()
+        config._syrupy._publish_worker_report()
+        config.workeroutput[_SNAPSHOT_COUNTS] = config.workeroutput.pop("syrupy_report")
+
+
+def take_snapshot_counts(config: Any, worker_output: dict[str, Any]) -> None:
+    """syrupy's reports are compressed, so those of a slot's jobs cannot be added up like other output."""
+    worker_output.pop("syrupy_report", None)
+    with suppress(AttributeError, KeyError):
+        report = worker_output.pop(_SNAPSHOT_COUNTS)
+        config._syrupy.add_worker_report(report | {"selected": {}})
+
+
+def repeat_args(config: Any) -> tuple[str, ...]:
+    seed = getattr(config.option, "randomly_seed", None)
+    return (f"--randomly-seed={seed}",) if isinstance(seed, int) else ()
+
+
+def last_failed(config: Any) -> list[str]:
+    cache = getattr(config, "cache", None)
+    return list(cache.get("cache/lastfailed", {})) if cache and getattr(config.option, "lf", False) else []
+
+
+def tell_vscode_the_file(config: Any, nodeid: str) -> None:
+    """VS Code's plugin learns a case's file from its item, which the controller does not have."""
+    if (paths := getattr(sys.modules.get("vscode_pytest"), "map_id_to_path", None)) is not None:
+        paths[nodeid] = config.rootpath / nodeid.partition("::")[0]
+
+
+def tell_vscode_of_errors(config: Any, reports: list[Any]) -> None:
+    """It hears of errors in collection and set-up only through a hook that needs a node and an exception."""
+    hook = getattr(sys.modules.get("vscode_pytest"), "pytest_exception_interact", None)
+    for report in reports:
+        if hook and report.failed:
+            node = SimpleNamespace(
+                nodeid=report.nodeid, path=config.rootpath / report.nodeid.partition("::")[0]
+            )
+            message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+            kind = "AssertionError" if message.startswith(("assert", "AssertionError")) else "Exception"
+            hook(node, SimpleNamespace(excinfo=SimpleNamespace(typename=kind)), report)
+
+
+def _replace(module: str, name: str, value: object) -> None:
+    if hasattr(sys.modules.get(module), name):
+        setattr(sys.modules[module], name, value)

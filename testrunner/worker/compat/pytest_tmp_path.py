@@ -18,7 +18,9 @@ def assign(config: pytest.Config, order: Order, scratch: str) -> None:
         os.makedirs(given, exist_ok=True)
         config.option.basetemp = os.path.join(given, name)
         return
-    config.option.basetemp = order.files.temp
+    config.option.basetemp = os.path.join(
+        scratch, temp_folders.UNKEPT, name or os.path.basename(order.folder)
+    )
     if name and config.pluginmanager.has_plugin("tmpdir"):
         config.pluginmanager.register(_Retention(os.path.join(scratch, temp_folders.NOTE), name))
 

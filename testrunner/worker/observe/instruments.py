@@ -74,6 +74,10 @@ class Instruments:
         os.makedirs(self._folder, exist_ok=True)
         instrument.enter(self._folder)
 
+    def stop_tracing(self) -> None:
+        if self._tracer and self._folder:
+            self._tracer.finish()
+
     def finish(self) -> None:
         for instrument in reversed(self._all) if self._folder else ():
             instrument.finish()

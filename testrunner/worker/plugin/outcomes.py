@@ -17,13 +17,15 @@ from testrunner.worker import case_choice
 from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
+from testrunner.worker.plugin.forwarding import Forwarding
 
+_NO_TERMINAL = "it reached a breakpoint, and has no terminal for the debugger. Run it with -s"
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
 
 
 class Outcomes:
-    def __init__(self, job: JobProcess) -> None:
-        self._job = job
+    def __init__(self, job: JobProcess, forwarding: Forwarding | None) -> None:
+        self._job, self._forwarding = job, forwarding
         self._reporter = CaseReporter(job)
         self._modules: dict[Path, str] = {}
         self._found: list[pytest.Item] = []  # before pytest's options and hooks dropped any
@@ -47,6 +49,9 @@ class Outcomes:
         if ours and not report.passed:
             whole = isinstance(collector, pytest.Directory) and self._job.order.modules[0]
             name = whole or path + "".join(report.nodeid.partition("::")[1:])
+            if self._forwarding:
+                self._forwarding.add(report)
+                self._job.journal.write(self._forwarding.take(name))
             if report.skipped:
                 self._reporter.outside_cases(name, Outcome.SKIPPED, _skip_reason(report))
             else:
@@ -137,7 +142,10 @@ class Outcomes:
         self._reporter.start(name or case_choice.name_cases([self._case_id(item)])[0])
         result = yield
         line = item.location[1]
-        go_on = self._reporter.finish(line + 1 if isinstance(line, int) and line >= 0 else 0, chosen=chosen)
+        reports = self._forwarding.take(self._reporter.current) if self._forwarding else None
+        properties = tuple((str(key), clip(str(value))) for key, value in item.user_properties)
+        line = line + 1 if isinstance(line, int) and line >= 0 else 0
+        go_on = self._reporter.finish(line, chosen=chosen, reports=reports, properties=properties)
         if self._waiting and not go_on:
             _keep(item.session, [each for each in item.session.items if id(each) not in self._waiting])
         return result
@@ -151,6 +159,8 @@ class Outcomes:
         elif report.failed:
             self._job.doubt_failure()
             reason, text = _failure(report)
+            if reason.startswith("bdb.BdbQuit") and not self._job.interactive:
+                reason = _NO_TERMINAL
             title = f"{report.head_line}\n" if subtest else ""
             outcome = Outcome.FAILED if report.when == "call" else Outcome.ERRORED
             note(outcome, reason, title + text, _output(report))
@@ -208,7 +218,13 @@ class Outcomes:
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
-            self._job.journal.write(Stopped(f"pytest.exit was called: {excinfo.value.msg}"))
+            self._job.journal.write(
+                Stopped(
+                    _NO_TERMINAL
+                    if excinfo.value.msg == "Quitting debugger" and not self._job.interactive
+                    else f"pytest.exit was called: {excinfo.value.msg}"
+                )
+            )
 
     def pytest_internalerror(self, excrepr: object) -> None:
         self._reporter.outside_cases(

@@ -15,8 +15,9 @@ from typing import NoReturn
 import pytest
 
 from testrunner import system
+from testrunner.protocol.case_filters import Remaining, Share
 from testrunner.protocol.clipping import clip, first_line
-from testrunner.protocol.journal import Outcome, Problem, ProcessResult
+from testrunner.protocol.journal import Outcome, Positionals, Problem, ProcessResult
 from testrunner.protocol.requests import Boot, Extension
 from testrunner.worker import probe, secret_watch
 from testrunner.worker.compat import pytest_shortcuts, pytest_tmp_path
@@ -24,31 +25,18 @@ from testrunner.worker.compat.pytest_conftests import Conftests
 from testrunner.worker.compat.pytest_shortcuts import QuickFixtureSearch
 from testrunner.worker.job_process import JobProcess, redirect
 from testrunner.worker.observe.instruments import Instruments
-from testrunner.worker.plugin import marker, unittest_names
+from testrunner.worker.plugin import marker, unittest_names, xdist_roles
+from testrunner.worker.plugin.controller import ControllerPlugin
+from testrunner.worker.plugin.forwarding import Forwarding
 from testrunner.worker.plugin.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.plugin.outcomes import Outcomes
 from testrunner.worker.plugin.scope import Scope
+from testrunner.worker.plugin.summary import SummaryPlugin
 from testrunner.worker.plugin.survey import SurveyPlugin
 from testrunner.worker.server import serve
 from testrunner.worker.server.fork_hazards import HazardWatch
 from testrunner.worker.server.hidden_modules import StartAgain
 from testrunner.worker.server.preload import Extending, Preloaded
-
-# Options that would start a nested pool, or make each job write or read one shared file.
-_OVERRIDES = {
-    "numprocesses": 0,
-    "dist": "no",
-    "distload": False,
-    "tx": [],
-    "looponfail": False,
-    "xmlpath": None,
-    "lf": False,
-    "failedfirst": False,
-    "newfirst": False,
-    "stepwise": False,
-    "continue_on_collection_errors": True,
-    "no_header": True,
-}
 
 
 def run(job: JobProcess) -> int:
@@ -106,6 +94,7 @@ class Gate:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        xdist_roles.stand_in(early_config)
         if early_config.known_args_namespace.capture == "fd" and system.LINUX:
             streams = system.descriptors()
             self._captures = [streams[1], streams[2]]
@@ -117,18 +106,24 @@ class Gate:
         job = self.job = self._obtain_job(config)
         if job.order.kind == "probe":
             job.end(probe.run(job))
+        if job.order.kind == "positionals":
+            job.journal.write(Positionals(tuple(config.option.file_or_dir)))
+            job.end(0)
         for old, path in zip(self._captures, job.order.files.captures, strict=False):
             redirect(old, path, os.O_RDWR)
         secret_watch.hear_options(config.getini("addopts"), job.scratch)
         self._load_conftests(job)
-        if job.order.dotted_names:
-            config.pluginmanager.register(ImplicitSubmodules(job.order.dotted_names, config, job.journal))
+        os.environ.update(job.order.session_env)
+        pytest_tmp_path.assign(config, job.order, job.scratch)
+        if job.order.kind == "controller":
+            summary = _control(config, job)
+            summary.finish(status := (yield))
+            return status
         if job.order.kind == "survey":
-            config.pluginmanager.register(SurveyPlugin(job, config))
+            _survey(config, job)
         else:
-            config.pluginmanager.register(Scope(job, config))
-            config.pluginmanager.register(Outcomes(job))
-        _adjust(config, job)
+            _work(config, job)
+        xdist_roles.become_worker(config, job.order.worker_input)
         pytest_shortcuts.skip_reading_last_failures(self._until_session)
         return (yield)
 
@@ -152,12 +147,51 @@ class Gate:
         self._until_session.undo()
 
 
-def _adjust(config: pytest.Config, job: JobProcess) -> None:
-    for name, value in _OVERRIDES.items():
-        if hasattr(config.option, name):
-            setattr(config.option, name, value)
-    for plugin in ("lfplugin", "nfplugin"):
-        config.pluginmanager.set_blocked(plugin)
+def _survey(config: pytest.Config, job: JobProcess) -> SurveyPlugin:
+    survey = SurveyPlugin(config, job.root, job.journal, is_controller=job.order.kind == "controller")
+    survey.late_imports = job.late.libraries
+    config.pluginmanager.register(survey)
+    xdist_roles.switch_off_pool(config)
+    if job.order.as_worker:
+        xdist_roles.look_like_a_worker_to_the_project(config)
+    return survey
+
+
+def _control(config: pytest.Config, job: JobProcess) -> SummaryPlugin:
+    controller = ControllerPlugin(config, job.root, job.order.files, job.order.slots)
+    config.pluginmanager.register(controller, "dsession")
+    config.pluginmanager.register(summary := SummaryPlugin(job, controller))
+    config.option.lf = config.option.stepwise = False  # the runner has its own --lf
+    if job.order.junit and _customises_junit(config):
+        config.option.xmlpath = job.order.junit
+    _survey(config, job).on_started = job.instruments.stop_tracing
+    return summary
+
+
+def _customises_junit(config: pytest.Config) -> bool:
+    """Whether the project has settings for pytest's own JUnit file."""
+    if "xmlpath" not in config.option:
+        return False
+    usual = {
+        "junit_family": "xunit2",
+        "junit_suite_name": "pytest",
+        "junit_logging": "no",
+        "junit_duration_report": "total",
+    }
+    return bool(config.option.junitprefix) or any(
+        config.getini(name) != value for name, value in usual.items()
+    )
+
+
+def _work(config: pytest.Config, job: JobProcess) -> None:
+    order, plugins, forwarding = job.order, config.pluginmanager, None
+    if order.dotted_names:
+        plugins.register(ImplicitSubmodules(order.dotted_names, config, job.journal))
+    if order.worker_input and order.rank == 0:
+        is_first = not (order.case_filter(Remaining) or ((share := order.case_filter(Share)) and share.helps))
+        plugins.register(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
+    plugins.register(Scope(job, config))
+    plugins.register(Outcomes(job, forwarding))
     if not job.interactive:
         config.option.showcapture = "no"  # the journal already has the captured output
-    pytest_tmp_path.assign(config, job.order, job.scratch)
+    xdist_roles.switch_off_pool(config)

@@ -1,116 +1,166 @@
 """The pytest plugin that lists a project's test modules without importing them."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 import pytest
 
-from testrunner.protocol import case_ids
+from testrunner import system
+from testrunner.protocol import case_ids, origins
 from testrunner.protocol.clipping import clip
-from testrunner.protocol.journal import Survey
+from testrunner.protocol.journal import Journal, Survey
 from testrunner.worker.compat import other_plugins
-from testrunner.worker.job_process import JobProcess
+from testrunner.worker.plugin import xdist_roles
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
+_USUAL_HEADER = ("rootdir:", "configfile:", "testpaths:", "plugins:", "cachedir:")
+
+
+class _Listed(Exception):
+    """Ends the collection before the hooks that would take a session without cases for an error."""
 
 
 class SurveyPlugin:
-    def __init__(self, job: JobProcess, config: pytest.Config) -> None:
-        self._job = job
-        self._config = config
+    def __init__(self, config: pytest.Config, root: str, journal: Journal, *, is_controller: bool) -> None:
+        """Make it before xdist's options are switched off. Unless it is the controller, the session then ends."""
+        self.late_imports: Callable[[], dict[str, int]] = dict
+        self.on_started: Callable[[], None] = lambda: None  # the session's start is over
+        self.pytest_cov = config.pluginmanager.has_plugin("_cov")
+        self._config, self._root, self._journal, self._is_controller = config, root, journal, is_controller
         self._modules: dict[str, None] = {}
         self._errors: dict[str, str] = {}
+        self._header: list[str] = []
         self._answered = False
-        config.option.maxfail = 0  # a folder that fails must not hide those after it
-        self._xdist = _xdist_options(config)  # now, before they are switched off
-        self._targets = list(config.args)
-        config.args = [target.partition("::")[0] for target in config.args]  # the survey collects no cases
+        self._xdist = _xdist_options(config)
         self._environment = dict(os.environ)
         self._assume: dict[str, str] = {}
-        junit = getattr(config.option, "xmlpath", None)
-        self._junit = os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else ""
+        self._knows_xdist = xdist_roles.project_knows_xdist(config)
+        self._ports = system.fixed_listening_ports() if _has_project_plugins(config) else None
 
     def _name(self, path: str | Path) -> str:
-        return Path(os.path.relpath(path, self._job.root)).as_posix()
+        return Path(os.path.relpath(path, self._root)).as_posix()
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if getattr(config.option, "splits", None):
+            raise pytest.UsageError(
+                "pytest-split's --splits would cut each module by itself. Drop it and --group, and give "
+                "testrunner --shard GROUP SPLITS --times .test_durations."
+            )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_header(self) -> Generator[None, list[Any], list[Any]]:
+        parts = yield
+        lines = (line for part in reversed(parts) for line in ([part] if isinstance(part, str) else part))
+        self._header = [str(line) for line in lines if not str(line).startswith(_USUAL_HEADER)]
+        return parts
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        config, targets = self._config, self._config.args
+        config.args = [target.partition("::")[0] for target in targets]  # the survey collects no cases
+        try:
+            return (yield)
+        except _Listed:
+            self._answer(session, targets)
+            session.items.clear()
+            return True
+        finally:
+            config.args = targets
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Session):
             self._assume = {k: v for k, v in os.environ.items() if self._environment.get(k) != v}
+            self.on_started()
         elif not isinstance(collector, pytest.Directory):
             self._modules[self._name(collector.path)] = None
             collector.collect = list  # type: ignore[method-assign]
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """A folder whose conftest fails counts as a module. Its job reports the failure, if it is selected."""
         report = yield
-        if not report.passed:
-            self._modules[name := self._name(collector.path)] = None
-            if report.failed:
-                self._errors[name] = clip(report.longreprtext)
-        return report
+        if report.passed:
+            return report
+        self._modules[name := self._name(collector.path)] = None
+        if report.failed:
+            self._errors[name] = clip(report.longreprtext)
+        return pytest.CollectReport(report.nodeid, "passed", None, [])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
-        """Write the survey and stop, since the other hooks may treat an empty collection as an error."""
+    def pytest_collection_modifyitems(self) -> Generator[None, None, None]:
         if mark := self._config.pluginmanager.get_plugin("mark"):
             mark.pytest_collection_modifyitems(items=[], config=self._config)  # it refuses a bad -k or -m
-        self._answer(session)
         self._answered = True
-        _leave()
+        raise _Listed
         yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self) -> Generator[None, None, None]:
-        """Skip the other plugins' hooks: pytest calls this one even while `pytest.exit` is propagating."""
+        """pytest calls this hook even while an exception ends the collection."""
         if self._answered:
-            _leave()
+            raise _Listed
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> bool | None:
+        return None if self._is_controller else True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        """Let the plugins clean up, but ignore their errors and exit status for a session without cases."""
-        if not self._answered:
+        """After a survey alone, let the plugins clean up, but ignore their verdict on a session without cases."""
+        if self._is_controller or not self._answered:
             return (yield)
         with suppress(Exception, pytest.fail.Exception):
             yield
         session.exitstatus = 0
         return None
 
-    def _answer(self, session: pytest.Session) -> None:
+    def _answer(self, session: pytest.Session, given: list[str]) -> None:
+        config, manager = self._config, self._config.pluginmanager
         self._modules.update(dict.fromkeys(self._name(item.path) for item in session.items))
-        packages = _locate_packages(self._targets) if self._config.getoption("pyargs") else {}
-        targets = [t if t in packages else os.path.abspath(t) for t in self._targets]
-        plugins = {
-            getattr(plugin, "__name__", "") for _, plugin in self._config.pluginmanager.list_name_plugin()
-        }
+        packages = _locate_packages(given) if config.getoption("pyargs") else {}
+        targets = [target if target in packages else os.path.abspath(target) for target in given]
+        plugins = {getattr(plugin, "__name__", "") for _, plugin in manager.list_name_plugin()}
+        opened = system.fixed_listening_ports() - self._ports if self._ports is not None else set()
+        failed = (nodeid.partition("::") for nodeid in other_plugins.last_failed(config))
+        junit = getattr(config.option, "xmlpath", None)
         survey = Survey(
             modules=tuple(self._modules),
             errors=self._errors,
-            rootdir=str(self._config.rootpath),
+            rootdir=str(config.rootpath),
+            targets=tuple(targets),
+            positionals=tuple(config.option.file_or_dir),
             packages=packages,
             linking_marks=tuple(mark for plugin, mark in _LINKING_MARKS.items() if plugin in plugins),
-            misnamed=case_ids.misnamed([self._job.root, *targets, *self._modules]),
             xdist_workers=self._xdist[0],
             xdist_dist=self._xdist[1],
-            pytest_cov=self._config.pluginmanager.has_plugin("_cov"),
-            targets=tuple(targets),
+            misnamed=case_ids.misnamed([self._root, *targets, *self._modules]),
             assume=self._assume,
-            junit=self._junit,
-            rewrites_tests=other_plugins.rewrites_tests(self._config),
+            pytest_cov=self.pytest_cov,
+            imports=self.late_imports(),
+            knows_xdist=self._knows_xdist,
+            port=min(opened, default=0),
+            maxfail=config.option.maxfail or 0,
+            last_failed=tuple(
+                self._name(config.rootpath / path) + mark + name for path, mark, name in failed
+            ),
+            header=tuple(self._header),
+            repeat_args=other_plugins.repeat_args(config),
+            junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",
+            configures_workers=bool(manager.hook.pytest_configure_node.get_hookimpls()),
         )
-        self._job.journal.write(survey)
+        self._journal.write(survey)
 
 
-def _leave() -> NoReturn:
-    # pytest would spend most of the survey's time on formatting a traceback that nobody reads.
-    pytest.MonkeyPatch().setattr(pytest.ExceptionInfo, "getrepr", lambda *_, **__: None)
-    pytest.exit("testrunner has listed the modules", returncode=0)
+def _has_project_plugins(config: pytest.Config) -> bool:
+    plugins = (plugin for _, plugin in config.pluginmanager.list_name_plugin())
+    return not all(origins.is_library(origins.file_in(plugin)) for plugin in plugins)
 
 
 def _xdist_options(config: pytest.Config) -> tuple[bool, str]:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from testrunner import system
 from testrunner.protocol import origins
-from testrunner.protocol.requests import WHOLE_ENVIRONMENT
+from testrunner.protocol.requests import SLOT_VARIABLES, WHOLE_ENVIRONMENT
 from testrunner.worker.compat import import_hook
 from testrunner.worker.server import import_events, seeds
 from testrunner.worker.server.import_recorder import ImportRecorder
@@ -176,7 +176,9 @@ class HazardWatch:
 
     def _read(self, name: str, value: str | None) -> None:
         self.reads.setdefault(name, value)
-        if name in self._varying or (name == WHOLE_ENVIRONMENT and self._varying):
+        if name in self._varying or (
+            name == WHOLE_ENVIRONMENT and set(self._varying).difference(SLOT_VARIABLES)
+        ):
             what = "the whole environment" if name == WHOLE_ENVIRONMENT else name
             self.flag(f"reads {what}, which differs between jobs")
 

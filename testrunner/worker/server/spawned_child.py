@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from testrunner import system
 from testrunner.protocol import messages, spawn_requests
-from testrunner.protocol.requests import JOB_VARIABLES, Extension, Forked, Gone, Loaded
+from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Extension, Forked, Gone, Loaded
 from testrunner.protocol.spawn_requests import ChildSetup
 from testrunner.worker import keeper
 from testrunner.worker.compat import multiprocessing_child, torch_store
@@ -49,7 +49,7 @@ def run(caller: socket.socket, setup: ChildSetup, preloaded: Preloaded) -> NoRet
     if sys.stdout.isatty():
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     hidden.on_stale = lambda *_: _start_over(setup)
-    hidden.excused.update(JOB_VARIABLES)
+    hidden.excused.update(JOB_VARIABLES, SLOT_VARIABLES)
 
     def import_needed() -> None:
         for name in setup.needed:

@@ -94,12 +94,21 @@ def test_a_dead_warm_server_is_replaced(project):
             while not os.path.exists("go"):
                 time.sleep(0.01)
     """
-    project.write({"test_0.py": waits, **{f"test_{n}.py": counted for n in range(1, 5)}})
+    conftest = """
+        import os
+        def pytest_sessionstart(session):
+            if not hasattr(session.config, "workerinput"):
+                open("controller", "w").write(str(os.getpid()))
+    """
+    project.write(
+        {"conftest.py": conftest, "test_0.py": waits, **{f"test_{n}.py": counted for n in range(1, 5)}}
+    )
     process, report = project.start("-j", 1, "-v", "--bring-to-front", "test_0.py")
     wait_for((project.root / "waiting").exists)
     descendants = psutil.Process(process.pid).children(recursive=True)
     job = max(descendants, key=lambda each: (len(each.parents()), each.create_time()))
-    spared = {job, job.parent(), *psutil.Process(process.pid).children()}
+    controller = psutil.Process(int((project.root / "controller").read_text()))
+    spared = {job, job.parent(), controller, controller.parent(), *psutil.Process(process.pid).children()}
     for server in set(descendants) - spared:
         server.kill()
     (project.root / "go").touch()

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Attempt, Omission, Piece, RankReport
+from testrunner.model import Attempt, Omission, Piece, RankReport, Warned
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting import folder, tables
 
@@ -197,3 +197,9 @@ def test_the_trend_page_marks_the_range_and_keeps_text_inert(visit, tmp_path):
     assert [each.get_attribute("class") for each in page.locator("circle").all()] == ["plain"] * 2 + [
         "bad"
     ] * 2
+
+
+def test_warnings_are_listed_as_text(report):
+    page = report(*MIXED, warnings=(Warned("UserWarning: <b>old</b>", "a.py:3", 2),))
+    assert "<b>old</b>" in page.locator("#warnings").inner_text()
+    assert "a.py:3" in page.locator("#warnings").inner_text()

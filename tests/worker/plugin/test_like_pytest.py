@@ -135,7 +135,7 @@ def test_cases_after_pytest_exit_are_listed_as_not_run(project, isolation):
 
 
 def test_addopts_start_no_nested_pool_and_one_junit_file_holds_all(project, isolation):
-    alone = "import os\ndef test_it(): assert 'PYTEST_XDIST_WORKER' not in os.environ"
+    alone = "import sys\ndef test_it(): assert sys.argv != ['-c']"
     options = "[pytest]\naddopts = -p xdist.plugin -n 2 --junitxml=out/all.xml"
     run = project.write({"pytest.ini": options, "test_a.py": alone, "test_b.py": alone}).run(*isolation)
     assert run.code == 0, run.output

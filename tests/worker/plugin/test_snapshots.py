@@ -49,7 +49,7 @@ def project(project):
 
 
 @pytest.mark.parametrize(
-    "flags", ["test_a.py::test_value[1]", "-x test_a.py::test_value[1]", "test_a.test_other"]
+    "flags", ["test_a.py::test_value[1]", "--exclude test_a.py::test_value[1]", "test_a.test_other"]
 )
 def test_selected_cases(project, flags):
     assert project.run(*flags.split()).code == 0
@@ -115,12 +115,10 @@ def test_other_plugins_hear_of_the_deselection_before_the_collection_ends(projec
     assert (project.root / "seen").read_text() == "1 6\n"
 
 
-@pytest.mark.parametrize(
-    "how", [{"PYTEST_ADDOPTS": "--inline-snapshot=trim"}, {"INLINE_SNAPSHOT_DEFAULT_FLAGS": "fix"}]
-)
-def test_inline_snapshot_may_not_rewrite_source_files(project, how):
-    test = "from inline_snapshot import snapshot\ndef test_it(): assert 1 == snapshot(1)"
-    arguments = ("test_inline.py", "--", "-p", "inline_snapshot.pytest_plugin")
-    assert project.write({"test_inline.py": test}).run(*arguments).code == 0
-    run = project.run(*arguments, env=how)
-    assert run.code == 2 and "inline-snapshot is set to rewrite" in run.stderr
+def test_inline_snapshot_rewrites_no_source_file_as_under_xdist(project):
+    test = "from inline_snapshot import snapshot\ndef test_it(): assert 2 == snapshot(1)\n"
+    arguments = ("test_inline.py", "-p", "inline_snapshot.pytest_plugin")
+    run = project.write({"test_inline.py": test}).run(*arguments, "--inline-snapshot=fix")
+    assert run.code == 2 and "cannot be combined with xdist" in run.stderr
+    assert project.run(*arguments, env={"INLINE_SNAPSHOT_DEFAULT_FLAGS": "fix"}).code == 1
+    assert "snapshot(1)" in (project.root / "test_inline.py").read_text()

@@ -348,9 +348,13 @@ def test_a_logger_of_a_library_exists_only_once_that_is_imported(project):
 
 def test_a_library_that_a_hook_imports_is_preloaded_unless_its_stream_matters(project):
     files = {
-        "../site-packages/lib.py": f"{COUNTS}import sys; OUT = sys.stdout",
+        "../site-packages/lib.py": COUNTS.replace("imports", "../site-packages/count")
+        + "import sys; OUT = sys.stdout",
         "conftest.py": "def pytest_configure(): import lib",
         "test_z.py": "import lib\ndef test_it(capfd): print(file=lib.OUT, flush=True); assert capfd.readouterr().out",
     }
     assert red(run_with_libraries(project.write({**files, **users("import lib")}))) == {}
-    assert imports(project) <= 3  # the server, the survey and test_z.py
+    count = (
+        project.root / "../site-packages/count"
+    ).read_text()  # no job takes a file there for changed input
+    assert len(count) <= 3  # the server, the controller and test_z.py

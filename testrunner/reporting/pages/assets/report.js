@@ -279,6 +279,17 @@ function skipped() {
   return section("skipped", "What was skipped, and why", table(columns, sorted, 20));
 }
 
+// Warnings
+
+function warnings() {
+  if (!data.warnings.length) return null;
+  const columns = [
+    ["Warning", "text", ([text, place]) => [text, el("div.reason", {}, place)]],
+    ["Count", "number", ([, , count]) => number(count)],
+  ];
+  return section("warnings", "Warnings", table(columns, data.warnings, 20));
+}
+
 // The page
 
 function overview(sections) {
@@ -304,7 +315,7 @@ function overview(sections) {
   );
 }
 
-const sections = [failures(), time(), caseSection(), skipped()].filter(Boolean);
+const sections = [failures(), time(), caseSection(), warnings(), skipped()].filter(Boolean);
 const totals = present.map((status) => `${number(counts.get(status))} ${status}`);
 document.title = `${data.verdict}: ${totals.join(", ") || "no cases"}`;
 document.body.append(overview(sections), el("main", {}, sections));

@@ -1,0 +1,209 @@
+"""The pytest plugin that makes a session the run's controller: it runs no case, and replays those of all jobs.
+
+Plugins take it for xdist's controller, and each slot for one of its workers.
+"""
+
+import os
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from testrunner.protocol import controller_inbox
+from testrunner.protocol.clipping import clip
+from testrunner.protocol.controller_inbox import (
+    AttemptOver,
+    CaseOver,
+    Expecting,
+    Listed,
+    Message,
+    RunOver,
+    WorkerWanted,
+    usual_input,
+)
+from testrunner.protocol.journal import Journal, Stopped, WorkerReady
+from testrunner.protocol.requests import Files
+from testrunner.worker.compat import other_plugins
+from testrunner.worker.plugin import forwarding, made_up_reports, xdist_roles
+
+_LONGEST_PAUSE = 0.005
+_MOST_WARNINGS = 1000  # different ones in the record
+
+
+class Node:
+    """What xdist's hooks call a node. All the jobs of a slot count as one worker."""
+
+    def __init__(self, config: pytest.Config, worker_input: dict[str, Any]) -> None:
+        self.config, self.workerinput = config, worker_input
+        spec = SimpleNamespace(id=worker_input["workerid"], popen=True, chdir=None, env={})
+        self.gateway = SimpleNamespace(id=spec.id, spec=spec)
+        self.workerinfo = {
+            "id": spec.id,
+            "spec": spec,
+            "version": sys.version,
+            "version_info": sys.version_info[:],
+        }
+        self.workerinfo.update(
+            sysplatform=sys.platform, platform=sys.platform, executable=sys.executable, cwd=os.getcwd()
+        )
+
+
+class ControllerPlugin:
+    def __init__(self, config: pytest.Config, root: str, files: Files, slots: int) -> None:
+        """Register it as "dsession", the name by which plugins know xdist's controller."""
+        self.is_runner_alive: Callable[[], bool] = lambda: True
+        self._config, self._root, self._files, self._slots = config, root, files, slots
+        self._journal = Journal(files.journal)
+        self._nodes: dict[int, Node] = {}
+        self._outputs: dict[int, dict[str, Any]] = {}
+        self._warnings: Counter[tuple[str, str]] = Counter()
+        self._early_warnings: set[tuple[str, str]] = set()
+        self._told_to_stop = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        xdist_roles.become_controller(config, self._slots)
+        other_plugins.adapt_to_controller()
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        key = self._describe(warning_message)
+        self._warnings[key] += 1
+        if when == "config":
+            self._early_warnings.add(key)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.showfspath = False  # the cases of several modules arrive in turn
+        try:
+            for message in self._messages():
+                if isinstance(message, RunOver):
+                    if message.interrupted:
+                        raise session.Interrupted("the run was interrupted")
+                    break
+                self._hear(message, session)
+                if session.shouldstop and not self._told_to_stop:
+                    self._told_to_stop = True
+                    self._journal.write(Stopped(str(session.shouldstop)))
+        finally:
+            for slot, node in self._nodes.items():
+                if slot in self._outputs:
+                    vars(node)["workeroutput"] = self._outputs[slot]
+                error = (
+                    None if slot in self._outputs else "no job of this worker reached the end of its session"
+                )
+                self._config.hook.pytest_testnodedown(node=node, error=error)
+        if session.shouldfail or session.shouldstop:
+            raise (
+                session.Failed(session.shouldfail)
+                if session.shouldfail
+                else session.Interrupted(session.shouldstop)
+            )
+        return True
+
+    def _messages(self) -> Iterator[Message]:
+        pause, line = 0.0, b""
+        with open(self._files.inbox, "rb") as inbox:
+            while True:
+                is_last_look = pause and not self.is_runner_alive()
+                line += inbox.readline()
+                if line.endswith(b"\n"):
+                    yield controller_inbox.decode(line)
+                    pause, line = 0.0, b""
+                elif is_last_look:
+                    return
+                else:
+                    time.sleep(pause := min(_LONGEST_PAUSE, 2 * pause or 0.0005))
+
+    def _hear(self, message: Message, session: pytest.Session) -> None:
+        match message:
+            case WorkerWanted(slot, slots, run_uid):
+                node = self._nodes[slot] = Node(
+                    self._config, usual_input(slot, slots, run_uid) | {"mainargv": sys.argv}
+                )
+                self._config.hook.pytest_configure_node(node=node)
+                self._journal.write(WorkerReady(slot, repr(node.workerinput)))
+                self._config.hook.pytest_testnodeready(node=node)
+            case Expecting(cases):
+                session.testscollected = cases
+            case Listed(slot, cases) if slot in self._nodes:
+                ids = list(map(self._node_id, cases))
+                self._config.hook.pytest_xdist_node_collection_finished(node=self._nodes[slot], ids=ids)
+            case CaseOver():
+                self._replay(message)
+            case AttemptOver(slot, data):
+                output, warned = forwarding.unpack_attempt(data)
+                other_plugins.take_snapshot_counts(self._config, output)
+                self._outputs[slot] = _added_up(self._outputs.get(slot), output)
+                self._warn(warned)
+
+    def _replay(self, verdict: CaseOver) -> None:
+        hook = self._config.hook
+        reports, warned = forwarding.unpack_case(self._config, verdict.reports)
+        reports = reports or self._made_up(verdict)
+        for report in reports:
+            if verdict.quarantined and report.failed:
+                vars(report).update(outcome="skipped", wasxfail="quarantined")
+                if isinstance(report, pytest.CollectReport):
+                    report.longrepr = (report.nodeid, 1, "Skipped: quarantined")
+        first = reports[0]
+        if isinstance(first, pytest.CollectReport):
+            hook.pytest_collectreport(report=first)
+        else:
+            node = self._nodes.get(verdict.slot)
+            hook.pytest_runtest_logstart(nodeid=first.nodeid, location=first.location)
+            other_plugins.tell_vscode_the_file(self._config, first.nodeid)
+            for report in reports:
+                if node:
+                    vars(report).update(node=node, worker_id=node.gateway.id, item_index=0)
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=first.nodeid, location=first.location)
+        other_plugins.tell_vscode_of_errors(self._config, reports)
+        self._warn(warned)
+
+    def _made_up(self, verdict: CaseOver) -> list[Any]:
+        nodeid = self._node_id(verdict.case)
+        path, separator, name = nodeid.partition("::")
+        if not separator:
+            return [made_up_reports.for_module(verdict, nodeid)]
+        location = (path, max(0, verdict.line - 1), name.replace("::", "."))
+        teardown = pytest.TestReport(nodeid, location, {}, "passed", None, "teardown")
+        return [*made_up_reports.for_case(verdict, nodeid, location), teardown]
+
+    def _node_id(self, case: str) -> str:
+        """Our ids start at our root, and pytest's at its rootdir."""
+        path, separator, name = case.partition("::")
+        if self._root != str(self._config.rootpath):
+            path = os.path.relpath(os.path.join(self._root, path), self._config.rootpath).replace(os.sep, "/")
+        return path + separator + name
+
+    def _warn(self, warned: list[Any]) -> None:
+        for *fields, when, nodeid in warned:
+            message = forwarding.warning_of(*fields)
+            if (
+                when != "config" or self._describe(message) not in self._early_warnings
+            ):  # each job repeats those
+                arguments = {"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
+                self._config.hook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+    def _describe(self, warning: warnings.WarningMessage) -> tuple[str, str]:
+        place = warning.filename.removeprefix(os.path.join(self._root, ""))
+        return clip(f"{warning.category.__name__}: {warning.message}", 2000), f"{place}:{warning.lineno}"
+
+    def counted_warnings(self) -> tuple[tuple[str, str, int], ...]:
+        return tuple((*key, count) for key, count in self._warnings.most_common(_MOST_WARNINGS))
+
+
+def _added_up(earlier: Any, later: Any) -> Any:
+    """One `workeroutput` for the jobs of a slot, as if one worker had run them all."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        merged = earlier | {key: _added_up(earlier.get(key), value) for key, value in later.items()}
+        return merged | ({"exitstatus": later["exitstatus"]} if "exitstatus" in later else {})
+    if type(earlier) is type(later) and type(later) in (int, float, list):
+        return earlier + later
+    return earlier | later if isinstance(earlier, set) and isinstance(later, set) else later

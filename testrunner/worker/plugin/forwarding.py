@@ -1,0 +1,125 @@
+"""Packing a job's reports and warnings as text, and unpacking them in the controller."""
+
+import ast
+import base64
+import json
+import sys
+import warnings
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from testrunner.protocol import origins
+from testrunner.protocol.clipping import clip
+from testrunner.protocol.journal import Journal, Reports
+from testrunner.worker.compat import other_plugins
+
+_LONGEST_SECTION = 1_000_000  # characters of captured output
+_BYTES = "=bytes"
+
+
+def _plain(value: object) -> object:
+    """What a plugin has put on a report, as near as JSON can hold it."""
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    return list(value) if isinstance(value, set | frozenset) else str(value)
+
+
+_encode = json.JSONEncoder(default=_plain, skipkeys=True, separators=(",", ":")).encode
+_decode = json.JSONDecoder(
+    object_hook=lambda each: base64.b64decode(each[_BYTES]) if _BYTES in each else each
+).decode
+
+
+class Forwarding:
+    """A pytest plugin for jobs. `Outcomes` takes what it has gathered whenever a case ends."""
+
+    def __init__(self, config: pytest.Config, journal: Journal, *, sends_import_warnings: bool) -> None:
+        self._config, self._journal = config, journal
+        self._sends_import_warnings = sends_import_warnings
+        self._reports: list[object] = []
+        self._warnings: list[object] = []
+        self._import_warnings: list[object] = []
+
+    def add(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        if data and data.get("sections"):
+            data["sections"] = [(title, clip(text, _LONGEST_SECTION)) for title, text in data["sections"]]
+        self._reports.append(data)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.add(report)
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        category = warning_message.category
+        fields = (
+            str(warning_message.message),
+            category.__module__,
+            category.__name__,
+            warning_message.filename,
+            warning_message.lineno,
+            when,
+            nodeid,
+        )
+        (self._warnings if when == "runtest" else self._import_warnings).append(fields)
+
+    def take(self, case: str) -> Reports:
+        gathered, self._reports, self._warnings = (self._reports, self._warnings), [], []
+        try:
+            return Reports(case, _encode(gathered))
+        except (ValueError, RecursionError):  # a plugin has put something circular on a report
+            return Reports(case, "")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, None, None]:
+        output = vars(self._config)["workeroutput"]
+        output.update(exitstatus=int(exitstatus), shouldfail=False, shouldstop=False)
+        try:
+            return (yield)
+        finally:
+            other_plugins.publish_snapshot_counts(self._config)
+            warned = self._warnings + (self._import_warnings if self._sends_import_warnings else [])
+            self._journal.write(
+                Reports("", _encode(({key: repr(each) for key, each in output.items()}, warned)))
+            )
+
+
+def unpack_case(config: pytest.Config, data: str) -> tuple[list[Any], list[Any]]:
+    """The reports and the warnings of a case. Nothing if a secret was masked in a way that broke the text."""
+    try:
+        packed, warned = _decode(data)
+    except ValueError:
+        return [], []
+    reports = []
+    for each in filter(None, packed):
+        for name in ("location", "longrepr"):  # JSON has turned their tuples into lists
+            if isinstance(each.get(name), list):
+                each[name] = tuple(each[name])
+        for name in each.keys() & ("sections", "user_properties"):
+            each[name] = list(map(tuple, each[name]))
+        reports.append(config.hook.pytest_report_from_serializable(config=config, data=each))
+    return list(filter(None, reports)), warned
+
+
+def unpack_attempt(data: str) -> tuple[dict[str, Any], list[Any]]:
+    """A job's `workeroutput`, less the values that are no literals, and the warnings outside its cases."""
+    output, warned = {}, []
+    with suppress(ValueError):
+        packed, warned = _decode(data)
+        for key, text in packed.items():
+            with suppress(ValueError, SyntaxError):
+                output[key] = ast.literal_eval(text)
+    return output, warned
+
+
+def warning_of(text: str, module: str, name: str, filename: str, line: int) -> warnings.WarningMessage:
+    """The controller imports nothing for this, so a category that it lacks gets a stand-in of the same name."""
+    category = origins.namespace_of(sys.modules.get(module)).get(name)
+    if not (isinstance(category, type) and issubclass(category, Warning)):
+        category = type(name, (Warning,), {"__module__": module})
+    return warnings.WarningMessage(text, category, filename, line)
