@@ -397,3 +397,26 @@ def test_a_mistake_is_one_line(project, address, flags, code, words):
         "--cluster", address.format(free_port()), *flags, env={"TESTRUNNER_CLUSTER_WAIT": "0.5"}
     )
     assert (run.code, len(run.stderr.splitlines()), words in run.stderr) == (code, 1, True), run.output
+
+
+def test_slots_differ_across_workers_and_the_controller_hears_every_case(site):
+    conftest = """
+        def pytest_configure_node(node):
+            node.workerinput["ticket"] = "ticket-" + node.gateway.id
+
+        def pytest_terminal_summary(terminalreporter):
+            terminalreporter.write_line(f"heard of {len(terminalreporter.stats.get('passed', []))}")
+    """
+    case = """
+        from helpers import hold, note
+
+        def test_it(request):
+            note("tickets", request.config.workerinput["ticket"])
+            hold("held")
+    """
+    started = site.publish({"conftest.py": conftest, **{f"test_{n}.py": case for n in range(3)}}).start()
+    site.held("held", 3)
+    site.open_gate()
+    run = site.project.finish(*started)
+    assert run.code == 0 and "heard of 3" in run.stdout, run.output
+    assert sorted(site.lines("tickets")) == ["ticket-gw0", "ticket-gw1", "ticket-gw2"]

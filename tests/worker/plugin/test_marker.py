@@ -182,3 +182,20 @@ def test_a_required_backend_that_lacks_gpus_fails_a_marked_case(project):
     run = project.run("--backend", "nccl", "--continue-through-error", env={"CUDA_VISIBLE_DEVICES": "0"})
     assert run.outcomes == {"test_a.py::test[nccl]": "errored", "test_a.py::test[gloo]": "skipped"}
     assert "it needs 2 GPUs, and this machine has 1" in run.cases["test_a.py::test[nccl]"].reason
+
+
+def test_ranks_share_their_jobs_slot_and_are_one_case_to_plugins(project):
+    conftest = """
+        def pytest_terminal_summary(terminalreporter):
+            terminalreporter.write_line(f"heard of {len(terminalreporter.stats.get('passed', []))}")
+    """
+    case = """
+        import pytest, torch.distributed as d
+
+        @pytest.mark.distributed(world_size=2, backends=["gloo"])
+        def test_it(dist, worker_id):
+            d.all_gather_object(everyones := [None, None], worker_id)
+            assert everyones == [worker_id] * 2 and worker_id.startswith("gw")
+    """
+    run = project.write({"conftest.py": conftest, "test_a.py": case}).run()
+    assert run.code == 0 and "heard of 1" in run.stdout, run.output
