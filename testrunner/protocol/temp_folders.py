@@ -22,14 +22,18 @@ _LOCK = ".lock"
 _LOCK_SECONDS = 3 * 86400  # pytest treats an older lock as left by a killed session
 
 
-def run_folder(note: str, keep: int) -> Path:
+def run_folder(note: str, keep: int, basetemp: str = "") -> Path:
+    """`basetemp` is pytest's option of that name, and takes the place of `pytest-of-USER`."""
+    root = Path(basetemp).resolve() if basetemp else _users_folder()
+    root.mkdir(parents=True, exist_ok=True)
     with open(note, "a+", encoding="utf-8") as stream:
         if system.POSIX:
             os.lockf(stream.fileno(), os.F_LOCK, 0)
         stream.seek(0)
-        if line := stream.readline():
-            return Path(json.loads(line)[0])
-        folder = _make_numbered(_users_folder())
+        for line in stream.readlines():
+            if (folder := Path(json.loads(line)[0])).parent == root:
+                return folder
+        folder = _make_numbered(root)
         stream.write(json.dumps([str(folder), keep]) + "\n")
         return folder
 

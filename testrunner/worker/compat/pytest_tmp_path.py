@@ -14,15 +14,16 @@ from testrunner.protocol.requests import Order
 def assign(config: pytest.Config, order: Order, scratch: str) -> None:
     """Call before pytest is configured. pytest empties its base folder, so each process needs its own."""
     name = f"{order.temp_name}-{order.rank}" if order.ranks > 1 else order.temp_name
+    note = os.path.join(scratch, temp_folders.NOTE)
     if name and (given := getattr(config.option, "basetemp", None)):
-        os.makedirs(given, exist_ok=True)
-        config.option.basetemp = os.path.join(given, name)
+        # Jobs share files through the parent of their base folders, so it must be new in each run.
+        config.option.basetemp = str(temp_folders.run_folder(note, 1, str(given)) / name)
         return
     config.option.basetemp = os.path.join(
         scratch, temp_folders.UNKEPT, name or os.path.basename(order.folder)
     )
     if name and config.pluginmanager.has_plugin("tmpdir"):
-        config.pluginmanager.register(_Retention(os.path.join(scratch, temp_folders.NOTE), name))
+        config.pluginmanager.register(_Retention(note, name))
 
 
 class _Retention:

@@ -62,3 +62,14 @@ def test_other_sessions_spare_the_folder_of_a_run_in_progress(project, temp):
     """
     assert project.write({"test_c.py": module}).run("test_c.py", env={"TMPDIR": str(temp)}).code == 0
     assert kept(temp) == ALL[:2]
+
+
+def test_what_jobs_share_in_basetemp_does_not_reach_the_next_run(project):
+    case = """
+        def test_it(tmp_path_factory):
+            (tmp_path_factory.getbasetemp().parent / "built").mkdir()
+    """
+    project.write({"test_a.py": case, "scratch/mine.txt": ""})
+    assert [project.run("--basetemp=scratch").code for _ in range(2)] == [0, 0]
+    assert len(list(project.root.glob("scratch/pytest-[0-9]*/built"))) == 1
+    assert (project.root / "scratch/mine.txt").exists()
