@@ -179,7 +179,7 @@ def test_a_list_as_people_save_it_in_a_project_in_a_subfolder(either, tmp_path):
         assert either.run("--record").code == 0
     (tmp_path / "list").write_bytes(b'\xef\xbb\xbf.\\py\\lib\\table.py\r\n\r\n"py/docs/caf\\303\\251.md"\r\n')
     assert Listing(either, "--determine-from", tmp_path / "list").selected == {"table"} | (
-        set() if either.has_traces else ANY_LIB
+        set() if either.has_traces else ANY_LIB | {"lazy"}  # the file's old path counts as deleted
     )
 
 
@@ -190,7 +190,8 @@ def test_a_list_that_has_only_the_new_name_of_a_renamed_module(original, tmp_pat
     project.git("mv", "tests/helper.py", "tests/aid.py")
     listed = project.git("diff", "--name-only", "HEAD^")
     assert "table" not in listed
-    assert Listing(project, "--determine-from", "-", stdin=listed).selected == {"table", "direct"} | ANY_LIB
+    selected = Listing(project, "--determine-from", "-", stdin=listed).selected
+    assert selected == {"table", "direct", "lazy"} | ANY_LIB  # a deleted file may have imported `lazy.late`
 
 
 def test_what_git_cannot_answer_is_an_error_that_names_the_fix(traced, tmp_path):

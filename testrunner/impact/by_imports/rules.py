@@ -87,20 +87,17 @@ class ImportRules:
     def _lost_submodules(self, job: Job) -> set[str]:
         """The submodules that the job uses without importing, and that a changed file may have imported.
 
-        Any Python file may have been a test module, since pytest's settings say which are.
+        A deleted file may have been a test module whatever its name, since pytest's settings say which are.
         """
         question = self._question
         if not self._really_changed or not (named := implicit_submodules.named_by(job, question.sources)):
             return set()
         if question.merge_base:
             return named & self._formerly_imported - question.lent
-        # Without the old source, a test module may have imported every submodule of the project. Any other file
-        # is unlikely to have been one, so it counts only where the job's own imports do not reach the submodule.
-        files = {
-            name: paths for name in named - question.lent if (paths := question.modules.exactly(name, ""))
-        }
-        loaded = question.graph.reached_from(self._roots(job)) if files and not self._changes_tests else set()
-        return {name for name, paths in files.items() if loaded.isdisjoint(paths)}
+        if not self._changes_tests:
+            return set()
+        # Without the old source, a test module may have imported every submodule of the project.
+        return {name for name in named - question.lent if question.modules.exactly(name, "")}
 
     @cached_property
     def _changes_tests(self) -> bool:

@@ -9,7 +9,8 @@ import pytest
 from coverage import CoverageData
 from support import environment
 
-WITH_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": None}
+# pytest-asyncio warns when it is not configured, and some of these projects make warnings errors.
+WITH_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": None, "PYTEST_ADDOPTS": "-p no:asyncio"}
 PLACES = ["job", "other", "thread", "child", "grandchild", "forked", "spawned", "at_exit", "script", "never"]
 LIBRARY = {
     "app/__init__.py": "from app.places import *\n",
