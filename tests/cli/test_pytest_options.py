@@ -1,6 +1,9 @@
 """pytest's options and the project's own need no `--`, and no short flag silently means something else."""
 
+import sys
+
 import pytest
+from support import RUN_TESTS
 
 from testrunner.cli.options import parse, run_parser
 from testrunner.errors import UsageError
@@ -79,3 +82,11 @@ def test_failures_are_counted_over_the_whole_run(project, args, setting, failure
     project.write({f"test_{number}.py": "def test_it(): assert 0" for number in range(5)})
     project.write({"pyproject.toml": f"[tool.testrunner]\n{setting}"})
     assert list(project.run("-j", 1, *args).outcomes.values()).count("failed") == failures
+
+
+def test_a_path_that_would_mean_another_file_is_refused(project):
+    project.write({"pytest.ini": "[pytest]", "tests/test_a.py": "def test_it(): pass"})
+    command = f"cd tests && {sys.executable} {RUN_TESTS} --tb=short --durations=2"
+    assert project.shell(command).returncode == 0
+    refused = project.shell(f"{command} --log-file=out.log")
+    assert refused.returncode == 2 and "--log-file may be a relative path" in refused.stderr

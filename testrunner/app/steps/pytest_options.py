@@ -11,6 +11,7 @@ from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
+from testrunner.errors import UsageError
 from testrunner.execution import questions
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
@@ -32,6 +33,8 @@ _USUAL = {
     "--tb": 1,
 }
 
+_NO_PATHS = ("--tb", "--color", "--capture", "--deselect", "--log-level", "--log-cli-level")
+
 
 def resolve(workspace: Workspace, options: Options) -> None:
     """Move `options.pytest_options` into its `passthrough` and its `selectors`."""
@@ -45,6 +48,8 @@ def resolve(workspace: Workspace, options: Options) -> None:
     typed = []
     for flag, *words in groups:
         count = values.get(flag, len(words))
+        if Path.cwd() != workspace.root.resolve():
+            _refuse_relative_paths(flag, words[:count])
         typed += [flag, *words[:count]]
         options.selectors = [*options.selectors, *words[count:]]
     options.passthrough, options.typed, options.pytest_options = (
@@ -52,6 +57,18 @@ def resolve(workspace: Workspace, options: Options) -> None:
         len(typed),
         [],
     )
+
+
+def _refuse_relative_paths(flag: str, values: list[str]) -> None:
+    """pytest runs in the root, so a path that was typed in a subfolder would name another file."""
+    name, _, attached = flag.partition("=")
+    if name.startswith("--") and name not in _NO_PATHS:
+        for value in filter(None, [attached, *values]):
+            if not (os.path.isabs(value) or value.replace(".", "", 1).isdigit()):
+                raise UsageError(
+                    f"The value of {name} may be a relative path, and pytest runs in the project's root. "
+                    "Run from the root, give an absolute path, or write the option after `--`."
+                )
 
 
 def _ask(workspace: Workspace, options: Options) -> dict[str, int]:

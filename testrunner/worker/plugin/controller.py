@@ -60,10 +60,11 @@ class ControllerPlugin:
         self._config, self._root, self._files, self._slots = config, root, files, slots
         self._journal = Journal(files.journal)
         self._nodes: dict[int, Node] = {}
-        self._outputs: dict[int, dict[str, Any]] = {}
+        self._outputs: dict[int, list[dict[str, Any]]] = {}
         self._warnings: Counter[tuple[str, str]] = Counter()
         self._early_warnings: set[tuple[str, str]] = set()
         self._told_to_stop = False
+        self.ended_green = False  # no case that it replayed has failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -92,18 +93,19 @@ class ControllerPlugin:
                     self._journal.write(Stopped(str(session.shouldstop)))
         finally:
             for slot, node in self._nodes.items():
-                if slot in self._outputs:
-                    vars(node)["workeroutput"] = self._outputs[slot]
-                error = (
-                    None if slot in self._outputs else "no job of this worker reached the end of its session"
-                )
-                self._config.hook.pytest_testnodedown(node=node, error=error)
+                for output in self._outputs.get(slot, ()):
+                    vars(node)["workeroutput"] = output
+                    self._config.hook.pytest_testnodedown(node=node, error=None)
+                if slot not in self._outputs:
+                    error = "no job of this worker reached the end of its session"
+                    self._config.hook.pytest_testnodedown(node=node, error=error)
         if session.shouldfail or session.shouldstop:
             raise (
                 session.Failed(session.shouldfail)
                 if session.shouldfail
                 else session.Interrupted(session.shouldstop)
             )
+        self.ended_green = not session.testsfailed
         return True
 
     def _messages(self) -> Iterator[Message]:
@@ -139,7 +141,11 @@ class ControllerPlugin:
             case AttemptOver(slot, data):
                 output, warned = forwarding.unpack_attempt(data)
                 other_plugins.take_snapshot_counts(self._config, output)
-                self._outputs[slot] = _added_up(self._outputs.get(slot), output)
+                outputs = self._outputs.setdefault(slot, [{}])
+                try:
+                    outputs[-1] = _added_up(outputs[-1], output)
+                except ValueError:
+                    outputs.append(output)
                 self._warn(warned)
 
     def _replay(self, verdict: CaseOver) -> None:
@@ -200,10 +206,14 @@ class ControllerPlugin:
 
 
 def _added_up(earlier: Any, later: Any) -> Any:
-    """One `workeroutput` for the jobs of a slot, as if one worker had run them all."""
+    """One `workeroutput` for the jobs of a slot. Raises ValueError if that would lose a value."""
     if isinstance(earlier, dict) and isinstance(later, dict):
-        merged = earlier | {key: _added_up(earlier.get(key), value) for key, value in later.items()}
-        return merged | ({"exitstatus": later["exitstatus"]} if "exitstatus" in later else {})
+        shared = earlier.keys() & later.keys() - {"exitstatus"}
+        return earlier | later | {key: _added_up(earlier[key], later[key]) for key in shared}
     if type(earlier) is type(later) and type(later) in (int, float, list):
         return earlier + later
-    return earlier | later if isinstance(earlier, set) and isinstance(later, set) else later
+    if isinstance(earlier, set) and isinstance(later, set):
+        return earlier | later
+    if earlier != later:
+        raise ValueError("the values differ, and cannot be added")
+    return later

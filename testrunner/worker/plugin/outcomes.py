@@ -110,7 +110,8 @@ class Outcomes:
         for name, place in reversed(chosen.items()):
             self._waiting.setdefault(id(items[place]), []).append(name)
             self._names[id(items[place])] = name
-        self._has_all = len(chosen) == len(items) and not session.testsfailed
+        named = any("::" in argument for argument in session.config.known_args_namespace.file_or_dir)
+        self._has_all = len(chosen) == len(items) and not session.testsfailed and not named
 
     def _module(self, path: Path) -> str:
         if path not in self._modules:

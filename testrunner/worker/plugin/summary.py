@@ -21,6 +21,8 @@ class SummaryPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
         self._session, self._status, config = session, exitstatus, session.config
+        if self._controller.ended_green and exitstatus != pytest.ExitCode.NO_TESTS_COLLECTED:
+            self._status = 0  # any other status comes from a hook around the test loop
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             # The runner has shown each failure, so pytest lists them only where -r asks for it.
             config.option.tbstyle = "no"

@@ -266,3 +266,34 @@ def test_a_change_to_what_only_the_controller_runs_selects_every_job(project):
     assert project.run("--record").code == 0
     project.write({"service.py": "def start():\n    return 2"})
     assert project.run("--changed-since", "main").modules == set(TWO)
+
+
+def test_outputs_that_cannot_be_added_all_reach_the_controller(project):
+    conftest = """
+        def pytest_sessionfinish(session):
+            if hasattr(session.config, "workerinput"):
+                session.config.workeroutput["first"] = session.items[0].nodeid
+
+        def pytest_testnodedown(node):
+            with open("down.txt", "a") as log:
+                print(node.workeroutput["first"], file=log)
+    """
+    assert (
+        project.write({"conftest.py": conftest, "test_a.py": PASS, "test_b.py": PASS}).run("-j", 1).code == 0
+    )
+    assert sorted(lines(project, "down.txt")) == ["test_a.py::test_it", "test_b.py::test_it"]
+
+
+@pytest.mark.parametrize("objection", ["session.testsfailed += 1", "raise session.Failed('no')"])
+def test_a_hook_around_the_controllers_loop_can_fail_the_run(project, objection):
+    conftest = f"""
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop(session):
+            result = yield
+            if not hasattr(session.config, "workerinput"):
+                {objection}
+            return result
+    """
+    assert project.write({"conftest.py": conftest, "test_a.py": PASS}).run().code == 1

@@ -57,6 +57,12 @@ def test_selected_cases(project, flags):
     assert (stored(project), stored(project, "test_b")) == (NAMES, {"test_b"})
 
 
+@pytest.mark.parametrize("update", [(), ("--snapshot-update",)])
+def test_a_node_id_among_pytests_arguments(project, update):
+    assert project.run("--", "test_a.py::test_other", *update).code == 0
+    assert stored(project) == NAMES
+
+
 def test_a_resume_after_a_crash(project):
     run = project.write({"trouble": "os._exit(1)"}).run(*UPDATE)
     assert (run.by_name["test_value[3]"], run.by_name["test_other"]) == ("crashed", "passed")
