@@ -36,6 +36,7 @@ class Settings(Value, frozen=True):
     serial: bool = False
     group: str = ""
     isolation: Isolation = "fork"
+    own_process: bool = False  # the project has asked for "fork", so it never shares its slot's process
     split: bool | None = None  # None: allowed if the project uses xdist's -n or pytest-split
     batch: str = ""
     timeout: float = 1800.0

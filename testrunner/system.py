@@ -1,9 +1,11 @@
 """Calls that differ between operating systems. Outside Linux, most do nothing or return an empty result."""
 
 import os
+import select
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -97,6 +99,25 @@ def descriptors() -> dict[int, str]:
         with suppress(OSError):
             found[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
     return found
+
+
+def open_sockets() -> set[int]:
+    """This process's sockets, less those that have been shut down or whose peer has gone."""
+    sockets = {descriptor for descriptor, target in descriptors().items() if target.startswith("socket:")}
+    poller = select.poll()
+    for descriptor in sockets:
+        poller.register(descriptor, select.POLLRDHUP)
+    return sockets.difference(descriptor for descriptor, _ in poller.poll(0))
+
+
+@contextmanager
+def short_address(folder: str, name: str) -> Iterator[str]:
+    """An address for a socket in this folder, whose own path may be over the limit of 108 bytes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
 
 
 def shared_memory() -> set[str]:

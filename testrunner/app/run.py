@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -98,11 +98,16 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             dispatcher = Dispatcher(
                 work.jobs, executor, controller, relay, policy, terminal, signals.stop, began
             )
-            results = dispatcher.run()
-    closing = controller.finish(signals.stop)
+            with closing(found.local.share_sessions(work.jobs, signals.stop)) as slots:
+                results = dispatcher.run()
+    controller.tell(*slots.endings.outputs)
+    ending = controller.finish(signals.stop)
     host.servers.kill()
 
-    notes, checkout = implicit_submodules.notes(dispatcher.borrowed), workspace.checkout
+    notes, checkout = (
+        [*implicit_submodules.notes(dispatcher.borrowed), *slots.endings.notes],
+        workspace.checkout,
+    )
     record = RunRecord(
         version=RECORD_VERSION,
         id=run_id,
@@ -121,10 +126,13 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         filtered=options.may_have_filtered(results),
         instrumented=options.coverage or options.record or options.pdb,
         signal=signals.received,
-        problems=(f"the run ended early: {dispatcher.error}",) if dispatcher.error else (),
+        problems=(
+            *[f"the run ended early: {dispatcher.error}"] * bool(dispatcher.error),
+            *slots.endings.problems,
+        ),
         may_be_empty=shard is not None or _explains_emptiness(work.omissions, results),
     )
-    record = session.conclude(record, closing)
+    record = session.conclude(record, ending)
     record = _conclude(workspace, options, found, work.plan, record, report_dir, notes)
     if graph:
         from testrunner.app.steps import stored_traces
@@ -136,12 +144,14 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     record, error = masker.value(record), dispatcher.error
     try:
         folder.write_reports(record, report_dir, junit, rerun)
-        folder.finish_pytests_outputs(record, report_dir, closing.log, pytests_junit, masker.value)
+        folder.finish_pytests_outputs(record, report_dir, ending.log, pytests_junit, masker.value)
     except RunnerError as unwritten:  # still save the history and print the summary
         error = error or unwritten
     notes += run_history.remember(workspace, record)
     github.publish(record, workspace.root, os.environ)
-    terminal.show_pytest(masker.value(closing.summary).splitlines())
+    terminal.show_pytest(
+        masker.value("\n".join([*slots.endings.problems.values(), ending.summary])).splitlines()
+    )
     terminal.summary(record, report_dir, masker.value(notes))
     if error:
         raise error

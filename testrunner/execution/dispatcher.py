@@ -178,7 +178,8 @@ class Dispatcher:
 
     def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
         taken = {run.slot.number for run in self._running}
-        slot = replace(slot, number=next(number for number in itertools.count() if number not in taken))
+        if not task.restarts:  # else it has just given up this number, and goes back to that slot's fixtures
+            slot = replace(slot, number=next(number for number in itertools.count() if number not in taken))
         timing = self._policy.timings.jobs.get(task.job.key)
         estimate = SplitEstimate(task, timing.cases if timing else {}, time.monotonic())
         run = _Run(task, slot, self._ledgers[task.job.id], estimate, helps)

@@ -19,12 +19,14 @@ from testrunner.execution.recipes import Invocation, Recipe
 from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.servers.pool import Fork
 from testrunner.execution.servers.tree import HEAVY
+from testrunner.execution.slots.pool import SlotPool, Start
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
 from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules
 from testrunner.protocol.clipping import clipped_file
-from testrunner.protocol.journal import Survey
-from testrunner.protocol.requests import FREEZING
+from testrunner.protocol.journal import Stale, Survey
+from testrunner.protocol.requests import FREEZING, Order
+from testrunner.protocol.slot_requests import ALONE, FAILED_IN_SLOT, SLOT_LABELS
 
 _LOG_LIMIT = 1_000_000
 _MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
@@ -36,6 +38,7 @@ class LocalExecutor:
         self.invocation = msgspec.structs.replace(invocation, pytest_cov=survey.pytest_cov)
         self._prerequisites = Prerequisites(host.root, host.scratch.path, host.environ)
         self._recipes: dict[tuple[str, bool], Recipe] = {}
+        self._slots = SlotPool(host, observes=self.invocation.observes)
         host.warm_spawn.sources = hints.sources
         if survey.assume:  # the libraries that were imported during the survey have not seen these variables
             host.servers.forget_guesses()
@@ -47,11 +50,16 @@ class LocalExecutor:
     def machines(self) -> Mapping[str, Machine]:
         return {"": Machine(self.host.cores, self.hardware.gpus if "hardware" in vars(self) else ())}
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
+    def _by_recipe(self, jobs: Sequence[Job]) -> dict[Recipe, list[Job]]:
+        """The jobs that can be forked."""
         by_recipe: dict[Recipe, list[Job]] = defaultdict(list)
         for job in jobs:
             if launch_modes.may_fork(job.settings) and not job.skip:
                 by_recipe[self._recipe(Task(job, job.settings))].append(job)
+        return by_recipe
+
+    def prepare(self, jobs: Sequence[Job]) -> None:
+        by_recipe = self._by_recipe(jobs)
         fair_share = sum(job.estimate for own in by_recipe.values() for job in own) / self.host.cores
         self.host.servers.expect(
             {recipe: self.hints.demand(own, self.survey, fair_share) for recipe, own in by_recipe.items()}
@@ -69,10 +77,29 @@ class LocalExecutor:
     def stranded(self, task: Task) -> None:
         raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
 
+    def share_sessions(self, jobs: Sequence[Job], stop: Stop) -> SlotPool:
+        """Let these jobs start from slots. Close the result when they are over."""
+        needs = {
+            recipe: [self.hints.needs(job) for job in own if not job.settings.distributed]
+            for recipe, own in self._by_recipe(jobs).items()
+        }
+        self._slots.expect(needs, stop)
+        return self._slots
+
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
-        host, job, settings, began = self.host, task.job, task.settings, time.monotonic()
+        began = time.monotonic()
+        with self._slots.holding(slot.number):
+            while isinstance(ending := self._attempt(task, slot, report, stop, began), Task):
+                task = ending
+        return ending
+
+    def _attempt(
+        self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop, began: float
+    ) -> Ending | Task:
+        """Returns the task to try at once if its slot was not ready for it, and nothing has been reported."""
+        host, job, settings, slots = self.host, task.job, self.invocation.timed(task.settings), self._slots
         with host.scratch.folder() as folder, ExitStack() as held:
-            if failure := self._prerequisites.check(settings, folder, stop):
+            if failure := self._prerequisites.check(task.settings, folder, stop):
                 report(Finished((msgspec.structs.replace(failure, id=job.module),)))
                 return Ending(stopped=failure.reason)
             env = slot.variables | gpus.gpu_variables(slot.gpus, host.environ)
@@ -81,40 +108,71 @@ class LocalExecutor:
                 env |= launch_modes.distributed_variables(settings, folder, port)
             needs, recipe = self.hints.needs(job), self._recipe(task)
             avoid = {**self.hints.unwanted_by(job), **task.avoid}
-            order = orders.for_task(
-                task, self.invocation, self.survey, needs, host.root, host.scratch, folder
-            )
-            named = sorted(implicit_submodules.named_by(job, self.hints.sources))
-            order = replace(
-                order, env=env, dotted_names=named, thaw=FREEZING in avoid, worker_input=slot.worker_input
-            )
-            if slot.worker_input and self.survey.knows_xdist:  # otherwise the job's own hooks set them again
-                order = replace(order, session_env=self.survey.assume)
+            order = replace(self._order(task, slot, folder), env=env, thaw=FREEZING in avoid)
 
-            fork = None
-            if launch_modes.may_fork(settings) and task.restarts < _MOST_RESTARTS and not stop.requested:
-                fork = host.servers.fork_for(
-                    recipe, job.id, needs, launch_modes.rank_variables(order, settings), avoid
+            def find_server() -> Fork | None:
+                if not launch_modes.may_fork(settings) or task.restarts >= _MOST_RESTARTS or stop.requested:
+                    return None
+                variables = launch_modes.rank_variables(order, settings)
+                return host.servers.fork_for(
+                    recipe, job.id, needs, variables, [*avoid, *slots.avoided(recipe)]
                 )
+
+            def say_slow(seconds: float) -> None:
+                report(
+                    Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False)
+                )
+
+            start = Start(job, order, settings, needs, recipe, avoid, say_slow, stop)
+            process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
             for remark in host.servers.take_remarks():
                 report(Remark(remark))
-            supervisor = host.start(order, self.invocation.timed(settings), recipe, fork, report, stop)
-            host.watch(supervisor, fork)
+            if process:
+                supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
+                supervisor.watch()
+                slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))
+            else:
+                supervisor = host.start(order, settings, recipe, fork, report, stop)
+                host.watch(supervisor, fork)
+            state, stale = supervisor.states[0], supervisor.stale
             host.scratch.remove_tmp_paths(order.temp_name)
+            if stale and stale.step in SLOT_LABELS and not (state.collections or stop.requested):
+                return msgspec.structs.replace(
+                    task, avoid=task.avoid | _to_avoid(stale), restarts=task.restarts + 1
+                )
 
             if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
                 report(Finished(tuple(results)))
-            for submodule, lender in supervisor.states[0].borrowed:
+            if (
+                avoid.get(ALONE) == FAILED_IN_SLOT
+                and task.purpose != "retry"
+                and state.finished
+                and not state.finished.status
+            ):
+                slots.endings.passed_alone(job)
+            for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
             self._learn(task, supervisor, fork)
-            note = next(iter(avoid.values()), fork.note if fork else host.servers.trouble)
+            reasons = (reason for reason in avoid.values() if reason != FAILED_IN_SLOT)
+            note = next(reasons, fork.note if fork else host.servers.trouble)
             return _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
+
+    def _order(self, task: Task, slot: Slot, folder: str) -> Order:
+        host, needs = self.host, self.hints.needs(task.job)
+        order = orders.for_task(task, self.invocation, self.survey, needs, host.root, host.scratch, folder)
+        named = sorted(implicit_submodules.named_by(task.job, self.hints.sources))
+        order = replace(order, dotted_names=named, worker_input=slot.worker_input)
+        if slot.worker_input and self.survey.knows_xdist:  # otherwise the job's own hooks set them again
+            order = replace(order, session_env=self.survey.assume)
+        return order
 
     def _learn(self, task: Task, supervisor: Supervisor, fork: Fork | None) -> None:
         state = supervisor.states[0]
         if stale := supervisor.stale:
-            if state.collections:  # remember the step, so that later runs avoid it from the start
+            if (
+                state.collections and stale.step not in SLOT_LABELS
+            ):  # remember the step, so that later runs avoid it from the start
                 self.hints.learn_unwanted(task.job, stale.step, stale.reason)
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)
@@ -128,6 +186,11 @@ class LocalExecutor:
         return self._recipes[key]
 
 
+def _to_avoid(stale: Stale) -> dict[str, str]:
+    """The pool of slots remembers the other things that a job has asked of it."""
+    return {stale.step: stale.reason} if stale.step == ALONE or stale.step not in SLOT_LABELS else {}
+
+
 def _ending(supervisor: Supervisor, fork: Fork | None, note: str, began: float) -> Ending:
     states, stale = supervisor.states, supervisor.stale
     return Ending(
@@ -137,7 +200,7 @@ def _ending(supervisor: Supervisor, fork: Fork | None, note: str, began: float) 
         stopped=next((state.stopped for state in states if state.stopped), ""),
         by_failures=any(state.by_failures for state in states),
         must_restart=supervisor.must_restart,
-        avoid={stale.step: stale.reason} if stale else {},
+        avoid=_to_avoid(stale) if stale else {},
         waited=supervisor.began - began,
         leftovers=supervisor.leftovers,
         borrowed=tuple(each.submodule for each in states[0].borrowed),

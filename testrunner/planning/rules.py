@@ -25,6 +25,7 @@ def variants(
         merged = {**_apply(values, overrides, batch_name=name), **forced}
         if merged.get("timeout", 0) > _LONGEST_TIMEOUT:
             merged["timeout"] = _LONGEST_TIMEOUT
+        merged["own_process"] = merged.get("isolation") == "fork"
         backends = merged.pop("backends", ())
         methods = merged.pop("init_methods", ("env",))
         for backend in dict.fromkeys(backends or (None,)):

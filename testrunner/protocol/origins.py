@@ -18,6 +18,10 @@ def is_library(path: str) -> bool:
     return is_standard(path) or f"-packages{os.sep}" in path
 
 
+def is_pytests(path: str) -> bool:
+    return f"{os.sep}_pytest{os.sep}" in path
+
+
 def namespace_of(module: object) -> dict[str, Any]:
     """Return a module's `__dict__` without making a lazy module load."""
     try:

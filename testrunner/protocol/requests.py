@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from testrunner.protocol.case_filters import CaseFilter
 from testrunner.protocol.messages import message
+from testrunner.protocol.slot_requests import SlotPlan
 
 # Asks a job for the stacks of its threads. Tests have uses for SIGUSR1 and SIGUSR2, but hardly for this one.
 STACKS_SIGNAL: int = (
@@ -67,6 +68,11 @@ class Files:
         return self._path("inbox")
 
     @property
+    def slot_notes(self) -> str:
+        """What a job leaves for the runner to tell its slot."""
+        return self._path("slot-notes")
+
+    @property
     def steps(self) -> str:
         return self._path("steps")
 
@@ -75,7 +81,7 @@ class Files:
 class Order:
     """One process's work. A forked and a spawned process take the same order."""
 
-    kind: Literal["pytest", "script", "controller", "survey", "probe", "positionals"]
+    kind: Literal["pytest", "script", "slot", "controller", "survey", "probe", "positionals"]
     folder: str
     modules: list[str] = field(default_factory=list)
     cases: list[CaseFilter] = field(default_factory=list)
@@ -102,6 +108,7 @@ class Order:
     thaw: bool = False  # the garbage collector must see what the server has imported
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
     artifacts: str = ""  # the folder for its coverage data and traces
+    slot: SlotPlan = field(default_factory=SlotPlan)
 
     @property
     def files(self) -> Files:

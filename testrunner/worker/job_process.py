@@ -47,37 +47,53 @@ class JobProcess:
         self, order: Order, boot: Boot, instruments: Instruments, preloaded: "Preloaded | None"
     ) -> None:
         """`preloaded` is None in a fresh interpreter."""
-        self.order, limit = order, order.case_filter(First)
         self.root, self.scratch = boot.root, boot.scratch
-        self.interactive = boot.interactive and bool(order.modules) and not (limit and limit.count == 0)
-        self.journal = Journal(order.files.journal)
-        self.began = real.clock()
-        self.instruments = instruments
-        self._forked = preloaded is not None
-        self._inherited = len(sys.modules)
+        self.instruments, self.preloaded = instruments, preloaded
         self.hidden = preloaded.modules if preloaded else HiddenModules()
         self.late = LateImports(self.hidden)
+        self._boot = boot
+        self._stacks = -1
+        self._ports = ports.Turns(boot.scratch)
+        if preloaded:
+            import_hook.observer = self.late
+            self.hidden.on_stale = self.start_again
+            seeds.reseed(self.hidden.find)
+            gc.enable()
+        self.take_up(order, is_fork=True)
+
+    def take_up(self, order: Order, *, is_fork: bool) -> None:
+        """Work for this order from now on. A slot hands its forks further orders, or takes them itself."""
+        self.order, limit = order, order.case_filter(First)
+        self.interactive = self._boot.interactive and bool(order.modules) and not (limit and limit.count == 0)
+        self.journal = Journal(order.files.journal)
+        self.began = real.clock()
         self._stale = False
         self._pid = os.getpid()
-        self._stacks = os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        earlier, self._stacks = (
+            self._stacks,
+            os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
+        )
         os.environ.update(order.env)
         if not self.interactive:
             self._take_own_log()
-        if preloaded:
-            self._take_over(preloaded)
         self.watch_for_faults()
+        if earlier >= 0:
+            os.close(earlier)
         self.journal.write(Began(os.getpid()))
-        if (
-            system.POSIX and order.ranks == 1 and order.kind != "controller"
-        ):  # jobs would wait for it for ever
-            ports.take_turns(boot.scratch, self.journal)
-        if order.warm_spawn:
-            warm_spawn.install(order, boot, self.hidden.find)
-        instruments.enter(order)
+        # Jobs would wait for the controller's ports for ever.
+        if system.POSIX and order.ranks == 1 and order.kind != "controller":
+            self._ports.take(self.journal)
+        if self.preloaded:
+            self._take_over(self.preloaded, is_fork)
+        if is_fork:
+            self._inherited = len(sys.modules)
+            if order.warm_spawn:
+                warm_spawn.install(order, self._boot, self.hidden.find)
+            self.instruments.enter(order)
 
-    def _take_over(self, preloaded: "Preloaded") -> None:
+    def _take_over(self, preloaded: "Preloaded", is_fork: bool) -> None:
         order, hidden = self.order, self.hidden
-        for label, file in preloaded.files:
+        for label, file in preloaded.files if is_fork else ():
             try:
                 file.replay()
             except Differs as difference:
@@ -85,17 +101,13 @@ class JobProcess:
                 os._exit(0)
         hidden.first_imports, hidden.own_modules = set(order.first_imports), set(order.own_modules)
         hidden.excused.update(order.env, INSTRUMENT_VARIABLES)
-        hidden.on_stale = self._start_again
-        import_hook.observer = self.late
-        seeds.reseed(hidden.find)
-        gc.enable()
         hidden.is_frozen = not order.thaw
         if order.thaw:
             gc.unfreeze()
         if order.ranks > 1:
             torch_store.install(hidden.find)
 
-    def _start_again(self, step: str, reason: str) -> None:
+    def start_again(self, step: str, reason: str) -> None:
         """Abort this job. The runner ignores the rest of its journal, and forks it again without `step`."""
         if not self._stale and real.getpid() == self._pid:
             self._stale = True
@@ -105,14 +117,16 @@ class JobProcess:
     def doubt_failure(self) -> None:
         """Start again if the failure may be due to the server."""
         if self.hidden.doubt:
-            self._start_again(*self.hidden.doubt)
+            self.start_again(*self.hidden.doubt)
 
     @property
     def conftest_folders(self) -> list[str]:
+        if self.order.kind == "slot":
+            return self.order.slot.conftests
         return [os.path.dirname(os.path.normpath(os.path.join(self.root, m))) for m in self.order.modules]
 
     def _take_own_log(self) -> None:
-        if self._forked:  # the server may have kept copies of its streams
+        if self.preloaded:  # the server may have kept copies of its streams
             streams = system.descriptors()
             for target in {streams[1], streams[2]}:
                 redirect(target, self.order.files.log)
@@ -127,10 +141,13 @@ class JobProcess:
             if STACKS_SIGNAL:
                 faulthandler.register(STACKS_SIGNAL, self._stacks)
 
-    def end(self, status: int) -> NoReturn:
+    def finish(self, status: int) -> None:
         self.watch_for_faults()
         self.journal.write(WorkDone(status, self.late.libraries()))
-        if not self._forked:
+
+    def end(self, status: int) -> NoReturn:
+        self.finish(status)
+        if not self.preloaded:
             raise SystemExit(status)
         exit_quickly(status, self._inherited, self.hidden, self.instruments.finish)
 

@@ -11,39 +11,43 @@ from testrunner.protocol.unmocked import real
 _MOST = 64  # ports that one process may lock; each lock takes a descriptor
 
 
-def take_turns(scratch: str, journal: Journal) -> None:
-    """From its first `bind` to a port until it ends, this process locks that port's byte in a shared file.
+class Turns:
+    """From its first `bind` to a port until it ends, a process locks that port's byte in a shared file.
 
     The kernel refuses a wait that would deadlock, and the `bind` then goes ahead without the lock.
     """
-    path, owner, plain = os.path.join(scratch, "ports"), real.getpid(), socket.socket.bind
-    held: set[int] = set()
 
-    def hold(port: int) -> None:
-        descriptor = real.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # closing it would drop every lock
+    def __init__(self, scratch: str) -> None:
+        self._path = os.path.join(scratch, "ports")
+        self._owner = 0
+        self._held: set[int] = set()  # a job need not wait for those that its slot holds
+
+    def take(self, journal: Journal) -> None:
+        """From now on, this process takes turns."""
+        is_first, plain = not self._owner, socket.socket.bind
+        self._owner, self._journal = real.getpid(), journal
+
+        def bind(sock: socket.socket, address: Any, /) -> None:
+            __tracebackhide__ = True
+            port = address[1] if isinstance(address, tuple) and len(address) > 1 else 0
+            is_new = isinstance(port, int) and port and port not in self._held
+            if is_new and len(self._held) < _MOST and real.getpid() == self._owner:
+                self._held.add(port)
+                with suppress(OSError, OverflowError):
+                    self._hold(port)
+            plain(sock, address)
+
+        if is_first:
+            socket.socket.bind = bind  # type: ignore[method-assign,assignment]
+
+    def _hold(self, port: int) -> None:
+        descriptor = real.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)  # closing it would drop every lock
         real.lseek(descriptor, port, os.SEEK_SET)
         try:
             real.lockf(descriptor, os.F_TLOCK, 1)
         except OSError:
-            journal.write(Waiting(port))
+            self._journal.write(Waiting(port))
             try:
                 real.lockf(descriptor, os.F_LOCK, 1)
             finally:
-                journal.write(Waiting(0))
-
-    def bind(self: socket.socket, address: Any, /) -> None:
-        __tracebackhide__ = True
-        port = address[1] if isinstance(address, tuple) and len(address) > 1 else 0
-        if (
-            isinstance(port, int)
-            and port
-            and port not in held
-            and len(held) < _MOST
-            and real.getpid() == owner
-        ):
-            held.add(port)
-            with suppress(OSError, OverflowError):
-                hold(port)
-        plain(self, address)
-
-    socket.socket.bind = bind  # type: ignore[method-assign,assignment]
+                self._journal.write(Waiting(0))

@@ -36,6 +36,7 @@ class Server:
     requests: socket.socket
     labels: frozenset[str] = frozenset()  # the labels of all preload steps that it has taken
     reads: Mapping[str, str | None] = field(default_factory=dict)
+    seconds: float = 0.0  # what its imports have taken, from the first server on
     idle: list[socket.socket] = field(default_factory=list)  # its keepers that are between jobs
 
     def clashing_variable(self, env: Mapping[str, str]) -> str:
@@ -67,7 +68,7 @@ class Interpreter:
             return bool(socket.send_fds(server.requests, [b"."], [channel.fileno()]))
         return False
 
-    def _connect(self, server: Server) -> socket.socket:
+    def connect(self, server: Server) -> socket.socket:
         """Have the server fork, and return a socket to the fork. It reads EOF if the server is dead."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -77,7 +78,7 @@ class Interpreter:
     def fork(self, server: Server, order: Order) -> Process:
         with self._sockets:
             idle = server.idle.pop() if server.idle else None
-        channel = idle or self._connect(server)
+        channel = idle or self.connect(server)
 
         def release(alive: bool) -> None:
             with self._sockets:
@@ -96,14 +97,15 @@ class Interpreter:
 
         The new server is None if a step was unsafe.
         """
-        channel = self._connect(server)
+        channel, start = self.connect(server), time.monotonic()
         messages.send(channel, request)
         loaded = self._await(channel, timeout, request)
         if loaded is None or loaded.hazard:
             channel.close()
             return (loaded, None) if loaded else None
         labels = (Preload(request.kind, step).label for step in request.steps[: loaded.done])
-        new = Server(self, channel, server.labels.union(labels), {**loaded.reads, **server.reads})
+        seconds = server.seconds + (time.monotonic() - start) * bool(request.steps)
+        new = Server(self, channel, server.labels.union(labels), {**loaded.reads, **server.reads}, seconds)
         with self._sockets:
             self.servers.append(new)
         return loaded, new

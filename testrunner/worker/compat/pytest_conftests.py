@@ -6,8 +6,7 @@ another. It has no public way to choose them. If the private one is gone, pytest
 
 import inspect
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +68,20 @@ class Conftests:
 
     def load(self, folders: Iterable[str]) -> None:
         """Load the conftests of `folders` as pytest does at start-up, with its capture and filters."""
-        config = self.config
-        with collection_streams.captured(config), ExitStack() as stack:
-            if catch := getattr(config.pluginmanager.get_plugin("warnings"), "catch_warnings_for_item", None):
-                stack.enter_context(catch(config=config, ihook=config.hook, when="config", item=None))
+        with collection_streams.captured(self.config), collection_streams.filtered(self.config):
             self._load(folders if self._can_choose else ())
+
+    def load_late(self, folders: Sequence[str]) -> bool:
+        """Load conftests after the session has started. Returns whether that is as good as before it."""
+        manager = self.config.pluginmanager
+        if {each for folder in folders for each in _folders_above(folder)} <= set(self.folders()):
+            return True
+        earlier = set(map(id, manager.get_plugins()))
+        try:
+            self.load(folders)
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception):
+            return False
+        return not self.early_hook(without=earlier)
 
     def _load(self, folders: Iterable[str]) -> None:
         config = self.config
@@ -103,11 +111,11 @@ class Conftests:
         ]
         return {name.partition(".")[0].lower().replace("-", "_") for name in names}
 
-    def early_hook(self, *, collecting: bool = False) -> str:
+    def early_hook(self, *, collecting: bool = False, without: Container[int] = ()) -> str:
         """Return the name of a project hook that may change state before the module is imported, or ""."""
         for name in (*_EARLY_HOOKS, *(_COLLECTING_HOOKS if collecting else ())):
             for hook in getattr(self.config.pluginmanager.hook, f"pytest_{name}").get_hookimpls():
-                code = getattr(hook.function, "__code__", None)
+                code = None if id(hook.plugin) in without else getattr(hook.function, "__code__", None)
                 if code and not origins.is_library(code.co_filename) and set(code.co_names) - _HARMLESS_NAMES:
                     return f"pytest_{name}"
         return ""

@@ -11,34 +11,37 @@ from testrunner.protocol import temp_folders
 from testrunner.protocol.requests import Order
 
 
-def assign(config: pytest.Config, order: Order, scratch: str) -> None:
-    """Call before pytest is configured. pytest empties its base folder, so each process needs its own."""
-    name = f"{order.temp_name}-{order.rank}" if order.ranks > 1 else order.temp_name
-    note = os.path.join(scratch, temp_folders.NOTE)
-    if name and (given := getattr(config.option, "basetemp", None)):
-        # Jobs share files through the parent of their base folders, so it must be new in each run.
-        config.option.basetemp = str(temp_folders.run_folder(note, 1, str(given)) / name)
-        return
-    config.option.basetemp = os.path.join(
-        scratch, temp_folders.UNKEPT, name or os.path.basename(order.folder)
-    )
-    if name and config.pluginmanager.has_plugin("tmpdir"):
-        config.pluginmanager.register(_Retention(note, name))
-
-
-class _Retention:
+class TmpPath:
     """A plugin that moves `tmp_path` from scratch to the kept folder, if pytest's private names exist."""
 
-    def __init__(self, note: str, name: str) -> None:
-        self._note = note
-        self._name = name
+    def __init__(self, config: pytest.Config, scratch: str) -> None:
+        self._config, self._scratch = config, scratch
+        self._note = os.path.join(scratch, temp_folders.NOTE)
+        self._given = getattr(config.option, "basetemp", None)
+        self._name = ""
 
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        config = session.config
+    def assign(self, order: Order) -> None:
+        """Call before pytest is configured, and in each fork. pytest empties its base folder, so none shares one."""
+        config = self._config
+        self._name = name = f"{order.temp_name}-{order.rank}" if order.ranks > 1 else order.temp_name
+        if name and self._given:
+            # Jobs share files through the parent of their base folders, so it must be new in each run.
+            config.option.basetemp = str(temp_folders.run_folder(self._note, 1, str(self._given)) / name)
+        else:
+            own = name or os.path.basename(order.folder)
+            config.option.basetemp = os.path.join(self._scratch, temp_folders.UNKEPT, own)
+        if factory := getattr(config, "_tmp_path_factory", None):
+            vars(factory).update(_given_basetemp=Path(config.option.basetemp), _basetemp=None)
+
+    def pytest_sessionstart(self) -> None:
+        config = self._config
         factory: Any = getattr(config, "_tmp_path_factory", None)
+        if self._given or not (
+            self._name and hasattr(factory, "_given_basetemp") and hasattr(factory, "_basetemp")
+        ):
+            return
         keep = int(config.getini("tmp_path_retention_count"))
-        known = hasattr(factory, "_given_basetemp") and hasattr(factory, "_basetemp")
-        if not known or not keep or config.getini("tmp_path_retention_policy") == "none":
+        if not keep or config.getini("tmp_path_retention_policy") == "none":
             return
         plain = factory.getbasetemp
 

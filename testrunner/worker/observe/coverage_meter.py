@@ -71,6 +71,10 @@ class CoverageMeter:
                     shutil.copyfile(os.path.join(saved, name), os.path.join(folder, name))
         self._start(folder, self._config)
 
+    def pause(self) -> None:
+        self.finish()
+        self._start_stage()
+
     def finish(self) -> None:
         self.cov.stop()
         self.cov.save()

@@ -22,6 +22,9 @@ class Instrument(Protocol):
     def enter(self, folder: str) -> None:
         """This process is now a job's, whose results go in `folder`."""
 
+    def pause(self) -> None:
+        """A slot is about to fork. Save what it has done, and leave the forks out until they enter."""
+
     def finish(self) -> None:
         """The job's process is about to end."""
 
@@ -66,9 +69,14 @@ class Instruments:
             instrument.checkpoint()
 
     def enter(self, order: Order) -> None:
-        self._folder = order.artifacts
-        for instrument in self._all if self._folder else ():
+        is_new, self._folder = order.artifacts not in ("", self._folder), order.artifacts
+        for instrument in self._all if is_new else ():
             self._enter(instrument)
+
+    def pause(self) -> None:
+        for instrument in reversed(self._all) if self._folder else ():
+            instrument.pause()
+        self._folder = ""
 
     def _enter(self, instrument: Instrument) -> None:
         os.makedirs(self._folder, exist_ok=True)

@@ -79,15 +79,19 @@ class Tracer:
         if not has_hook(os.environ):
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
 
+    def pause(self) -> None:
+        if self._name:
+            self._collect()
+            if "multiprocessing.popen_spawn_posix" in sys.modules and not has_hook(os.environ):
+                self._seen.accesses.add((STARTED, "python", ()))
+            self._earlier.append(self._seen.take())
+            self._write("trace", marshal.dumps(self._earlier))
+            self._folder = self._name = ""
+
     def finish(self) -> None:
-        if not self._name:
-            return
-        self._collect()
-        self._handlers.clear()
-        if "multiprocessing.popen_spawn_posix" in sys.modules and not has_hook(os.environ):
-            self._seen.accesses.add((STARTED, "python", ()))
-        self._write("trace", marshal.dumps([*self._earlier, self._seen.take()]))
-        self._name = ""
+        if self._name:
+            self.pause()
+            self._handlers.clear()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As the last of the import system's finders, it hears of each module that the others lack."""

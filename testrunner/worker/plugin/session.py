@@ -1,7 +1,7 @@
 """Starting the user's own pytest, and stepping in between its start-up and its session.
 
 A server forks at that point: plugins and conftest files are imported and arguments are parsed,
-while every `pytest_configure`, fixture and test runs in the job, as it does in a fresh interpreter.
+while every `pytest_configure`, fixture and test runs in the job or in its slot.
 """
 
 import os
@@ -9,8 +9,9 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Generator
+from functools import partial
 from importlib.util import find_spec
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -19,10 +20,12 @@ from testrunner.protocol.case_filters import Remaining, Share
 from testrunner.protocol.clipping import clip, first_line
 from testrunner.protocol.journal import Outcome, Positionals, Problem, ProcessResult
 from testrunner.protocol.requests import Boot, Extension
+from testrunner.protocol.slot_requests import OWN_START
 from testrunner.worker import probe, secret_watch
-from testrunner.worker.compat import pytest_shortcuts, pytest_tmp_path
+from testrunner.worker.compat import pytest_shortcuts
 from testrunner.worker.compat.pytest_conftests import Conftests
 from testrunner.worker.compat.pytest_shortcuts import QuickFixtureSearch
+from testrunner.worker.compat.pytest_tmp_path import TmpPath
 from testrunner.worker.job_process import JobProcess, redirect
 from testrunner.worker.observe.instruments import Instruments
 from testrunner.worker.plugin import marker, unittest_names, xdist_roles
@@ -38,10 +41,15 @@ from testrunner.worker.server.fork_hazards import HazardWatch
 from testrunner.worker.server.hidden_modules import StartAgain
 from testrunner.worker.server.preload import Extending, Preloaded
 
+if TYPE_CHECKING:
+    from testrunner.worker.slot.session import SlotSession
+
 
 def run(job: JobProcess) -> int:
     conftests = Conftests(job.conftest_folders if job.order.modules else None)
-    return _main(job.order.args, Gate(lambda _: job, conftests), job.instruments)
+    gate = Gate(lambda _: job, conftests)
+    gate.open_slot(job)
+    return _main(job.order.args, gate, job.instruments)
 
 
 def start_and_serve(
@@ -91,6 +99,14 @@ class Gate:
         self._watch = watch
         self._captures: list[str] = []
         self._until_session = pytest.MonkeyPatch()
+        self._slot: SlotSession | None = None
+
+    def open_slot(self, job: JobProcess) -> None:
+        """A slot must see all of the project's code that runs in its process."""
+        if job.order.kind == "slot" and not self._slot:
+            from testrunner.worker.slot import session
+
+            self._slot = session.SlotSession(job)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
@@ -109,23 +125,43 @@ class Gate:
         if job.order.kind == "positionals":
             job.journal.write(Positionals(tuple(config.option.file_or_dir)))
             job.end(0)
-        for old, path in zip(self._captures, job.order.files.captures, strict=False):
-            redirect(old, path, os.O_RDWR)
+        self.open_slot(job)
+        self._capture_for(job)
         secret_watch.hear_options(config.getini("addopts"), job.scratch)
         self._load_conftests(job)
         os.environ.update(job.order.session_env)
-        pytest_tmp_path.assign(config, job.order, job.scratch)
+        config.pluginmanager.register(tmp_path := TmpPath(config, job.scratch))
+        tmp_path.assign(job.order)
         if job.order.kind == "controller":
             summary = _control(config, job)
             summary.finish(status := (yield))
             return status
         if job.order.kind == "survey":
             _survey(config, job)
+        elif self._slot:
+            self._slot.join(config, partial(self._equip_for_slot, config, job, tmp_path))
         else:
             _work(config, job)
+        xdist_roles.switch_off_pool(config)
         xdist_roles.become_worker(config, job.order.worker_input)
         pytest_shortcuts.skip_reading_last_failures(self._until_session)
         return (yield)
+
+    def _capture_for(self, job: JobProcess) -> None:
+        for old, path in zip(self._captures, job.order.files.captures, strict=False):
+            redirect(old, path, os.O_RDWR)
+        self._captures = list(job.order.files.captures) if self._captures else []
+
+    def _equip_for_slot(self, config: pytest.Config, job: JobProcess, tmp_path: TmpPath) -> list[object]:
+        """Get the slot's session ready for the job that has just been taken up."""
+        self._capture_for(job)
+        if job.order.kind == "slot":
+            return []
+        tmp_path.assign(job.order)
+        if not self.conftests.load_late(job.conftest_folders):
+            job.start_again(OWN_START, "")
+        job.hidden.disturbed |= bool(self.conftests.early_hook(collecting=True))
+        return _work(config, job)
 
     def _load_conftests(self, job: JobProcess) -> None:
         """Load the job's conftests that the server has not, before pytest is configured, as pytest would."""
@@ -183,15 +219,17 @@ def _customises_junit(config: pytest.Config) -> bool:
     )
 
 
-def _work(config: pytest.Config, job: JobProcess) -> None:
-    order, plugins, forwarding = job.order, config.pluginmanager, None
+def _work(config: pytest.Config, job: JobProcess) -> list[object]:
+    """Register the plugins that run a job, and return them."""
+    order, plugins, forwarding = job.order, list[object](), None
     if order.dotted_names:
-        plugins.register(ImplicitSubmodules(order.dotted_names, config, job.journal))
+        plugins.append(ImplicitSubmodules(order.dotted_names, config, job.journal))
     if order.worker_input and order.rank == 0:
         is_first = not (order.case_filter(Remaining) or ((share := order.case_filter(Share)) and share.helps))
-        plugins.register(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
-    plugins.register(Scope(job, config))
-    plugins.register(Outcomes(job, forwarding))
+        plugins.append(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
+    plugins += [Scope(job, config), Outcomes(job, forwarding)]
+    for plugin in plugins:
+        config.pluginmanager.register(plugin)
     if not job.interactive:
         config.option.showcapture = "no"  # the journal already has the captured output
-    xdist_roles.switch_off_pool(config)
+    return plugins

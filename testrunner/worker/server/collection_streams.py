@@ -1,8 +1,9 @@
 """Giving a server's imports the streams and logging that they would find while pytest collects a module."""
 
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 
@@ -35,3 +36,20 @@ def as_in_collection(config: Any) -> Iterator[None]:
             stack.callback(capture.read_global_capture)  # or each job would show what the import printed
         stack.enter_context(captured(config))
         yield
+
+
+@contextmanager
+def as_in_a_case(config: Any) -> Iterator[None]:
+    """Set up capture, logging and the warning filters as for a fixture."""
+    os.environ["PYTEST_CURRENT_TEST"] = "session fixtures (setup)"
+    try:
+        with as_in_collection(config), filtered(config):
+            yield
+    finally:
+        os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+def filtered(config: Any) -> AbstractContextManager[object]:
+    """Apply the project's warning filters."""
+    catch = getattr(config.pluginmanager.get_plugin("warnings"), "catch_warnings_for_item", None)
+    return catch(config=config, ihook=config.hook, when="config", item=None) if catch else nullcontext()

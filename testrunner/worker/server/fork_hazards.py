@@ -31,6 +31,7 @@ _AUDITED = {"exec", "open", "os.listdir", "os.scandir", "os.mkdir", "tempfile.mk
 _BUILT_IN_MARKS = {"skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings"}
 _GLOBAL_RANDOM = getattr(random.random, "__self__", None)
 _active: "HazardWatch | None" = None
+listener: Callable[[str, tuple[Any, ...]], None] | None = None  # hears of audit events in a slot
 
 
 def install_audit_hook() -> None:
@@ -39,6 +40,8 @@ def install_audit_hook() -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if _active and event in _AUDITED:
             _active.audited(event, args)
+        elif listener:
+            listener(event, args)
 
     sys.addaudithook(audit)
 
@@ -263,20 +266,31 @@ class HazardWatch:
 
     def lasting_hazard(self) -> str:
         """Describe what the imports have left running or open, such as "starts a process". Else ""."""
-        if threading.active_count() > 1:
-            return f"starts a thread ({threading.enumerate()[-1].name})"
-        opened = set(system.descriptors().values()) - self._open - set(_HARMLESS_FILES)
-        if any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in opened):
-            return "initialises the GPU"
+        opened = open_files() - self._open
+        if hazard := lost_in_a_fork(opened, self._memory):
+            return hazard
         if opened:
             return f"keeps {min(opened)} open"
-        if system.has_children():
-            return "starts a process"
-        if system.shared_memory() - self._memory:
-            return "maps memory that jobs would share"
-        if threads := _native_threads():
-            return f"starts a native thread ({threads[0]})"
-        return ""
+        return "starts a process" if system.has_children() else ""
+
+
+def open_files() -> set[str]:
+    return set(system.descriptors().values()).difference(_HARMLESS_FILES)
+
+
+def lost_in_a_fork(opened: set[str], earlier_memory: set[str]) -> str:
+    """Describe what this process has that its forks could not use, even one after another. Else ""."""
+    if threading.active_count() > 1:
+        return f"starts a thread ({threading.enumerate()[-1].name})"
+    if any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in opened):
+        return "initialises the GPU"
+    if "anon_inode:[eventpoll]" in opened:
+        return "keeps an event loop"
+    if system.shared_memory() - earlier_memory:
+        return "maps memory that jobs would share"
+    if threads := _native_threads():
+        return f"starts a native thread ({threads[0]})"
+    return ""
 
 
 def _makes_own_mark(frame: FrameType) -> bool:

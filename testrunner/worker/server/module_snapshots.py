@@ -4,7 +4,6 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FunctionType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
@@ -54,19 +53,24 @@ class Change(NamedTuple):
 
     def _put(self, value: Any) -> None:
         holder = self.holder
-        with suppress(AttributeError):  # what is to be deleted is gone already
-            if isinstance(holder, type) and value is ABSENT:
-                _native_metaclass(holder).__delattr__(holder, self.key)
-            elif isinstance(holder, type):
-                _native_metaclass(holder).__setattr__(holder, self.key, value)
-            elif type(holder) is dict:
-                holder.pop(self.key, None) if value is ABSENT else holder.__setitem__(self.key, value)
-            elif type(holder) is set:
-                holder.discard(self.new) if value is ABSENT else holder.add(value)
-            elif value is ABSENT:
-                holder[:] = [item for item in holder if item is not self.new]
-            elif not any(item is value for item in holder):
-                holder.append(value)
+        if isinstance(holder, dict | type):
+            assign(holder, self.key, value)
+        elif type(holder) is set:
+            holder.discard(self.new) if value is ABSENT else holder.add(value)
+        elif value is ABSENT:
+            holder[:] = [item for item in holder if item is not self.new]
+        elif not any(item is value for item in holder):
+            holder.append(value)
+
+
+def assign(holder: Any, key: Any, value: Any) -> None:
+    """Set an entry of a dict or class, or delete it if `value` is `ABSENT`."""
+    if not isinstance(holder, type):
+        holder.pop(key, None) if value is ABSENT else holder.__setitem__(key, value)
+    elif value is not ABSENT:
+        _native_metaclass(holder).__setattr__(holder, key, value)
+    elif key in vars(holder):
+        _native_metaclass(holder).__delattr__(holder, key)
 
 
 def _native_metaclass(cls: type) -> Any:

@@ -119,11 +119,10 @@ class Extending:
     def _import_project(self) -> Loaded:
         """Import the request's step on top of the earlier ones. Without a step, only answer its questions."""
         preloaded = self._preloaded
-        for earlier in preloaded.prefix:
-            with self._at_home(earlier.home):
-                _import(earlier.name)
+        import_prefix(preloaded)
         if self._request.steps:
-            with self.watch, self._at_home(self._request.home):
+            with self.watch:
+                self._go_home(self._request.home)
                 self._record(step := Step(self._preload().label))
             self._modules.project_steps.append(step)
             preloaded.prefix.append(self._preload())
@@ -156,18 +155,9 @@ class Extending:
                 return
             self._refuse("" if absent else f"raises {type(error).__name__}")
 
-    @contextmanager
-    def _at_home(self, folder: str) -> Iterator[None]:
-        """Have the folder on `sys.path` as it will be when the job imports its module."""
-        conftests = self._preloaded.conftests
-        mode = conftests.import_mode if conftests else "prepend"
-        if folder and mode not in ("prepend", "append"):
+    def _go_home(self, folder: str) -> None:
+        if not _put_on_path(folder, self._preloaded):
             self._refuse("")  # pytest finds such modules in its own way
-        is_there = folder in (sys.path[:1] if mode == "prepend" else sys.path)
-        if folder and not is_there:
-            self._modules.undo.append(lambda path=list(sys.path): sys.path.__setitem__(slice(None), path))  # type: ignore[misc]
-            sys.path.insert(0 if mode == "prepend" else len(sys.path), folder)
-        yield
 
     def _unwanted(self) -> set[str]:
         """Return the new modules that a library step must not load: the project's, and pytest's plugins."""
@@ -201,6 +191,24 @@ class Extending:
     def _end(self, loaded: Loaded) -> NoReturn:
         messages.send(self._channel, loaded)
         os._exit(0)
+
+
+def import_prefix(preloaded: Preloaded) -> None:
+    """Make the project's preloaded imports, as a job's module does first."""
+    for step in preloaded.prefix:
+        _put_on_path(step.home, preloaded)
+        _import(step.name)
+
+
+def _put_on_path(folder: str, preloaded: Preloaded) -> bool:
+    """Have the folder on `sys.path` as it will be when the job imports its module. False if it will not be."""
+    mode = preloaded.conftests.import_mode if preloaded.conftests else "prepend"
+    if folder and mode not in ("prepend", "append"):
+        return False
+    if folder and folder not in (sys.path[:1] if mode == "prepend" else sys.path):
+        preloaded.modules.undo.append(lambda path=list(sys.path): sys.path.__setitem__(slice(None), path))  # type: ignore[misc]
+        sys.path.insert(0 if mode == "prepend" else len(sys.path), folder)
+    return True
 
 
 def _import(step: str) -> None:

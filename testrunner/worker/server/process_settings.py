@@ -87,8 +87,15 @@ class ChangedSetting(NamedTuple):
 
     def replay(self, now: Replay) -> None:
         if (present := self.setting.value()) is not None:
-            self.setting.assign(self._merged(present) if type(present) is list else self.new)
+            self.apply()
             now.undo.append(lambda: self.setting.assign(present))
+
+    def apply(self) -> None:
+        present = self.setting.value()
+        self.setting.assign(self._merged(present) if type(present) is list else self.new)
+
+    def reversed(self) -> "ChangedSetting":
+        return ChangedSetting(self.setting, self.new, self.old)
 
     def _merged(self, present: list[Any]) -> list[Any]:
         """Apply the import's removals, insertions at the front and appends to the job's own list."""

@@ -47,8 +47,37 @@ def restore(state: tuple[Any, ...]) -> None:
 
 
 def reseed(find: Find) -> None:
-    kept = seeded(find)
-    if "numpy" not in kept and (numpy := _numpy_generator(find)):
-        numpy.state = type(numpy)().state
-    if "torch" not in kept and (torch := _torch_generator(find)):
-        torch.seed()
+    restore_states(find, dict.fromkeys({"numpy", "torch"} - seeded(find)))
+
+
+def seeded_states(find: Find) -> dict[str, Any]:
+    """The state of each global generator that has been seeded, in a form that can be compared."""
+    names, states = seeded(find), dict[str, Any]()
+    if random_is_seeded:
+        states["random"] = seeded_state()
+    if "numpy" in names:
+        states["numpy"] = _plain(_numpy_generator(find).state)
+    if "torch" in names:
+        states["torch"] = _torch_generator(find).get_state().tolist()
+    return states
+
+
+def restore_states(find: Find, states: dict[str, Any]) -> None:
+    """Give each generator its state from `seeded_states`, or for None a random one."""
+    global _torch_seed
+    for name, state in states.items():
+        if name == "random":
+            restore(state or ())
+        elif name == "numpy" and (numpy := _numpy_generator(find)):
+            numpy.state = state or type(numpy)().state
+        elif name == "torch" and (generator := _torch_generator(find)):
+            if state:
+                generator.set_state(find("torch").ByteTensor(state))
+            else:
+                _torch_seed = find("torch").seed()
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state

@@ -31,9 +31,9 @@ def serve(
         messages.send(requests, loaded)
         seeded = seeds.seeded_state()  # Python reseeds `random` in each fork
         requests = _fork_for_next(requests)
-        request = _next_request(requests)
+        request = next_request(requests)
         while isinstance(request, Order) and keeper.keep_one(requests, boot.scratch):
-            request = _next_request(requests)  # a keeper serves job after job, which halves the forks
+            request = next_request(requests)  # a keeper serves job after job, which halves the forks
         if seeded:
             seeds.restore(seeded)
         if isinstance(request, Order):
@@ -52,27 +52,30 @@ def serve(
             loaded = Extending(request, preloaded, requests).run()
 
 
-def _next_request(requests: socket.socket) -> Any:
+def next_request(requests: socket.socket) -> Any:
     while (request := messages.receive(requests)) is not None:
         if not isinstance(request, Kill):  # a `Kill` here was for a job that has already ended
             return request
     os._exit(0)
 
 
+def next_channel(requests: socket.socket) -> socket.socket | None:
+    """The socket of the next request, or None when the runner has let go."""
+    with suppress(ConnectionError):
+        for descriptor in socket.recv_fds(requests, 1, 1)[1]:
+            os.set_inheritable(descriptor, False)
+            return socket.socket(fileno=descriptor)
+    return None
+
+
 def _fork_for_next(requests: socket.socket) -> socket.socket:
     """Returns only in a child, with the socket of the request that it is for."""
-    while True:
-        try:
-            descriptors = socket.recv_fds(requests, 1, 1)[1]
-        except ConnectionError:
-            descriptors = []
-        if not descriptors:
-            os._exit(0)
-        os.set_inheritable(descriptors[0], False)
+    while channel := next_channel(requests):
         if os.fork() == 0:
             requests.close()
-            return socket.socket(fileno=descriptors[0])
-        os.close(descriptors[0])
+            return channel
+        channel.close()
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+    os._exit(0)

@@ -1,0 +1,85 @@
+"""Ending the processes of slots, and what the run's summary and its controller must then be told."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+from testrunner.execution.attempt.verdicts import describe_status
+from testrunner.execution.slots.process import SlotProcess
+from testrunner.execution.tasks import Stop
+from testrunner.model import Job
+from testrunner.protocol.clipping import clipped_file
+from testrunner.protocol.controller_inbox import AttemptOver
+from testrunner.protocol.slot_requests import FAILS
+
+_MOST_NAMES = 3
+
+
+class SlotEndings:
+    def __init__(self, observes: bool) -> None:
+        """`observes` says whether the slots leave coverage data or traces."""
+        self.problems: dict[str, str] = {}  # each with its traceback or log
+        self.outputs: list[AttemptOver] = []
+        self.refused: dict[str, str] = {}  # as in `SlotState`
+        self._observes = observes
+        self._shared: dict[str, set[str]] = defaultdict(set)  # the modules that shared a process, by reason
+        self._notes: dict[str, None] = {}
+
+    def close(self, slot: SlotProcess, stop: Stop, is_quiet: bool) -> None:
+        """With `is_quiet`, how it ends is no news, since its job will run into the same."""
+        state, journal, was_alive = slot.state, slot.journal, slot.is_alive
+        has_work = state.is_exclusive or state.unforkable or self._observes or is_quiet
+        slot.close(stop if has_work else Stop(urgent=True))
+        if self._observes:
+            _charge_traces(slot)
+        if is_quiet or not has_work:
+            return
+        number = int(slot.order.env["TESTRUNNER_SLOT"])
+        self.outputs += [AttemptOver(number, each.data) for each in journal.reports]
+        for problem in journal.problems:
+            self.problems[f"The teardown of {problem.id} failed: {problem.reason}"] = problem.detail
+        for command in slot.process.leftovers:
+            self._notes[f"The session's set-up left a process, which was ended: {command}"] = None
+        status = journal.finished.status if journal.finished and not journal.status else journal.status
+        if status != 0 and not (stop.requested or journal.stale):
+            how = "timed out" if status is None else describe_status(status)
+            if was_alive and slot.is_in_order:
+                files = slot.order.files
+                self.problems[f"The end of pytest's session failed: it {how}."] = clipped_file(
+                    files.log
+                ) + clipped_file(files.stacks)
+            elif state.fixtures and not journal.finished:
+                self._notes["A slot's process was killed, so its session fixtures were not torn down."] = None
+
+    def shared(self, job: Job, reason: str) -> None:
+        self._shared[reason].update(job.modules)
+
+    def passed_alone(self, job: Job) -> None:
+        self._notes[
+            f"{job.id} failed with the session fixtures of earlier modules, and passed alone. It may be flaky."
+        ] = None
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._notes)
+        for reason, modules in self._shared.items():
+            names = ", ".join(sorted(modules)[:_MOST_NAMES]) + (
+                " and others" if len(modules) > _MOST_NAMES else ""
+            )
+            notes.append(
+                f"{names} ran one after another in a shared process, because {reason} and is slow. "
+                'isolation = "fork" forbids that.'
+            )
+        for name, reason in self.refused.items():
+            if reason != FAILS:
+                notes.append(f"Each module set up the session fixture {name} by itself, because it {reason}.")
+        return notes
+
+
+def _charge_traces(slot: SlotProcess) -> None:
+    """Each job that the slot has served depends on all that the slot and its children have done."""
+    own = Path(slot.order.artifacts)
+    for folder in map(Path, slot.artifacts):
+        folder.mkdir(exist_ok=True)
+        for path in (*own.glob("*.started"), *own.glob("*.trace")):
+            shutil.copyfile(path, folder / path.name)

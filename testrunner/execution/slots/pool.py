@@ -1,0 +1,326 @@
+"""Which slot process a job starts from, and when such a process is replaced. Each slot number has at most one.
+
+That is because plugins derive names from the number, as pytest-django does for its database.
+"""
+
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+from testrunner.execution.attempt import launcher
+from testrunner.execution.attempt.launcher import Process
+from testrunner.execution.attempt.supervisor import Supervisor
+from testrunner.execution.host import Host
+from testrunner.execution.recipes import Recipe
+from testrunner.execution.servers.pool import Fork
+from testrunner.execution.servers.tree import Branch, Needs
+from testrunner.execution.slots.endings import SlotEndings
+from testrunner.execution.slots.process import SlotProcess
+from testrunner.execution.tasks import Stop
+from testrunner.model import Job, Settings
+from testrunner.protocol import messages
+from testrunner.protocol.journal import Stale
+from testrunner.protocol.requests import Order
+from testrunner.protocol.slot_requests import (
+    ALONE,
+    COSTLY_SECONDS,
+    FAILED_IN_SLOT,
+    OWN_START,
+    RENEW,
+    WANTS,
+    Prepare,
+    SlotPlan,
+    Want,
+)
+
+_IDLE = 1.0  # seconds after which a slot without a job lets go of its fixtures, as another may wait for them
+_LEAST_GAIN = 0.5  # seconds that a better server must save, to be worth setting fixtures up again
+_MOST_MISFITS = 3
+
+
+@dataclass
+class Sharing:
+    """What a run learns about sharing the sessions of the jobs that have one recipe."""
+
+    conftests: set[str]  # those that all the jobs have
+    left: int  # the jobs that have not started
+    avoid: set[str] = field(default_factory=set)  # preload steps with which no slot can serve them all
+    own_start: set[tuple[str, ...]] = field(default_factory=set)  # conftests that a session must start with
+    refused: dict[str, str] = field(default_factory=dict)  # as in `SlotState`
+    is_off: bool = False
+    jobs: int = 0  # those that have started from a slot with fixtures
+    misfits: int = 0  # those of them that had to run alone for another reason than a failure
+
+
+@dataclass
+class Start:
+    """One attempt that is about to start."""
+
+    job: Job
+    order: Order
+    settings: Settings
+    needs: Needs
+    recipe: Recipe
+    avoid: Collection[str]
+    on_slow: Callable[[float], None]
+    stop: Stop
+
+
+@dataclass
+class _Place:
+    """What one slot number has."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    slot: SlotProcess | None = None
+    idle_since: float = 0.0
+    later: list[Want] = field(default_factory=list)  # fixtures that the last job has set up by itself
+    is_inside: bool = False  # the present job runs in the slot's own process
+
+
+class SlotPool:
+    def __init__(self, host: Host, *, observes: bool) -> None:
+        """It is off until `expect` is called. Then call `close` when done."""
+        self.endings = SlotEndings(observes)
+        self._host = host
+        self._sharing: dict[Recipe, Sharing] = {}
+        self._places: dict[int, _Place] = defaultdict(_Place)
+        self._wants: dict[str, list[Want]] = {}  # by job: what it has just asked for
+        self._asked: dict[str, Counter[str]] = defaultdict(Counter)  # by job: how often for each fixture
+        self._closing: list[threading.Thread] = []
+        self._is_over = threading.Event()
+        self._stop = Stop()
+
+    def expect(self, needs: Mapping[Recipe, list[Needs]], stop: Stop) -> None:
+        """A slot pays only where some slot will have a second job."""
+        self._stop = stop
+        for recipe, each in needs.items():
+            if len(each) > self._host.cores and recipe.framework == "pytest" and not recipe.interactive:
+                self._sharing[recipe] = Sharing(
+                    set.intersection(*(set(n.conftests) for n in each)), len(each)
+                )
+        if self._sharing:
+            threading.Thread(target=self._release_idle, daemon=True).start()
+
+    def avoided(self, recipe: Recipe) -> Collection[str]:
+        sharing = self._sharing.get(recipe)
+        return tuple(sharing.avoid) if sharing and not sharing.is_off else ()
+
+    @contextmanager
+    def holding(self, number: int) -> Iterator[None]:
+        """Keep the slot's process for an attempt."""
+        with (place := self._places[number]).lock:
+            try:
+                yield
+            finally:
+                place.idle_since = time.monotonic()
+
+    def start(
+        self, number: int, start: Start, find_server: Callable[[], Fork | None], *, may_share: bool
+    ) -> tuple[Process | None, Fork | None]:
+        """Start the job from its slot. Without a process in the result, the job must start its own session."""
+        place, sharing = self._places[number], self._sharing.get(start.recipe)
+        place.is_inside = False
+        for _ in range(_MOST_MISFITS + 2):
+            fork = find_server()
+            if (
+                not (fork and sharing and may_share)
+                or sharing.is_off
+                or ALONE in start.avoid
+                or start.stop.requested
+            ):
+                break
+            if (slot := self._ready(place, start, sharing, fork)) and (
+                process := self._fork(place, slot, start, sharing)
+            ):
+                return process, slot.fork
+        if start.settings.framework == "pytest" and place.slot and place.slot.state.is_exclusive:
+            self._drop(place)
+        return None, fork
+
+    def _ready(self, place: _Place, start: Start, sharing: Sharing, fork: Fork) -> SlotProcess | None:
+        """The slot's process, started anew if the present one does not suit the job. None to try again."""
+        if slot := place.slot:
+            if _fits(slot, start, sharing, fork) and not self._is_outdated(slot, sharing, fork):
+                return slot
+            self._drop(place)
+            if slot.recipe == start.recipe and slot.state.seconds > COSTLY_SECONDS:
+                parting = _parting_steps(slot.fork.branch, fork.branch) - sharing.avoid
+                sharing.avoid |= parting
+                if parting:
+                    return None
+        folder = self._host.scratch.new_path()
+        folder.mkdir()
+        conftests = sharing.conftests | fork.branch.conftests
+        is_whole = start.needs.conftests in sharing.own_start
+        order = replace(
+            start.order,
+            kind="slot",
+            folder=str(folder),
+            cases=[],
+            temp_name=f"slot{folder.name}",
+            warm_spawn=False,
+            artifacts=str(self._host.scratch.artifacts / f"slot-{folder.name}"),
+            slot=SlotPlan(
+                [each for each in start.needs.conftests if is_whole or each in conftests],
+                may_run_jobs=not start.settings.own_process,
+            ),
+        )
+        slot = place.slot = SlotProcess(self._host, order, start.settings, start.recipe, fork)
+        has_started = slot.await_start(start.on_slow, start.stop)
+        if has_started and (slot.state.runs_jobs or not slot.state.unforkable):
+            return slot
+        self._drop(place, is_quiet=not has_started)
+        if stale := slot.journal.stale:
+            sharing.avoid.add(stale.step)
+        elif not slot.process.pid:
+            self._host.servers.died(fork.preloader)
+        else:  # each job will meet the same, and report it
+            sharing.is_off = True
+        return None
+
+    def _is_outdated(self, slot: SlotProcess, sharing: Sharing, fork: Fork) -> bool:
+        """Whether a server that has imported more would save the remaining jobs more than a new slot costs."""
+        gain = (fork.server.seconds - slot.fork.server.seconds) * sharing.left / self._host.cores
+        has_set_up = slot.state.fixtures or slot.state.is_exclusive
+        return not slot.state.runs_jobs and gain > 2 * slot.state.seconds + (
+            _LEAST_GAIN if has_set_up else 0.0
+        )
+
+    def _fork(self, place: _Place, slot: SlotProcess, start: Start, sharing: Sharing) -> Process | None:
+        job, folder = start.job, os.path.dirname(start.needs.folder)
+        wants = [*self._wants.get(job.id, ()), *place.later]
+        wants, place.later = [want for want in wants if want.name not in sharing.refused], []
+        leaves = not all(f"{folder}/".startswith(f"{package}/") for package in slot.state.packages)
+        if leaves and slot.state.unforkable:
+            self._drop(place)
+            return None
+        if (wants or leaves) and not slot.state.unforkable:
+            is_done = slot.prepare(Prepare(folder, wants), start.on_slow, start.stop)
+            sharing.refused |= slot.state.refused
+            if not is_done or (slot.state.unforkable and not slot.state.runs_jobs):
+                self._drop(place)
+                if stale := slot.journal.stale:
+                    sharing.avoid.add(stale.step)
+                elif not is_done:
+                    sharing.refused |= {want.name: "crashes or times out" for want in wants}
+                return None
+        state, names = slot.state, {want.name for want in self._wants.pop(job.id, ())}
+        place.is_inside = state.runs_jobs and (not state.has_twin or not names.isdisjoint(state.own_fixtures))
+        if place.is_inside and start.settings.own_process:
+            start.avoid = (*start.avoid, ALONE)
+            return None
+        # A job asks for a fixture at most twice: before its slot is found to be unforkable, and after.
+        settled = [*sharing.refused, *(name for name, count in self._asked[job.id].items() if count > 1)]
+        plan = SlotPlan(
+            settled=settled,
+            elsewhere=[] if place.is_inside else state.own_fixtures,
+            may_ask=not state.unforkable and sharing.misfits < max(_MOST_MISFITS, sharing.jobs / 2),
+        )
+        if place.is_inside:
+            self.endings.shared(job, state.unforkable)
+        return slot.start_job(replace(start.order, slot=plan), inside=place.is_inside)
+
+    def conclude(self, number: int, start: Start, supervisor: Supervisor, *, is_first: bool) -> None:
+        """Learn from an attempt that has started from its slot. This may find that it must start again."""
+        place, sharing, state = self._places[number], self._sharing[start.recipe], supervisor.states[0]
+        slot, stale = place.slot, supervisor.stale
+        assert slot
+        sharing.left -= is_first
+        sharing.jobs += is_first and bool(slot.state.fixtures)
+        with suppress(FileNotFoundError), open(state.files.slot_notes, "rb") as notes:
+            place.later = list(map(messages.decode, notes))
+        if stale and stale.step == WANTS:
+            self._wants[start.job.id] = wants = messages.decode(stale.reason.encode())
+            self._asked[start.job.id].update({want.name for want in wants})
+        elif stale and stale.step == OWN_START:
+            sharing.own_start.add(start.needs.conftests)
+        elif stale and stale.step == RENEW:
+            self._drop(place)
+        elif stale and stale.step == ALONE:
+            sharing.misfits += stale.reason != FAILED_IN_SLOT
+        if place.is_inside and not (state.finished and state.status == 0):
+            slot.is_in_order = False
+            if not stale and not start.stop.requested:
+                state.stale = Stale(ALONE, "it crashed or timed out in a process that other modules share")
+            self._drop(place)
+        elif not supervisor.processes[0].is_kept:
+            launcher.readable([slot.process], _IDLE / 4)  # its keeper may be about to say that it has died
+            supervisor.server_died = not (supervisor.processes[0].pid and slot.is_alive)
+            if supervisor.server_died:
+                self._drop(place)
+
+    def _drop(self, place: _Place, *, is_quiet: bool = False) -> None:
+        """End the slot's process. Only one that holds something exclusive is waited for."""
+        slot, place.slot = place.slot, None
+        if slot:
+            self._closing.append(
+                thread := threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
+            )
+            thread.start()
+            if slot.state.is_exclusive or slot.state.unforkable or is_quiet:
+                thread.join()
+
+    def _release_idle(self) -> None:
+        while not self._is_over.wait(_IDLE / 4):
+            for place in list(self._places.values()):
+                if place.lock.acquire(blocking=False):
+                    state = place.slot.state if place.slot else None
+                    if (
+                        state
+                        and (state.is_exclusive or state.runs_jobs)
+                        and time.monotonic() - place.idle_since > _IDLE
+                    ):
+                        threading.Thread(target=self._drop_and_unlock, args=[place]).start()
+                    else:
+                        place.lock.release()
+
+    def _drop_and_unlock(self, place: _Place) -> None:
+        try:
+            self._drop(place)
+        finally:
+            place.lock.release()
+
+    def close(self) -> None:
+        """End all slots side by side, and wait for them."""
+        self._is_over.set()
+        places = list(self._places.values())
+        for place in places:
+            place.lock.acquire()
+            threading.Thread(target=self._drop_and_unlock, args=[place]).start()
+        for place in places:
+            with place.lock:
+                pass
+        for thread in self._closing:
+            thread.join()
+        self.endings.refused = {
+            name: why for each in self._sharing.values() for name, why in each.refused.items()
+        }
+
+
+def _fits(slot: SlotProcess, start: Start, sharing: Sharing, fork: Fork) -> bool:
+    """Whether the slot has done only what the job would do itself."""
+    ours, theirs = slot.order.slot.conftests, start.needs.conftests
+    return (
+        slot.is_alive
+        and (slot.recipe, slot.order.env) == (start.recipe, start.order.env)
+        and slot.fork.branch in _way_to(fork.branch)
+        and slot.fork.server.labels.isdisjoint(start.avoid)
+        and (tuple(ours) == theirs if theirs in sharing.own_start else set(ours) <= set(theirs))
+    )
+
+
+def _way_to(branch: Branch) -> list[Branch]:
+    return [*(_way_to(branch.parent) if branch.parent else ()), branch]
+
+
+def _parting_steps(one: Branch, other: Branch) -> set[str]:
+    """The labels of the steps at which the ways to these branches part. None if `one` lies on the other's way."""
+    ways = _way_to(one), _way_to(other)
+    firsts = [
+        next((branch for branch in way if branch not in rest), None) for way, rest in (ways, ways[::-1])
+    ]
+    return {branch.step.label for branch in firsts if branch and branch.step} if firsts[0] else set()

@@ -1,0 +1,90 @@
+"""Sharing pytest-django's test databases between the jobs of a slot. Nothing here runs without that plugin."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+FIXTURE = "django_db_setup"
+_CHOOSER = "_get_databases_for_setup"  # it reads `session.items`
+
+
+def wanted_by(items: Sequence[pytest.Item]) -> list[list[str]]:
+    """The databases that these cases need, and those among them that must be serialized."""
+    choose = getattr(sys.modules.get("pytest_django.fixtures"), _CHOOSER, None)
+    if choose is None or not getattr(
+        getattr(sys.modules.get("django.conf"), "settings", None), "configured", False
+    ):
+        return []
+    try:
+        return [sorted(aliases) for aliases in choose(items)]
+    except Exception:  # a bad marker, which its case will report
+        return []
+
+
+def implied_by(item: pytest.Item) -> list[str]:
+    """The fixture that the plugin will request for this case as it runs, if any."""
+    return [FIXTURE] if any(wanted_by([item])) else []
+
+
+@contextmanager
+def choosing(databases: list[list[str]]) -> Iterator[None]:
+    """Have the plugin create these databases, in a process that has collected no case."""
+    with pytest.MonkeyPatch.context() as patch:
+        if databases:
+            module = sys.modules["pytest_django.fixtures"]
+            patch.setattr(module, _CHOOSER, lambda _: tuple(map(set, databases)))
+        yield
+
+
+def is_plugins_own(definition: Any) -> bool:
+    return bool(definition.argname == FIXTURE and definition.func.__module__ == "pytest_django.fixtures")
+
+
+def close_connections() -> None:
+    """Each job opens its own, as under Django's parallel runner. A database in memory stays open."""
+    if db := sys.modules.get("django.db"):
+        db.connections.close_all()
+
+
+def models() -> set[Any]:
+    apps = getattr(sys.modules.get("django.apps"), "apps", None)
+    return set(apps.get_models()) if apps and apps.ready else set()
+
+
+def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[], None]:
+    """Create tables for the models that the job's module has defined. Returns a function that drops them."""
+    added, db = models() - known, sys.modules["django.db"]
+    if not added:
+        return lambda: None
+    management: Any = __import__("django.core.management", fromlist=["call_command"])
+    earlier = {}
+    with blocker.unblock():
+        for alias in aliases:
+            earlier[alias] = set(db.connections[alias].introspection.table_names())
+            management.call_command(
+                "migrate", verbosity=0, interactive=False, database=alias, run_syncdb=True
+            )
+
+    def drop() -> None:
+        with blocker.unblock():
+            for alias, tables in earlier.items():
+                connection = db.connections[alias]
+                if not getattr(connection, "is_in_memory_db", lambda: False)():
+                    _drop(connection, added, set(connection.introspection.table_names()) - tables)
+
+    return drop
+
+
+def _drop(connection: Any, added: set[Any], tables: set[str]) -> None:
+    apps = sys.modules["django.apps"].apps
+    dropped = [model for model in added if model._meta.db_table in tables and not model._meta.proxy]
+    if apps.is_installed("django.contrib.contenttypes"):
+        kinds = apps.get_model("contenttypes.ContentType").objects.using(connection.alias)
+        for model in added if kinds.model._meta.db_table in connection.introspection.table_names() else ():
+            kinds.filter(app_label=model._meta.app_label, model=model._meta.model_name).delete()
+    with connection.schema_editor() as editor:
+        for model in dropped:
+            editor.delete_model(model)

@@ -1,0 +1,205 @@
+"""The pytest plugin that keeps session fixtures beyond the case that sets them up, and supplies them later."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pytest
+
+from testrunner.protocol.unmocked import real
+from testrunner.worker.compat import django_databases, pytest_session
+from testrunner.worker.server import seeds
+from testrunner.worker.slot import footprint
+from testrunner.worker.slot.effects import EffectRecorder, Effects
+from testrunner.worker.slot.footprint import Footprint
+
+_SUPPLIED = object()  # the hook's result, since None would make pytest set the fixture up
+
+
+@dataclass(eq=False)
+class Held:
+    """One value of a session or package fixture."""
+
+    definition: pytest.FixtureDef[Any]
+    request: pytest.FixtureRequest
+    value: object = None
+    arguments: list[tuple[str, object]] = field(default_factory=list)  # the fixtures that it requested
+    params: dict[str, object] = field(default_factory=dict)  # its own, and those of its arguments
+    finalizers: list[Callable[[], object]] = field(default_factory=list)
+    effects: Effects = field(default_factory=Effects)
+    footprint: Footprint = field(default_factory=Footprint)
+    seconds: float = 0.0
+    databases: list[list[str]] = field(default_factory=list)  # if it is pytest-django's
+    models: set[Any] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.definition.argname
+
+    @property
+    def package(self) -> str:
+        node = self.request.node
+        return "" if isinstance(node, pytest.Session) else str(node.path)
+
+    @property
+    def roots(self) -> list[object]:
+        """What its teardown may use."""
+        return [self.value, *self.finalizers] if self.is_exclusive else []
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether a second set-up of the fixture must wait until this one has been torn down."""
+        return bool(self.finalizers) or self.footprint.is_shared
+
+
+class HeldFixtures:
+    def __init__(self, config: pytest.Config, find: seeds.Find, variables: dict[str, str]) -> None:
+        """`variables` are those with which each job starts."""
+        self.held: list[Held] = []  # in the order of their set-up
+        self.databases: list[list[str]] = []  # those that the present job needs
+        self.hides = True  # a fixture's effects last only while it is supplied
+        self.may_keep: Callable[[pytest.FixtureRequest, Any], bool] = lambda request, definition: True
+        self.on_missing: Callable[[pytest.FixtureRequest, Any, str], None] = lambda *_: None
+        self.supplying: Callable[[Held], Any] = lambda _: nullcontext()  # around a change of its effects
+        self._config, self._find, self._variables = config, find, variables
+        self._recorders: list[EffectRecorder] = []
+        self._active: dict[str, Held] = {}  # the latest of each name
+        self._supplied: dict[int, Held] = {}  # by the identity of a request that the inner hook is to answer
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_fixture_setup")
+    def pytest_fixture_setup_around(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if request.scope not in ("session", "package"):
+            return (yield)
+        with self._recorders[-1].paused() if self._recorders else nullcontext():
+            held, difference = self._look_up(fixturedef, request)
+            if held:
+                self._supply(held, request)
+                self._supplied[id(request)] = held
+                yield
+                return held.value
+            self.on_missing(request, fixturedef, difference)
+            if not self.may_keep(request, fixturedef):
+                return (yield)
+            with ExitStack() as stack:
+                self._record(Held(fixturedef, request), stack)
+                return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> object:
+        if held := self._supplied.pop(id(request), None):
+            pytest_session.supply(fixturedef, request, held.value)
+            return _SUPPLIED
+        return None
+
+    def _look_up(self, definition: Any, request: pytest.FixtureRequest) -> tuple[Held | None, str]:
+        """The value that setting the fixture up would give now. If there is none, why those that are held differ."""
+        difference = ""
+        for held in self.held:
+            if held.definition is not definition:
+                continue
+            if getattr(held.request, "param", None) is not getattr(request, "param", None):
+                difference = difference or "has another parameter here"
+            elif not all(request.getfixturevalue(name) is value for name, value in held.arguments):
+                difference = "needs a fixture that is another one here"
+            elif not all(
+                set(ours) <= set(theirs) for ours, theirs in zip(self.databases, held.databases, strict=False)
+            ):
+                difference = "lacks a database that the module needs"
+            elif not self.hides or not (difference := held.effects.difference()):
+                return held, ""
+        return None, difference
+
+    def _supply(self, held: Held, request: pytest.FixtureRequest) -> None:
+        self._active[held.name] = held
+        if self.hides:
+            with self.supplying(held):
+                held.effects.apply()
+            seeds.restore_states(self._find, held.effects.seeds)
+            request.addfinalizer(partial(self._withdraw, held))
+            for each in held.effects.warnings:
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+        if held.databases:
+            blocker = request.getfixturevalue("django_db_blocker")
+            request.addfinalizer(django_databases.add_tables(held.models, self.databases[0], blocker))
+
+    def _withdraw(self, held: Held) -> None:
+        if self.hides:
+            with self.supplying(held):
+                held.effects.undo()
+
+    def _record(self, held: Held, stack: ExitStack) -> None:
+        """Watch the set-up until `stack` closes, and keep the fixture if the set-up has worked."""
+        definition, request, start = held.definition, held.request, real.clock()
+        plain, earlier = request.getfixturevalue, pytest_session.finalizers_of(definition, request)
+
+        def getfixturevalue(name: str) -> object:
+            value = plain(name)
+            if name != "request":
+                held.arguments.append((name, value))
+                held.params |= self._active[name].params if name in self._active else {}
+            return value
+
+        def keep(error: object, *_: object) -> None:
+            del vars(request)["getfixturevalue"]
+            held.finalizers = held.footprint.last_calls[:]
+            if error or not definition.cached_result:
+                for call in held.finalizers:
+                    request.addfinalizer(call)
+                return
+            held.value, held.seconds = definition.cached_result[0], real.clock() - start
+            held.params |= {held.name: request.param} if hasattr(request, "param") else {}
+            held.finalizers += pytest_session.take_finalizers(definition, request, keep=earlier)
+            if django_databases.is_plugins_own(definition):
+                held.databases, held.models = self.databases, django_databases.models()
+            self.held.append(held)
+            self._active[held.name] = held
+            request.addfinalizer(partial(self._withdraw, held))
+
+        vars(request)["getfixturevalue"] = getfixturevalue
+        stack.push(keep)
+        held.footprint = stack.enter_context(footprint.tracking())
+        stack.enter_context(held.footprint.keeping_calls_of(self._config, "add_cleanup"))
+        if self.hides:
+            roots = [definition.func, *map(plain, definition.argnames)]
+            self._recorders.append(recorder := EffectRecorder(roots, self._find, self._variables))
+            stack.callback(self._recorders.pop)
+            stack.enter_context(recorder.recording())
+            held.effects = recorder.effects
+
+    def show_all(self) -> None:
+        """Put the effects of all fixtures in place for good."""
+        for held in self.held if self.hides else ():
+            held.effects.apply()
+        self.hides = False
+
+    def tear_down(
+        self, leaving: Iterable[Held], before: Callable[[], None] = lambda: None
+    ) -> list[tuple[str, BaseException]]:
+        """Tear these down, the newest first, and return the names and errors of those that fail.
+
+        `before` is called with all effects in place."""
+        leaving, errors = list(leaving), list[tuple[str, BaseException]]()
+        for held in self.held:
+            pytest_session.supply(held.definition, held.request, held.value)
+            if self.hides:
+                held.effects.apply()
+        before()
+        for held in reversed(leaving):
+            for finalizer in reversed(held.finalizers):
+                try:
+                    finalizer()
+                except (Exception, pytest.fail.Exception) as error:
+                    errors.append((held.name, error))
+        for held in reversed(self.held):
+            held.definition.cached_result = None
+            if self.hides:
+                held.effects.undo()
+        self.held = [held for held in self.held if held not in leaving]
+        return errors

@@ -1,0 +1,190 @@
+"""Noticing changes to the project's objects that some code can reach: by its globals, closures and arguments."""
+
+import gc
+import io
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from operator import is_
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from testrunner.protocol import origins
+from testrunner.protocol.imports import lineage
+from testrunner.worker.compat.function_calls import nested
+from testrunner.worker.server.module_snapshots import ABSENT, assign
+
+_MOST_OBJECTS = 5000  # the nearest ones
+_MOST_ITEMS = 10_000  # a larger container is data
+_ATOMS = {str, bytes, int, float, bool, type(None)}
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
+_ALWAYS_CALLED = ("__init__", "__new__", "__call__", "__post_init__", "__enter__", "__exit__")
+
+
+class Edit(NamedTuple):
+    """An entry of a dict or class that went from `old` to `new`. For a list or set, these are all its items."""
+
+    holder: Any
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def added(self) -> list[Any]:
+        """The items that are new in a list or set."""
+        if len(self.new) >= len(self.old) and all(map(is_, self.old, self.new)):
+            return list(self.new[len(self.old) :])
+        known = set(map(id, self.old))
+        return [item for item in self.new if id(item) not in known]
+
+    def reversed(self) -> "Edit":
+        return Edit(self.holder, self.key, self.new, self.old)
+
+    def apply(self) -> None:
+        holder = self.holder
+        if isinstance(holder, dict | type):
+            assign(holder, self.key, self.new)
+            return
+        items = list(holder)
+        if len(items) == len(self.old) and all(map(is_, items, self.old)):
+            items = self.new
+        else:  # keep what others have added
+            removed = set(map(id, self.reversed().added))
+            items = [*(item for item in items if id(item) not in removed), *self.added]
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(items)
+
+
+class WatchedObjects:
+    """Copies of dicts, lists, sets, classes and modules. A library's own objects are not entered."""
+
+    def __init__(self, roots: Iterable[object] = ()) -> None:
+        self.holders: dict[int, Any] = {}
+        self._files: list[Any] = []
+        self._copies: dict[int, Any] = {}
+        self._namespaces: dict[int, bool] = {}  # of modules and classes: whether each is a library's
+        self._names: set[str] = set(_ALWAYS_CALLED)  # all that the code mentions
+        self.add(roots)
+
+    def add(self, roots: Iterable[object]) -> None:
+        waiting, seen = deque(roots), dict[int, object]()
+        namespaces: list[tuple[Any, set[str]]] = []  # each with the names that have been followed
+        while waiting and len(seen) < _MOST_OBJECTS:
+            value = waiting.popleft()
+            if type(value) not in _ATOMS and id(value) not in seen:
+                seen[id(value)] = value
+                waiting.extend(self._enter(value, namespaces))
+            for entries, followed in () if waiting else namespaces:
+                names = (entries.keys() & self._names) - followed
+                followed.update(names)
+                waiting.extend(entries[name] for name in names)
+
+    def _enter(self, value: Any, namespaces: list[tuple[Any, set[str]]]) -> Iterable[object]:
+        """Watch the value, and return what it leads to. Only its type is asked, since it may be a lazy proxy."""
+        kind = type(value)
+        if kind is FunctionType:
+            cells = gc.get_referents(*value.__closure__ or ())
+            return *self._read(value.__code__, value.__globals__, cells), vars(value).get("__wrapped__")
+        if kind is GeneratorType and (frame := value.gi_frame):
+            return self._read(frame.f_code, frame.f_globals, frame.f_locals.values())
+        if kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            self._files.append(value)
+        if kind is MethodType:
+            return value.__self__, value.__func__
+        if kind is partial:
+            return value.func, *value.args, *value.keywords.values()
+        if kind in (classmethod, staticmethod, property):
+            return [value.fget if kind is property else value.__func__]
+        if issubclass(kind, ModuleType | type):
+            is_class = issubclass(kind, type)
+            holder = value if is_class else origins.namespace_of(value)
+            is_library = _is_librarys(value) if is_class else origins.is_library(origins.file_in(value))
+            self._namespaces[id(holder)] = is_library
+            self._watch(holder)
+            if not is_library:
+                namespaces.append((_entries(holder), set()))
+            return value.__bases__ if is_class and not is_library else ()
+        if issubclass(kind, dict | list | set | deque | tuple):
+            items = list(dict.values(value) if issubclass(kind, dict) else value)
+            if len(items) > _MOST_ITEMS or value is sys.modules:
+                return ()
+            if not issubclass(kind, tuple):
+                self._watch(value)
+            return items
+        if kind is SimpleNamespace or not _is_librarys(kind):
+            return origins.namespace_of(value), kind
+        return ()
+
+    def _read(self, code: CodeType, namespace: dict[str, Any], variables: Iterable[object]) -> list[object]:
+        if origins.is_library(code.co_filename):
+            return []
+        names = {name for inner in nested(code) for name in inner.co_names}
+        texts = (each for inner in nested(code) for each in inner.co_consts if type(each) is str)
+        # A text may name what to patch, as in mock.patch("shop.mail.send").
+        dotted = {part for text in texts if len(text) < 200 and " " not in text for part in lineage(text)}
+        self._names.update(names, (name.rpartition(".")[2] for name in dotted))
+        modules = [sys.modules.get(name) for name in (*names, *dotted, namespace.get("__name__", ""))]
+        return [*variables, *modules, *(namespace[name] for name in names & namespace.keys())]
+
+    def _watch(self, holder: Any) -> None:
+        if id(holder) not in self.holders:
+            self.holders[id(holder)], self._copies[id(holder)] = holder, _copy(holder)
+
+    def flush_files(self) -> None:
+        """What a file still buffers would be lost when a fork exits, or written again by each fork."""
+        for file in self._files:
+            with suppress(OSError, ValueError):
+                file.flush()
+
+    def take(self) -> list[Edit]:
+        """Return what has changed since the last call."""
+        edits = list(self._edits())
+        self._copies.update({id(edit.holder): _copy(edit.holder) for edit in edits})
+        return edits
+
+    def changed_input(self) -> bool:
+        """Whether the code could now read something other than when the watch began."""
+        return any(
+            id(edit.holder) not in self._namespaces
+            or (edit.key in self._names and not self._namespaces[id(edit.holder)])
+            for edit in self._edits()
+        )
+
+    def _edits(self) -> Iterator[Edit]:
+        for key, holder in self.holders.items():
+            old, new = self._copies[key], _copy(holder)
+            if type(old) is list:
+                if len(old) != len(new) or not all(map(is_, old, new)):
+                    yield Edit(holder, None, old, new)
+            elif len(old) != len(new) or not all(map(is_, old.values(), new.values())):
+                edits = (Edit(holder, n, old.get(n, ABSENT), new.get(n, ABSENT)) for n in old | new)
+                yield from (edit for edit in edits if edit.old is not edit.new and self._counts(edit))
+
+    def _counts(self, edit: Edit) -> bool:
+        """Not the work of the import system, nor a library that sets itself up at its first use."""
+        is_library = self._namespaces.get(id(edit.holder))
+        if is_library is None:
+            return True
+        is_import = type(edit.old) is _LAZY_IMPORT or (edit.old is ABSENT and type(edit.new) is ModuleType)
+        is_first_use = edit.old is ABSENT or edit.old is None or edit.old is False
+        is_internal = str(edit.key).startswith("_") and not callable(edit.old)
+        if is_import or (is_internal and str(edit.key).startswith("__")):
+            return False
+        return not (is_library and (is_first_use or is_internal))
+
+
+def _entries(holder: Any) -> Any:
+    return type.__getattribute__(holder, "__dict__") if issubclass(type(holder), type) else holder
+
+
+def _copy(holder: Any) -> Any:
+    if issubclass(type(holder), dict):
+        return dict(dict.items(holder))
+    return _entries(holder).copy() if issubclass(type(holder), type) else list(holder)
+
+
+def _is_librarys(kind: type) -> bool:
+    return origins.is_library(origins.file_of(str(_entries(kind).get("__module__"))))
