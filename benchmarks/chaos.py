@@ -20,11 +20,23 @@ MODULE = """\
 import os, time, pytest
 
 @pytest.mark.parametrize("n", range({cases}))
-def test_it(n, request):
+def test_it(n, request, rows):
     time.sleep(0.005)
     with open("completed", "a") as log:
         log.write(request.node.nodeid + "\\n")
     assert n != 7
+"""
+# Each module must find it as it was set up, whichever slots have died meanwhile.
+CONFTEST = """\
+import pytest
+
+@pytest.fixture(scope="session")
+def database():
+    yield {}
+
+@pytest.fixture
+def rows(database, request):
+    assert database.setdefault("owner", request.path) == request.path
 """
 
 
@@ -33,6 +45,7 @@ def storm(root: Path, seed: int, modules: int, cases: int) -> tuple[Counter, lis
     for number in range(modules):
         (root / f"test_{number}.py").write_text(MODULE.format(cases=cases))
     (root / "pytest.ini").touch()
+    (root / "conftest.py").write_text(CONFTEST)
     chance, tally = random.Random(seed), Counter()
     command = [
         suites.REPOSITORY / "run_tests.py",
@@ -57,8 +70,11 @@ def storm(root: Path, seed: int, modules: int, cases: int) -> tuple[Counter, lis
     broken += [f"exit {runner.returncode}"] * (runner.returncode != 1)
     for module in (f"test_{number}.py" for number in range(modules)):
         for case in (f"{module}::test_it[{n}]" for n in range(cases)):
-            if completed[case] > 1:
+            # Only a failure is confirmed alone, by a second run.
+            if completed[case] > 1 + case.endswith("[7]"):
                 broken.append(f"{case} ran twice")
+            if outcomes.get(case) == "errored":
+                broken.append(f"{case} has seen another module's fixture")
             if outcomes.get(case) == "passed" and (not completed[case] or case.endswith("[7]")):
                 broken.append(f"{case} is falsely green")
             # A module that is killed as it is imported has one error, in place of its cases.

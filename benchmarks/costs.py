@@ -15,6 +15,7 @@ from benchmarks import suites
 
 Row = tuple[str, str]
 MANY = "import pytest\n@pytest.mark.parametrize('n', range(1000))\ndef test_it(n): pass\n"
+OWN_TIME = "import time, testrunner.cli; assert not testrunner.cli.main(); print(time.process_time())"
 LOUD = "import sys\ndef test_it():\n    for _ in range(1000):\n        sys.stdout.write('x' * 2**20)\n    assert 0\n"
 
 
@@ -78,6 +79,21 @@ def each_module() -> Iterator[Row]:
     yield "one more empty module, torch preloaded", f"{(seconds[1] - seconds[0]) * 10:.0f} ms"
 
 
+def job_rate() -> Iterator[Row]:
+    """With `-j 64`: the processor time that each job takes in the runner, whose threads share one core."""
+    costs = []
+    for count in (128, 768):
+        with project("import time\ndef test_it(): time.sleep(0.5)", count) as folder:
+            suites.timed(ours("-j", 64), folder)
+            _, done = suites.timed([suites.python(), "-c", OWN_TIME, "-j", 64], folder)
+            costs.append(float(done.stdout.split()[-1]))
+    seconds = (costs[1] - costs[0]) / 640
+    yield (
+        "the runner's processor time for each job",
+        f"{seconds * 1000:.1f} ms, or {1 / seconds:.0f} jobs a second",
+    )
+
+
 def memory() -> Iterator[Row]:
     for name in ("linear_operator", "gpytorch"):
         folder, paths = suites.checkout(name), suites.SUITES[name].paths.split()
@@ -96,7 +112,7 @@ def size() -> Iterator[Row]:
 
 
 def main(argv: list[str]) -> None:
-    parts = {part.__name__: part for part in (start_up, each_module, memory, size)}
+    parts = {part.__name__: part for part in (start_up, each_module, job_rate, memory, size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     rows = [list(row) for name in parser.parse_args(argv).only for row in parts[name]()]

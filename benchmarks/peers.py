@@ -44,7 +44,7 @@ def fresh_processes(folder: Path, modules: list[str], cores: int) -> tuple[float
 
 def measure(name: str, contestants: list[str], rounds: int, cores: int) -> dict[str, float | str]:
     """The median time of each contestant, or how its outcomes differed from plain pytest's."""
-    folder, paths = suites.checkout(name), suites.SUITES[name].paths.split()
+    folder, paths = suites.checkout(name), suites.ALL_SUITES[name].paths.split()
     REPORTS.mkdir(exist_ok=True)
     _, listing = suites.timed([*command("later", paths, cores), "--dry-run", "--json"], folder)
     modules = [job["module"] for job in json.loads(listing.stdout)["jobs"]]
@@ -87,7 +87,7 @@ def ratio(results: dict, peers: list[str], ours: str) -> str:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=list(suites.SUITES))
+    parser.add_argument("suites", nargs="*", default=list(suites.ALL_SUITES))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS[:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cores", type=int, default=2)

@@ -81,7 +81,7 @@ def with_standard_imports(text: str) -> str:
 
 class Generator:
     def __init__(self, seed: int) -> None:
-        self.random = random.Random(seed)
+        self.seed, self.random = seed, random.Random(seed)
         self.tags = 0
         # Few ingredients meet more often in one project, and make a difference easier to explain.
         self.names = self.random.sample(list(INGREDIENTS), self.random.choice([1, 1, 2, 2, 3]))
@@ -175,8 +175,19 @@ class Generator:
                 body += self.fill(self.random.choice(self.all("in_configure")), importable)
             text += f"\ndef {hook}:\n{indent(body, '    ')}" if body else ""
         return with_standard_imports(
-            f"import pytest\n{text}\n@pytest.fixture\ndef {fixture}():\n    return SEEN\n"
+            f"import pytest\n{text}\n{self.session_fixture(fixture)}"
+            f"@pytest.fixture\ndef {fixture}(own_{fixture}):\n    return SEEN | own_{fixture}\n"
         )
+
+    def session_fixture(self, name: str) -> str:
+        """One that observes and changes things as it is set up. Its chances leave the rest of the project as it is."""
+        usual, self.random = self.random, random.Random(f"{self.seed} {self.tags}")
+        importable = self.libraries + self.apps
+        body = "SEEN = {}\n" + (self.steps("conftest", importable, 3) if self.chance(0.7) else "")
+        body += self.random.choice(["return SEEN\n", "yield SEEN\n"])
+        options = f"scope='session', autouse={self.chance(0.3)}"
+        self.random = usual
+        return f"@pytest.fixture({options})\ndef own_{name}():\n{indent(body, '    ')}\n"
 
     def test_module(self, path: str, neighbours: list[str], fixtures: list[str]) -> str:
         importable = self.libraries + self.apps + self.special + neighbours * 2

@@ -6,13 +6,14 @@ import sys
 import tarfile
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 WORK = Path(os.environ.get("BENCHMARK_DIR") or Path(tempfile.gettempdir(), "testrunner-benchmarks"))
 PACKAGES = """
     pytest pytest-xdist rstest scipy scikit-learn expecttest linear_operator==0.6.2
+    django pytest-django dj-database-url pytz psycopg[binary]
     wheel setuptools_scm hatchling hatch-vcs flit_core poetry-core
 """
 
@@ -23,6 +24,25 @@ class Suite:
     paths: str
     torch: bool = False
     install: bool = False  # its tests import the installed package
+    files: dict[str, str] = field(default_factory=dict)  # those of a made-up suite, which has no requirement
+
+
+def sharing_a_fixture(further_setup: str) -> Suite:
+    """24 modules of three short cases, which all use one session fixture that takes 2.5 s."""
+    conftest = f"""\
+import threading, time, pytest
+
+@pytest.fixture(scope="session")
+def model():
+    time.sleep(2.5)
+    {further_setup}
+    yield list(range(100_000))
+"""
+    cases = "".join(
+        f"def test_{n}(model):\n    time.sleep(0.1)\n    assert model[{n}] == {n}\n" for n in range(3)
+    )
+    modules = {f"test_{number}.py": f"import time\n{cases}" for number in range(24)}
+    return Suite("", "", files={"pytest.ini": "", "conftest.py": conftest, **modules})
 
 
 SUITES = {
@@ -42,6 +62,15 @@ SUITES = {
     "ignite": Suite("pytorch-ignite==0.5.5", "tests/ignite/metrics/regression", torch=True),
     "click": Suite("click==8.5.1", "", install=True),
 }
+# Suites with costly session set-up. With DATABASE_URL set, Django REST framework uses that database.
+SESSION_SUITES = {
+    "drf": Suite("djangorestframework==3.18.4", ""),
+    "fixture": sharing_a_fixture("pass"),
+    "threaded-fixture": sharing_a_fixture(
+        "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    ),
+}
+ALL_SUITES = SUITES | SESSION_SUITES
 
 
 def python() -> Path:
@@ -59,7 +88,10 @@ def python() -> Path:
 
 def checkout(name: str) -> Path:
     """The unpacked source of a suite. Copy it before changing it."""
-    suite, folder = SUITES[name], WORK / name
+    suite, folder = ALL_SUITES[name], WORK / name
+    for file, text in suite.files.items() if not folder.exists() else ():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(text)
     if not folder.exists():
         pip = [python(), "-m", "pip", "-q"]
         with tempfile.TemporaryDirectory(dir=WORK) as download:
@@ -84,7 +116,8 @@ def environment(**extra: str) -> dict[str, str]:
     dropped = ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     path = os.pathsep.join([str(WORK / "env/bin"), os.environ["PATH"]])
-    return {**kept, "PATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **extra}
+    fixed = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTEST_ADDOPTS": "-p no:django"}
+    return {**kept, "PATH": path, **fixed, **extra}
 
 
 def offline(command: list) -> list[str]:
@@ -94,6 +127,7 @@ def offline(command: list) -> list[str]:
 
 
 def timed(command: list, cwd: Path, **env: str) -> tuple[float, subprocess.CompletedProcess]:
+    env |= {"PYTEST_ADDOPTS": ""} if cwd == WORK / "drf" else {}  # only this suite loads pytest-django
     start = time.perf_counter()
     done = subprocess.run(offline(command), cwd=cwd, env=environment(**env), capture_output=True, text=True)
     return time.perf_counter() - start, done

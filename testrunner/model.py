@@ -187,6 +187,7 @@ class Timing(Value, frozen=True):
     cases: dict[str, float] = {}  # case id -> seconds, in the file's order where that is known
     partial: bool = False  # only filtered or unfinished runs timed it, so it may hold more cases
     whole: bool = False  # its case ids change between runs, so it cannot be split between shards
+    setup: float = 0.0  # what its slot does once for all its jobs. It is no part of `seconds`
 
 
 class Timings(Value, frozen=True):
@@ -266,6 +267,7 @@ class Attempt(Value, frozen=True):
     shared_setup: float = 0.0  # seconds in session- and package-scoped fixtures
     leftovers: tuple[str, ...] = ()  # processes that outlived it and were ended
     logs: tuple[str, ...] = ()  # relative to the report folder; one for each rank
+    slot_setup: float = 0.0  # seconds that its slot had spent on the session's start and fixtures
 
 
 class JobResult(Value, frozen=True):

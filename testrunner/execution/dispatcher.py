@@ -93,6 +93,10 @@ class Dispatcher:
         self._ledgers = {job.id: Ledger(job, policy.quarantined) for job in jobs}
         self._waiting = [ledger.issue() for ledger in self._ledgers.values() if not ledger.job.skip]
         self._waiting_work = sum(task.job.estimate for task in self._waiting)
+        timed = ((job, policy.timings.jobs.get(job.key)) for job in jobs)
+        # By job id: the seconds of the set-up that it needs in its slot, and its own.
+        self._setups = {job.id: (each.setup, job.estimate) for job, each in timed if each and each.setup}
+        self._most_slots = 1
         self._running: list[_Run] = []
         self._results: dict[str, JobResult] = {}
         self._inbox: queue.SimpleQueue[tuple[_Run, Progress | Ending]] = queue.SimpleQueue()
@@ -104,6 +108,7 @@ class Dispatcher:
         try:
             self.cores = sum(machine.cores for machine in self._executor.machines().values())
             self._controller.slots = self.cores
+            self._most_slots = scheduler.slots_that_pay(list(self._setups.values()), self.cores)
             self._tell(events.RunStarted(tuple(self._jobs), self.cores))
             with _spare_descriptors():
                 while self._running or (self._waiting and not self._stop.requested):
@@ -163,12 +168,16 @@ class Dispatcher:
                 return True
         # If a task is already waiting for a server's imports, prefer tasks that can start at once.
         one_waits = any(self._executor.would_wait(run.task) for run in self._running)
-        placed = (
-            scheduler.place(self._waiting, running, machines, self._executor.would_wait)
-            if one_waits
-            else None
-        )
-        if placed := placed or scheduler.place(self._waiting, running, machines):
+        is_full = sum(run.task.job.id in self._setups for run in self._running) >= self._most_slots
+
+        def lacks_slot(task: Task) -> bool:
+            return is_full and task.job.id in self._setups
+
+        def would_wait(task: Task) -> bool:
+            return lacks_slot(task) or self._executor.would_wait(task)
+
+        placed = scheduler.place(self._waiting, running, machines, would_wait) if one_waits else None
+        if placed := placed or scheduler.place(self._waiting, running, machines, lacks_slot):
             task = self._waiting.pop(placed[0])
             self._waiting_work -= task.job.estimate if task.number == 0 else 0.0
             self._start(task, placed[1])
@@ -266,6 +275,7 @@ class Dispatcher:
             note=ending.note,
             ending=ending.ending,
             shared_setup=round(run.estimate.shared_setup, 4),
+            slot_setup=round(ending.slot_setup, 4),
             leftovers=ending.leftovers,
             logs=self._save_logs(task, ending.logs),
         )

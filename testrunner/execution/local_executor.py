@@ -127,6 +127,7 @@ class LocalExecutor:
             process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
             for remark in host.servers.take_remarks():
                 report(Remark(remark))
+            slot_setup = slots.setup_seconds(slot.number) if process else 0.0
             if process:
                 supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
                 supervisor.watch()
@@ -156,7 +157,8 @@ class LocalExecutor:
             self._learn(task, supervisor, fork)
             reasons = (reason for reason in avoid.values() if reason != FAILED_IN_SLOT)
             note = next(reasons, fork.note if fork else host.servers.trouble)
-            return _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
+            ending = _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
+            return msgspec.structs.replace(ending, slot_setup=slot_setup)
 
     def _order(self, task: Task, slot: Slot, folder: str) -> Order:
         host, needs = self.host, self.hints.needs(task.job)

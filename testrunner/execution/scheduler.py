@@ -1,5 +1,6 @@
 """Deciding which waiting task starts next, and on which cores and GPUs. It does no I/O."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -7,6 +8,8 @@ from itertools import islice
 from testrunner.execution.tasks import Machine, Slot, Task
 
 _LOOKAHEAD = 1000
+_COSTLY_SETUP = 1.0  # seconds
+_TOLERANCE = 1.02  # how much later a run may end, to spare some slots their set-up
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ def free_parts(machines: Mapping[str, Machine], running: Iterable[Holder]) -> di
         )
         for name, machine in machines.items()
     }
+
+
+def slots_that_pay(jobs: Sequence[tuple[float, float]], cores: int) -> int:
+    """The fewest slots with which these jobs end nearly as early as with one on every core.
+
+    Each job is given as the seconds of the set-up that its slot does once, and its own seconds.
+    """
+    setup, work = min((setup for setup, _ in jobs), default=0.0), sum(own for _, own in jobs)
+    if setup < _COSTLY_SETUP:
+        return len(jobs) + cores
+    shortest = setup + max(work / max(1, cores), *(own for _, own in jobs))
+    return max(1, math.ceil(work / (shortest * _TOLERANCE - setup)))
 
 
 def place(

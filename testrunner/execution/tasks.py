@@ -83,6 +83,7 @@ class Ending(Value, frozen=True):
     lost: bool = False  # its machine went away, through no fault of the job
     redo: bool = False  # its coverage or traces were lost too, so its green cases must run again
     waited: float = 0.0  # seconds before its process could start
+    slot_setup: float = 0.0  # as in `Attempt`
     leftovers: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()  # the submodules that it used without importing them
     logs: tuple[str, ...] = ()  # the text of each process's log

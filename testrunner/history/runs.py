@@ -48,6 +48,7 @@ class StoredJob(Value, frozen=True):
     collected: Count = 0
     digest: str = ""
     deselected: tuple[str, ...] = ()  # JobResult.deselected
+    setup: Seconds = 0.0  # Attempt.slot_setup
 
 
 class StoredRun(Value, frozen=True):
@@ -117,6 +118,7 @@ def condense(record: RunRecord) -> StoredRun:
                 deselected=() if record.filtered else result.deselected,
                 collected=result.collected,
                 digest=result.digest,
+                setup=max((attempt.slot_setup for attempt in result.attempts), default=0.0),
             )
         )
     return StoredRun(

@@ -42,6 +42,7 @@ class Samples(Struct, omit_defaults=True):
     confirmed: list[str] = []  # cases seen under the digest, while other pieces are still to come
     unstable: bool = False  # two runs of one commit collected different case ids
     clean_at: float = 0.0
+    setup: float = 0.0  # of its slot, when it last ran from one
 
     def add(self, run: StoredRun, job: StoredJob, rows: Sequence[Row]) -> None:
         ran = [row for row in rows if row[1] is not Outcome.NOT_RUN]
@@ -62,6 +63,7 @@ class Samples(Struct, omit_defaults=True):
                 self.cases[case] = _with_sample(self.cases.get(case, _EMPTY), case_grade, seconds)
         if job.overhead is not None and any(row[1].has_usable_duration for row in ran):
             self.overhead = _with_sample(self.overhead, grade, job.overhead)
+            self.setup = job.setup or self.setup
         if not rows and not job.digest and job.seconds and not job.filtered:
             self.total = _with_sample(self.total, grade, job.seconds)
         if ran:
@@ -82,7 +84,9 @@ class Samples(Struct, omit_defaults=True):
         overhead, inside = _median(self.overhead), math.fsum(cases.values())
         scale_for_unseen = max(1.0, self.collected / len(cases))
         seconds = round(overhead + inside * scale_for_unseen, 4)
-        return Timing(seconds, overhead, cases, whole=self.unstable, partial=not self.complete)
+        return Timing(
+            seconds, overhead, cases, whole=self.unstable, partial=not self.complete, setup=self.setup
+        )
 
     def _age(self, run: StoredRun) -> None:
         """Demote old clean samples, so that a project that always runs with coverage gets fresh estimates."""

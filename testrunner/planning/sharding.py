@@ -39,6 +39,7 @@ class _Item(NamedTuple):
     cases: Mapping[str, float] = {}  # case -> seconds; empty if the job cannot be split
     span: int = 0  # its least duration on a machine that may spread its cases over cores
     named: tuple[str, ...] = ()  # the cases of a piece that was cut off
+    setup: int = 0  # what each slot that runs it does once
 
 
 @dataclass
@@ -50,17 +51,20 @@ class _Shard:
     busy: int = 0  # core-ticks
     alone: int = 0  # ticks in jobs that hold all cores
     chain: int = 0  # ticks of the longest job or group among those that share the cores
+    setup: int = 0  # ticks that its slots spend side by side before their first jobs
     groups: Counter[str] = field(default_factory=Counter)
 
     @property
     def ticks(self) -> int:
-        return max(self.busy // self.cores, self.alone + self.chain)
+        return self.setup + max(self.busy // self.cores, self.alone + self.chain)
 
     def ticks_with(self, item: _Item) -> int:
-        return max((self.busy + item.ticks * item.width) // self.cores, sum(self._path_with(item)))
+        jobs = max((self.busy + item.ticks * item.width) // self.cores, sum(self._path_with(item)))
+        return max(self.setup, item.setup) + jobs
 
     def room(self, item: _Item, limit: int) -> int:
         """The most ticks that a piece of `item` could take here, if the shard is to end by `limit`."""
+        limit -= max(self.setup, item.setup)
         room = (limit * self.cores - self.busy) // item.width
         if item.width == self.cores:
             return min(room, limit - self.alone - self.chain)
@@ -70,6 +74,7 @@ class _Shard:
 
     def add(self, item: _Item) -> None:
         self.alone, self.chain = self._path_with(item)
+        self.setup = max(self.setup, item.setup)
         self.busy += item.ticks * item.width
         if (group := item.job.settings.group) and item.width < self.cores:
             self.groups[group] += item.ticks
@@ -88,7 +93,8 @@ def partition(jobs: Sequence[Job], timings: Timings, count: int, cores: int = 1)
     least = (TOLERANCE - 1) * math.fsum(job.estimate for job in jobs) / (count * cores)
     items = [_item(job, timings, cores, least) for job in jobs]
     work = sum(item.ticks * item.width for item in items)
-    floor = max([work // (cores * count), *(item.span for item in items)])
+    setup = min((item.setup for item in items), default=0)
+    floor = max([setup + work // (cores * count), *(item.setup + item.span for item in items)])
     low = int(floor * TOLERANCE)
     best = _pack(items, count, cores, low, split=False)
     if _longest(best) > low and any(item.cases for item in items):
@@ -143,13 +149,14 @@ def fingerprint(shards: Iterable[Iterable[Job]]) -> str:
 def _item(job: Job, timings: Timings, cores: int, least: float = 0.0) -> _Item:
     ticks, width = max(1, _ticks(job.estimate)), job.settings.width(cores)
     timing = timings.jobs.get(job.key) or timings.jobs.get(job.module)
+    setup = _ticks(timing.setup) if timing else 0
     if not timing or timing.whole or not job.splits_between_shards or job.estimate < least:
-        return _Item(job, ticks, width, span=ticks)
+        return _Item(job, ticks, width, span=ticks, setup=setup)
     cases = _by_class(timing.cases) if job.whole_classes else timing.cases
     if job.piece:
         named = set(job.piece.cases)
         cases = {case: seconds for case, seconds in cases.items() if (case in named) != job.piece.rest}
-    return _portion(_Item(job, ticks, width, _ticks(timing.overhead)), ticks, cases)
+    return _portion(_Item(job, ticks, width, _ticks(timing.overhead), setup=setup), ticks, cases)
 
 
 def _by_class(cases: Mapping[str, float]) -> dict[str, float]:

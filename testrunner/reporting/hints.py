@@ -51,7 +51,7 @@ def _shared_fixtures(record: RunRecord) -> Gains:
         yield (
             sum(costs) / record.cores - max(costs),
             f"{jobs_with_setup} jobs spent {rough_duration(sum(costs))} setting up session fixtures. "
-            'Modules that share a rule with batch = "NAME" set them up once.',
+            'Move them to a conftest, or give the modules a rule with batch = "NAME".',
         )
 
 

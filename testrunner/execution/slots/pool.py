@@ -224,6 +224,10 @@ class SlotPool:
             self.endings.shared(job, state.unforkable)
         return slot.start_job(replace(start.order, slot=plan), inside=place.is_inside)
 
+    def setup_seconds(self, number: int) -> float:
+        slot = self._places[number].slot
+        return slot.state.seconds if slot else 0.0
+
     def conclude(self, number: int, start: Start, supervisor: Supervisor, *, is_first: bool) -> None:
         """Learn from an attempt that has started from its slot. This may find that it must start again."""
         place, sharing, state = self._places[number], self._sharing[start.recipe], supervisor.states[0]

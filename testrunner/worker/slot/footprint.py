@@ -78,7 +78,7 @@ def tracking() -> Iterator[Footprint]:
 def _is_routine(args: tuple[Any, ...]) -> bool:
     """Whether the event is about cached bytecode, the null device or the runner's own work."""
     target = str(args[0]) if args and isinstance(args[0], str | os.PathLike) else ""
-    caller = sys._getframe(2).f_code.co_filename
+    caller = sys._getframe(3).f_code.co_filename
     return "__pycache__" in target or target == os.devnull or caller.startswith(origins.RUNNER)
 
 

@@ -158,7 +158,10 @@ def patched():
         import os, random, shop
         from shop import send
 
-        def state(): return os.environ.get("MODE"), shop.settings.debug, shop.send(), random.random() == 0.13436424411240122
+        def state():
+            is_seeded = random.random() == random.Random(1).random()
+            return os.environ.get("MODE"), shop.settings.debug, shop.send(), is_seeded
+
         AT_IMPORT = state()
         def test_before(): assert state() == AT_IMPORT == (None, False, "real", False)
         def test_with(patched): assert state() == ("test", True, "mocked", True) and send() == "real"
@@ -180,7 +183,13 @@ def app():
 """
     case = "def test_it(app): pass"
     shop = "PLUGINS = []\ndef plugins(): return PLUGINS"
-    done = run(project, conftest, {"shop.py": shop, **modules(case, 2), "test_z.py": f"import os, shop\n{change}\n{case}"}, "--bring-to-front", "test_0")
+    done = run(
+        project,
+        conftest,
+        {"shop.py": shop, **modules(case, 2), "test_z.py": f"import os, shop\n{change}\n{case}"},
+        "--bring-to-front",
+        "test_0",
+    )
     assert failures(done) == {"test_z.py::test_it": "errored"}
 
 
@@ -215,7 +224,9 @@ def test_the_teardown_runs_once_after_a_crash_and_a_timeout(project):
     assert events(project) == ["up", "down"]
 
 
-@pytest.mark.parametrize(("conftest", "name"), [(DATABASE, "database"), (THREADED.format(seconds=0.3), "server")])
+@pytest.mark.parametrize(
+    ("conftest", "name"), [(DATABASE, "database"), (THREADED.format(seconds=0.3), "server")]
+)
 def test_the_teardown_runs_after_ctrl_c(project, conftest, name):
     case = f"import os, time\ndef test_it({name}):\n    os.mkdir('started')\n    time.sleep(60)"
     project.write({"conftest.py": HEAD + conftest, **modules(case)})
@@ -287,7 +298,9 @@ def pytest_testnodedown(node): note(node.workeroutput["cases"])
 def test_a_costly_fixture_that_cannot_be_forked_shares_a_process(project):
     plain = "import sys\ndef test_it():\n    assert not hasattr(sys, 'mark')\n    sys.mark = 1"
     marking = USES_SERVER + "\n    import sys; sys.mark = 1"
-    done = run(project, THREADED.format(seconds=0.3), {**modules(marking), "test_a.py": plain, "test_b.py": plain})
+    done = run(
+        project, THREADED.format(seconds=0.3), {**modules(marking), "test_a.py": plain, "test_b.py": plain}
+    )
     assert done.code == 0 and events(project) == ["up", "down"], done.output
     assert "the session fixture server starts a thread" in done.stdout.replace("\n", " ")
 
@@ -316,7 +329,9 @@ def app():
     shop.stop()
 """
     shop = "def start():\n    return 1\ndef stop():\n    return 2\ndef unused():\n    return 3\n"
-    project.write({"conftest.py": HEAD + conftest, "shop.py": shop, **modules("def test_it(app): pass", 2)}).commit()
+    project.write(
+        {"conftest.py": HEAD + conftest, "shop.py": shop, **modules("def test_it(app): pass", 2)}
+    ).commit()
     done = run(project, conftest, {}, "-c", "--record")
     assert done.code == 0, done.output
     report = project.shell("python -m coverage report -m --include=shop.py").stdout
