@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 SHOWING_FLAGS = {"--co", "--collect-only", "--fixtures", "--fixtures-per-test", "--markers", "--setup-plan"}
+OUR_PREFIX = "--testrunner-"  # in place of `--`, for a flag whose name the project uses too
 _OUTPUT_FLAGS = (
     "-q",
     "-r",
@@ -83,6 +84,8 @@ class Options(argparse.Namespace):
     pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
     typed: int = 0  # how many of the `passthrough` arguments came from there
     passthrough: list[str] = []
+    our_words: list[str] = []  # the typed words that we took, as they were spelled
+    project_options: Sequence[str] = ()  # from the survey, once it has answered
 
     @property
     def interactive(self) -> bool:
@@ -97,6 +100,10 @@ class Options(argparse.Namespace):
         """The files and folders that flags name. The runner reads or writes them, and tests do not."""
         given = (self.report_dir, self.junit_xml, self.determine_from, self.plan, self.times, self.output)
         return [path for path in given if path]
+
+    def spelled(self, flag: str) -> str:
+        """How to type one of our long flags in this project."""
+        return OUR_PREFIX + flag[2:] if flag in self.project_options else flag
 
     def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
         """Whether this command may have dropped cases that the project's usual run has."""

@@ -117,8 +117,8 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add("--bring-to-front", **many("S"), help="start these first")
     add("--continue-through-error", "--keep-going", **switch, help="keep starting jobs after a failure")
     add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
-    for name in ("--controller", "--root"):  # for `pytest --testrunner`
-        add(name, type=Path, help=argparse.SUPPRESS)
+    for name in ("controller", "root"):  # for `pytest --testrunner`, under names that no project would choose
+        add(f"--calling-pytest-{name}", dest=name, type=Path, help=argparse.SUPPRESS)
     add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
     add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
@@ -159,8 +159,8 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     """Parse and cross-check. A command's own flags become further attributes of the result."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours, theirs = pytest_options.split(arguments[:cut], argparse_compat.flags(parser))
-    given = vars(parser.parse_intermixed_args(ours))
-    options = Options(**given, pytest_options=theirs, passthrough=list(arguments[cut + 1 :]))
+    given = vars(parser.parse_intermixed_args(list(map(pytest_options.without_prefix, ours))))
+    options = Options(**given, our_words=ours, pytest_options=theirs, passthrough=list(arguments[cut + 1 :]))
     if isinstance(options.numprocesses, int):
         options.jobs = options.jobs or max(1, options.numprocesses)
     if options.maxfail is not None:

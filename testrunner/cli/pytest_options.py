@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
+from testrunner.app.options import OUR_PREFIX
 from testrunner.errors import UsageError
 
 _SWITCHES = re.compile(r"-[xvsql]{2,}")  # several of pytest's in one word, as in -xvs
@@ -39,6 +40,10 @@ def split(arguments: Sequence[str], our_flags: Collection[str]) -> tuple[list[st
     return ours, theirs
 
 
+def without_prefix(word: str) -> str:
+    return f"--{word.removeprefix(OUR_PREFIX)}" if word.startswith(OUR_PREFIX) else word
+
+
 def _is_flag(word: str) -> bool:
     return len(word) > 1 and word[0] == "-" and " " not in word.partition("=")[0]
 
@@ -53,4 +58,5 @@ def _is_pytests(flag: str, following: str, our_flags: Collection[str]) -> bool:
                 f"{flag} {following} is ambiguous: {flag} is {here} here, and {there} in pytest. Write one of those."
             )
         return following == "-" or _is_flag(following)
-    return flag.partition("=")[0] not in our_flags and (flag[1] == "-" or flag[:2] not in our_flags)
+    name = without_prefix(flag).partition("=")[0]
+    return name not in our_flags and (flag[1] == "-" or flag[:2] not in our_flags)

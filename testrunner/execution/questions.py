@@ -9,7 +9,6 @@ from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError
 from testrunner.execution import gpus
 from testrunner.execution.attempt import launch_modes, rendezvous
 from testrunner.execution.attempt.supervisor import Supervisor
-from testrunner.execution.attempt.verdicts import WHILE_IMPORTED
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
 from testrunner.model import Hardware, Settings
@@ -95,6 +94,4 @@ def last_words(supervisor: Supervisor) -> str:
     if state.finished:
         return clipped_file(state.files.log).strip()
     faults = supervisor.conclude("")
-    return "\n".join(
-        f"{each.reason.removesuffix(WHILE_IMPORTED).strip()}\n{each.detail}\n{each.output}" for each in faults
-    ).strip()
+    return "\n".join(f"{each.reason}\n{each.detail}\n{each.output}" for each in faults).strip()

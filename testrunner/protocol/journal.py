@@ -120,6 +120,10 @@ class Stopped(NamedTuple):
     by_failures: bool = False  # pytest's -x or --maxfail
 
 
+class Objected(NamedTuple):
+    """Cases have failed, but they are not what has decided the session's exit status."""
+
+
 class Survey(NamedTuple):
     """What pytest reports about the project without importing its test modules."""
 
@@ -144,6 +148,7 @@ class Survey(NamedTuple):
     repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
     junit: str  # the JUnit file that pytest itself will write
     configures_workers: bool  # some plugin has something to tell each worker
+    project_options: tuple[str, ...]  # the flags that the project's own conftests and plugins define
 
 
 class Positionals(NamedTuple):
@@ -198,7 +203,7 @@ class Exited(NamedTuple):
 CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost | Reports
 AnswerEntry = Survey | TorchSupport | Positionals
 ControllerEntry = WorkerReady | SessionOver
-ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | WorkDone | Exited
+ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | Objected | WorkDone | Exited
 Entry = CaseEntry | AnswerEntry | ControllerEntry | ProcessEntry
 
 

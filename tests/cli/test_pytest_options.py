@@ -63,6 +63,19 @@ def test_an_option_that_nobody_knows_is_named_without_its_value(project):
     assert "hunter2" not in run.output
 
 
+def test_a_flag_that_the_project_defines_too_must_say_whose_it_is(project):
+    conftest = (
+        "def pytest_addoption(parser):\n    parser.getgroup('shop').addoption('--retries', default='0')"
+    )
+    case = "def test_it(request):\n    assert 0, request.config.getoption('retries')"
+    project.write({"conftest.py": conftest, "test_a.py": case})
+    refused = project.run("--retries=3")
+    assert refused.code == 2 and "after `--`" in refused.stderr and "--testrunner-retries" in refused.stderr
+    run = project.run("--testrunner-retries", 1, "--timeout", 60, "-p", "pytest_timeout", "--", "--retries=3")
+    [result] = run.cases.values()
+    assert (result.reason, len(result.earlier)) == ("AssertionError: 3", 1)
+
+
 def test_collect_only_lists_the_selection(project):
     run = project.write(FILES).run("--co", "-q", "-x", "test_b")
     assert run.code == 0 and "test_a.py::test_it" in run.stdout and "test_b" not in run.stdout

@@ -69,6 +69,8 @@ def discover(workspace: Workspace, options: Options, started: Startup, *, to_run
     else:
         survey = questions.survey(started.host, started.invocation, has_scripts=has_scripts)
     local = LocalExecutor(started.host, started.invocation, survey, started.hints)
+    options.project_options = survey.project_options
+    _check_flags(options)
     _check_arguments(workspace, survey, started.invocation.targets)
     unlisted = _scripts(workspace.root, rules) - set(survey.modules)
     modules = [*survey.modules, *sorted(unlisted)]
@@ -99,6 +101,17 @@ def discover(workspace: Workspace, options: Options, started: Startup, *, to_run
         narrowed=bool(options.keyword or options.marker or options.passthrough),
     )
     return Discovered(chosen, started.sources, local, selectors, permission)
+
+
+def _check_flags(options: Options) -> None:
+    """Refuse a flag that is both ours and the project's, unless the project gets it too."""
+    passed_on = {word.partition("=")[0] for word in options.passthrough}
+    for flag in (word.partition("=")[0] for word in options.our_words if word.startswith("--")):
+        if flag in options.project_options and flag not in passed_on:
+            raise UsageError(
+                f"{flag} is ambiguous: this project defines it for pytest, and testrunner has it too. "
+                f"For the project's, write it after `--`. For testrunner's, write {options.spelled(flag)}."
+            )
 
 
 def _check_arguments(workspace: Workspace, survey: Survey, given: Sequence[str]) -> None:

@@ -19,15 +19,17 @@ def rerun_command(
     program = {"__main__.py": ["python", "-m", "testrunner"], "run_tests.py": ["python", sys.argv[0]]}.get(
         name, [name]
     )
-    flags = ["-pt"] * options.pytest + (["--isolation", options.isolation] if options.isolation else [])
-    flags += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
+    flags = ["-pt"] * options.pytest + (
+        [options.spelled("--isolation"), options.isolation] if options.isolation else []
+    )
+    flags += [options.spelled("--timeout"), f"{options.timeout:g}"] if options.timeout else []
     passthrough = [*options.passthrough, *(arg for arg in repeat_args if arg not in options.passthrough)]
     passthrough = ["--", *passthrough] if passthrough else []
 
     def command(job: Job, case: CaseResult) -> str:
         path, separator, rest = case.id.partition("::")
         selector = Path(os.path.relpath(root / path)).as_posix() + separator + rest
-        backend = ["--backend", job.settings.backend] if job.settings.backend else []
+        backend = [options.spelled("--backend"), job.settings.backend] if job.settings.backend else []
         own = shlex.join([*program, selector, *backend, *flags])
         return " ".join([own, *(_quoted(argument, masker) for argument in passthrough)])
 

@@ -15,6 +15,7 @@ from testrunner.protocol.journal import (
     Entry,
     Exited,
     FixtureCost,
+    Objected,
     Outcome,
     Positionals,
     Problem,
@@ -55,6 +56,7 @@ class ProcessState:
     stale: Stale | None = None
     stopped: str = ""
     by_failures: bool = False
+    objected: bool = False
     answer: AnswerEntry | None = None
     reports: list[Reports] = field(default_factory=list)
     worker_inputs: dict[int, str] = field(default_factory=dict)  # by slot
@@ -104,6 +106,8 @@ class ProcessState:
                 self.borrowed.append(entry)
             case Stopped(reason, by_failures):
                 self.stopped, self.by_failures = self.stopped or reason, by_failures
+            case Objected():
+                self.objected = True
             case Survey() | TorchSupport() | Positionals():
                 self.answer = entry
             case Reports():

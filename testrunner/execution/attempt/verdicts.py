@@ -133,17 +133,15 @@ def _in_case(case: str, state: ProcessState, left: Remains, cause: Cause, now: f
     return _stopped(case, left, INTERRUPTED if cause is Cause.INTERRUPTED else state.stopped)
 
 
-WHILE_IMPORTED = "while it was imported"
-
-
 def _outside_cases(
     module: str, state: ProcessState, left: Remains, cause: Cause, now: float, failed: bool
 ) -> ProcessResult | None:
-    stage = "on its way out" if state.finished else "between cases" if state.collections else WHILE_IMPORTED
+    at_start = " while it was imported" if module else ""  # only a job has a module to import
+    stage = " on its way out" if state.finished else " between cases" if state.collections else at_start
     output = "\n".join(filter(None, (left.captured, left.log)))
     status, finished = state.status, state.finished
     if status is None:
-        reason = f"timed out after {now - state.heard:.0f} s {stage}"
+        reason = f"timed out after {now - state.heard:.0f} s{stage}"
         return (
             ProcessResult(module, Outcome.TIMED_OUT, reason, left.stacks, output)
             if cause is Cause.TIMED_OUT
@@ -151,9 +149,14 @@ def _outside_cases(
         )
     if finished is None or (status != finished.status % 256 and status != 0):
         return ProcessResult(
-            module, Outcome.CRASHED, f"{describe_status(status)} {stage}", left.stacks, output
+            module, Outcome.CRASHED, f"{describe_status(status)}{stage}", left.stacks, output
         )
-    if not failed and (finished.status not in (0, ExitCode.NO_TESTS) or not state.collections):
-        reason = state.stopped or f"{describe_status(finished.status)}, though no case failed"
-        return ProcessResult(module, Outcome.ERRORED, reason, left.log, left.captured)
-    return None
+    is_red = finished.status not in (0, ExitCode.NO_TESTS)
+    if failed and is_red and state.objected:
+        reason = f"a pytest hook or plugin failed the session, with exit status {finished.status}"
+    elif not failed and (is_red or not state.collections):
+        reason = f"{describe_status(finished.status)}, though no case failed"
+    else:
+        return None
+    stopped = "" if state.by_failures else state.stopped
+    return ProcessResult(module, Outcome.ERRORED, stopped or reason, left.log, left.captured)

@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +30,13 @@ def adapt_to_controller() -> None:
     _replace(
         "syrupy.session", "xdist_numprocesses", lambda config: None
     )  # a slot may send no report, or many
+
+
+def excuse_snapshots(config: Any, failed: Iterable[str]) -> None:
+    """syrupy would fail the session for the snapshots that a failed case did not reach, though a retry may."""
+    with suppress(AttributeError, TypeError):
+        for nodeid in failed:
+            config._syrupy.ran_item(nodeid, "skipped")
 
 
 def publish_snapshot_counts(config: Any) -> None:

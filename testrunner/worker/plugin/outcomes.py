@@ -18,6 +18,7 @@ from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
 from testrunner.worker.plugin.forwarding import Forwarding
+from testrunner.worker.plugin.objections import Objections, reached_maxfail
 
 _NO_TERMINAL = "it reached a breakpoint, and has no terminal for the debugger. Run it with -s"
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
@@ -35,6 +36,9 @@ class Outcomes:
         self._waiting: dict[int, list[str]] = {}  # item's id() -> its unstarted names, the next one last
         self._has_all = False  # no case of its modules was left to another process or failed to collect
         self._given_up: int | None = None  # the number of the running case's last try that a plugin discarded
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(Objections(self._job.journal))
 
     def pytest_sessionstart(self) -> None:
         self._job.watch_for_faults()  # pytest's configuration has pointed the handler elsewhere
@@ -86,7 +90,8 @@ class Outcomes:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:
             reason = f"pytest stopped the module: {stop}"
-            self._job.journal.write(Stopped(reason, by_failures=isinstance(stop, session.Failed)))
+            by_failures = isinstance(stop, session.Failed) and reached_maxfail(session)
+            self._job.journal.write(Stopped(reason, by_failures))
             raise
 
     def _choose(self, session: pytest.Session) -> None:
@@ -110,7 +115,7 @@ class Outcomes:
         for name, place in reversed(chosen.items()):
             self._waiting.setdefault(id(items[place]), []).append(name)
             self._names[id(items[place])] = name
-        named = any("::" in argument for argument in session.config.known_args_namespace.file_or_dir)
+        named = any("::" in target for target in self._job.order.targets)
         self._has_all = len(chosen) == len(items) and not session.testsfailed and not named
 
     def _module(self, path: Path) -> str:

@@ -14,7 +14,7 @@ from testrunner.protocol import case_ids, origins
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.journal import Journal, Survey
 from testrunner.worker.compat import other_plugins
-from testrunner.worker.plugin import xdist_roles
+from testrunner.worker.plugin import project_options, xdist_roles
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
 _USUAL_HEADER = ("rootdir:", "configfile:", "testpaths:", "plugins:", "cachedir:")
@@ -154,6 +154,7 @@ class SurveyPlugin:
             repeat_args=other_plugins.repeat_args(config),
             junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",
             configures_workers=bool(manager.hook.pytest_configure_node.get_hookimpls()),
+            project_options=tuple(sorted(project_options.defined)),
         )
         self._journal.write(survey)
 

@@ -58,7 +58,8 @@ class UsersPytest:
         given.cov_source = []  # the jobs measure, and the runner reports
         xdist_roles.stand_in(config)
         typed = [str(argument) for argument in config.invocation_params.args]
-        own = ["--controller", self._folder, "--root", str(config.rootpath), *_translated(given, typed)]
+        own = ["--calling-pytest-controller", self._folder, "--calling-pytest-root", str(config.rootpath)]
+        own += _translated(given, typed)
         with open(self._files.log, "wb") as log:
             self._runner = subprocess.Popen(
                 [sys.executable, "-P", "-m", "testrunner", *own, "--", *without_session_options(typed)],

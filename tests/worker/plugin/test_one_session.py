@@ -79,6 +79,47 @@ def test_a_hook_that_judges_the_whole_session_counts(project):
     assert run.code == 1 and "failed the session" in run.record.problems[0]
 
 
+def test_a_hook_that_fails_a_job_counts_beside_an_excused_failure(project):
+    conftest = """
+        import pytest
+
+        def named(session, word):
+            return any(word in item.nodeid for item in session.items)
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop(session):
+            result = yield
+            session.testsfailed += named(session, "counted")
+            return result
+
+        def pytest_sessionfinish(session):
+            if named(session, "assigned"):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    """
+    flaky = """
+        import os
+
+        def test_it(snapshot):
+            first = not os.path.exists(__name__)
+            open(__name__, "w").close()
+            assert not first and snapshot == 1
+    """
+    used, unused = (f"# name: test_{name}\n  1\n# ---\n" for name in ("it", "gone"))
+    project.write(
+        {
+            "conftest.py": conftest,
+            "known.txt": "test_assigned.py::test_it\ntest_counted.py::test_it",
+            **dict.fromkeys(["test_assigned.py", "test_counted.py"], "def test_it(): assert 0"),
+            **dict.fromkeys(["test_clean.py", "test_unused.py"], flaky),
+            "__snapshots__/test_clean.ambr": f"# serializer version: 1\n{used}",
+            "__snapshots__/test_unused.ambr": f"# serializer version: 1\n{unused}{used}",
+        }
+    )
+    run = project.run("-p", "syrupy", "--retries", 1, "--quarantine", "known.txt", "--keep-going")
+    blocking = {name for name, case in run.cases.items() if case.blocks}
+    assert (run.code, blocking) == (1, {"test_assigned.py", "test_counted.py", "test_unused.py"}), run.output
+
+
 def test_a_hook_can_excuse_an_empty_run_but_no_failure(project):
     project.write({"conftest.py": "def pytest_sessionfinish(session):\n    session.exitstatus = 0", **TWO})
     assert project.run("-k", "nothing").code == 0
