@@ -84,6 +84,7 @@ class Options(argparse.Namespace):
     pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
     typed: int = 0  # how many of the `passthrough` arguments came from there
     passthrough: list[str] = []
+    starts_here: bool = False  # pytest starts in this subfolder, since a typed value may be a path from it
     our_words: list[str] = []  # the typed words that we took, as they were spelled
     project_options: Sequence[str] = ()  # from the survey, once it has answered
 

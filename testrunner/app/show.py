@@ -1,5 +1,6 @@
 """pytest's options that show something and run nothing, such as --collect-only, for our selection."""
 
+import os
 import subprocess
 import sys
 
@@ -17,7 +18,10 @@ def show(workspace: Workspace, options: Options) -> int:
     arguments = recipes.pytest_arguments(
         Settings(),
         Invocation(
-            passthrough=tuple(options.passthrough), keyword=options.keyword or "", marker=options.marker or ""
+            passthrough=tuple(options.passthrough),
+            is_whole_project=options.starts_here,
+            keyword=options.keyword or "",
+            marker=options.marker or "",
         ),
         workspace.root,
         None,
@@ -30,7 +34,11 @@ def show(workspace: Workspace, options: Options) -> int:
     if options.selectors or options.include or shard or plan.omissions:
         if not jobs:
             return ExitCode.NO_TESTS
-        arguments += dict.fromkeys(name for job in jobs for name in job.select or job.modules)
+        up = os.path.relpath(workspace.root) if options.starts_here else ""
+        arguments += dict.fromkeys(
+            os.path.join(up, name) for job in jobs for name in job.select or job.modules
+        )
     arguments += dict.fromkeys(f"--deselect={name}" for job in jobs for name in job.deselect)
     sys.stdout.flush()
-    return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=workspace.root)
+    cwd = None if options.starts_here else workspace.root
+    return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=cwd)

@@ -22,6 +22,7 @@ class Invocation(Value, frozen=True):
     targets: tuple[str, ...] = ()  # paths from the root to collect in place of pytest's defaults
     passthrough: tuple[str, ...] = ()
     typed: int = 0  # how many of them came before `--`, and so must be known to pytest
+    is_whole_project: bool = False  # pytest's default tests are the root's, though it starts in a subfolder
     keyword: str = ""
     marker: str = ""
     no_capture: bool = False
@@ -113,6 +114,8 @@ def pytest_arguments(
     args += ["-m", invocation.marker] if invocation.marker else []
     args += [*["-s"] * invocation.no_capture, *["--pdb"] * invocation.pdb]
     targets = [str(root / target) for target in invocation.targets]
+    if invocation.is_whole_project and not targets:
+        args += ["-ptestrunner.worker.plugin.whole_project", f"--testrunner-project={root}"]
     if survey and settings.cwd != invocation.defaults.cwd:  # pytest's defaults depend on where it starts
         args, targets = (
             [f"--rootdir={survey.rootdir}", *(arg for arg in args if arg not in survey.positionals)],

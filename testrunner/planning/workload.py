@@ -24,6 +24,7 @@ class Preferences:
     front: Sequence[str] = ()  # modules to start first
     changed: Collection[str] = ()  # files that differ from the base branch
     likely: Mapping[str, float] = field(default_factory=dict)  # by job key; higher is likelier to fail
+    only_failures: bool = False  # with `last_failed`: keep nothing if nothing failed
 
 
 def for_shard(
@@ -37,7 +38,7 @@ def for_shard(
         ]
     failed = {job.key: cases for job in jobs if (cases := timings.failed.get(job.key))}
     # As with pytest's --lf, everything runs when nothing is known to have failed.
-    if wanted.last_failed and failed:
+    if wanted.last_failed and (failed or wanted.only_failures):
         omissions += [
             Omission(job.key, "select", "it did not fail last time") for job in jobs if job.key not in failed
         ]

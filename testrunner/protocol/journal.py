@@ -143,7 +143,8 @@ class Survey(NamedTuple):
     knows_xdist: bool  # the project's conftests or plugins tell xdist's workers from its controller
     port: int  # a fixed one that the project's hooks listen on once the session has started
     maxfail: int
-    last_failed: tuple[str, ...]  # from pytest's cache, under `pytest --testrunner --lf`
+    last_failed: tuple[str, ...]  # from pytest's cache
+    only_failures: bool  # pytest's `--lfnf none`
     header: tuple[str, ...]  # the lines that the project and its plugins add to pytest's header
     repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
     junit: str  # the JUnit file that pytest itself will write

@@ -1,9 +1,6 @@
 """pytest's options and the project's own need no `--`, and no short flag silently means something else."""
 
-import sys
-
 import pytest
-from support import RUN_TESTS
 
 from testrunner.cli.options import parse, run_parser
 from testrunner.errors import UsageError
@@ -97,9 +94,21 @@ def test_failures_are_counted_over_the_whole_run(project, args, setting, failure
     assert list(project.run("-j", 1, *args).outcomes.values()).count("failed") == failures
 
 
-def test_a_path_that_would_mean_another_file_is_refused(project):
-    project.write({"pytest.ini": "[pytest]", "tests/test_a.py": "def test_it(): pass"})
-    command = f"cd tests && {sys.executable} {RUN_TESTS} --tb=short --durations=2"
-    assert project.shell(command).returncode == 0
-    refused = project.shell(f"{command} --log-file=out.log")
-    assert refused.returncode == 2 and "--log-file may be a relative path" in refused.stderr
+def test_a_value_typed_in_a_subfolder_is_a_path_from_there(project):
+    case = "def test_it(request):\n    assert open(request.config.getoption('data')).read() == 'here'"
+    project.write(
+        {
+            "pytest.ini": "[pytest]\ntestpaths = suite",
+            "suite/conftest.py": "def pytest_addoption(parser):\n    parser.addoption('--data')",
+            "suite/test_a.py": case,
+            "suite/sub/test_b.py": case,
+            "suite/sub/d.txt": "here",
+            "d.txt": "root",
+            "other/test_c.py": "def test_it(): pass",
+        }
+    )
+    expected = {"suite/test_a.py::test_it": "passed", "suite/sub/test_b.py::test_it": "passed"}
+    assert project.run("--data", "d.txt", cwd="suite/sub").outcomes == expected
+    assert "'root' == 'here'" in project.run("--tb=short", "--", "--data=d.txt", cwd="suite/sub").stdout
+    run = project.run("test_a", "--data=../d.txt", cwd="other")
+    assert run.code == 1 and "../suite/test_a.py::test_it --data=../d.txt\n" in run.stdout, run.output

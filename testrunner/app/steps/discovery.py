@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -37,6 +38,7 @@ class Discovered:
     local: LocalExecutor
     selectors: Selectors
     permission: Permission
+    list_cases: Callable[[Job], list[str]]  # collects its modules. Empty if that fails or needs set-up
 
     @property
     def known_modules(self) -> set[str]:
@@ -94,13 +96,11 @@ def discover(workspace: Workspace, options: Options, started: Startup, *, to_run
             raise UsageError(
                 f"the cwd {job.settings.cwd!r} of {job.module} is no folder. Give it from {root}."
             )
-    _check_cases(
-        chosen.jobs,
-        local,
-        started.controller.equip if to_run else None,
-        narrowed=bool(options.keyword or options.marker or options.passthrough),
-    )
-    return Discovered(chosen, started.sources, local, selectors, permission)
+    list_cases = partial(_list_cases, local, started.controller.equip if to_run else None)
+    found = Discovered(chosen, started.sources, local, selectors, permission, list_cases)
+    if not (options.keyword or options.marker or options.passthrough):
+        _check_cases(found)
+    return found
 
 
 def _check_flags(options: Options) -> None:
@@ -206,24 +206,31 @@ def _request(
     )
 
 
-def _check_cases(
-    jobs: Sequence[Job], local: LocalExecutor, equip: Callable[[Slot], Slot] | None, *, narrowed: bool
-) -> None:
+def _list_cases(local: LocalExecutor, equip: Callable[[Slot], Slot] | None, job: Job) -> list[str]:
+    if not _is_plain(job):
+        return []
+    slot, whole = Slot("", (0,)), replace(job, select=(), deselect=(), splittable=False)
+    listing = single_task.run(local, whole, equip(slot) if equip else slot, list_only=True)
+    return [case.id for case in listing.cases if listing.collected]
+
+
+def _is_plain(job: Job) -> bool:
+    return not (job.settings.distributed or job.settings.setup)
+
+
+def names_a_case(selector: str, cases: Sequence[str]) -> bool:
+    return selector in cases or any(lies_under(c, {selector}) or may_be_same(c, selector) for c in cases)
+
+
+def _check_cases(found: Discovered) -> None:
     """Refuse a selector that names no case. Finding out takes an extra collection of its module."""
-    plain = [job for job in jobs if not (job.settings.distributed or job.settings.setup or narrowed)]
-    named = [job for job in plain if job.select or job.deselect]
-    if not named:
-        return
-    local.prepare(named)
-    slot = Slot("", (0,))
+    named = [job for job in found.selection.jobs if _is_plain(job) and (job.select or job.deselect)]
+    if named:
+        found.local.prepare(named)
     for job in named:
-        whole = replace(job, select=(), deselect=(), splittable=False)
-        listing = single_task.run(local, whole, equip(slot) if equip else slot, list_only=True)
-        cases = [case.id for case in listing.cases if listing.collected]
+        cases = found.list_cases(job)
         for selector in (*job.select, *job.deselect) if cases else ():
-            if "::" in selector and not any(
-                lies_under(c, {selector}) or may_be_same(c, selector) for c in cases
-            ):
+            if "::" in selector and not names_a_case(selector, cases):
                 names = sorted({case.partition("::")[2].partition("[")[0] for case in cases})
                 near = suggestion(selector.partition("::")[2], names) or " Check its spelling."
                 raise UsageError(f"{selector!r} names no case.{near}")

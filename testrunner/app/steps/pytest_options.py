@@ -11,7 +11,6 @@ from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.errors import UsageError
 from testrunner.execution import questions
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
@@ -31,9 +30,14 @@ _USUAL = {
     "-r": 1,
     "-W": 1,
     "--tb": 1,
+    "--lfnf": 1,
 }
 
-_NO_PATHS = ("--tb", "--color", "--capture", "--deselect", "--log-level", "--log-cli-level")
+# These options of pytest's mean the same in every folder.
+_TAKE_NO_PATH = (
+    *("-p", "-r", "-W", "--tb", "--color", "--capture", "--deselect", "--durations", "--durations-min"),
+    *("--maxfail", "--lfnf", "--last-failed-no-failures", "--log-level", "--log-cli-level"),
+)
 
 
 def resolve(workspace: Workspace, options: Options) -> None:
@@ -45,11 +49,10 @@ def resolve(workspace: Workspace, options: Options) -> None:
         # Where a flag took all its words, it may take more another time.
         write_cache(path, values | {flag: count for flag, count in answers.items() if count <= 1})
         values |= answers
-    typed = []
+    typed, in_subfolder = [], Path.cwd() != workspace.root.resolve()
     for flag, *words in groups:
         count = values.get(flag, len(words))
-        if Path.cwd() != workspace.root.resolve():
-            _refuse_relative_paths(flag, words[:count])
+        options.starts_here |= in_subfolder and _may_name_a_path(flag, words[:count])
         typed += [flag, *words[:count]]
         options.selectors = [*options.selectors, *words[count:]]
     options.passthrough, options.typed, options.pytest_options = (
@@ -59,16 +62,10 @@ def resolve(workspace: Workspace, options: Options) -> None:
     )
 
 
-def _refuse_relative_paths(flag: str, values: list[str]) -> None:
-    """pytest runs in the root, so a path that was typed in a subfolder would name another file."""
-    name, _, attached = flag.partition("=")
-    if name.startswith("--") and name not in _NO_PATHS:
-        for value in filter(None, [attached, *values]):
-            if not (os.path.isabs(value) or value.replace(".", "", 1).isdigit()):
-                raise UsageError(
-                    f"The value of {name} may be a relative path, and pytest runs in the project's root. "
-                    "Run from the root, give an absolute path, or write the option after `--`."
-                )
+def _may_name_a_path(flag: str, values: list[str]) -> bool:
+    name = flag.partition("=")[0] if flag.startswith("--") else flag[:2]
+    has_value = values or flag != name
+    return bool(has_value) and name not in _TAKE_NO_PATH
 
 
 def _ask(workspace: Workspace, options: Options) -> dict[str, int]:
@@ -78,7 +75,11 @@ def _ask(workspace: Workspace, options: Options) -> dict[str, int]:
         path for path in (*options.selectors, *options.include) if os.path.exists(path.partition("::")[0])
     ]
     here = os.path.relpath(Path.cwd(), workspace.root)  # paths lead pytest to the conftests that add options
-    invocation = Invocation(Settings(cwd=here, isolation="spawn"), passthrough=(*paths, *chain(*groups)))
+    invocation = Invocation(
+        Settings(cwd=here, isolation="spawn"),
+        passthrough=(*paths, *chain(*groups)),
+        is_whole_project=here != "." and not paths,
+    )
     with closing(Host(workspace.root, 1)) as host:
         found = questions.positionals(host, invocation)
     if found is None:

@@ -24,7 +24,9 @@ def rerun_command(
     )
     flags += [options.spelled("--timeout"), f"{options.timeout:g}"] if options.timeout else []
     passthrough = [*options.passthrough, *(arg for arg in repeat_args if arg not in options.passthrough)]
-    passthrough = ["--", *passthrough] if passthrough else []
+    typed = options.typed if options.starts_here else 0  # after `--`, their paths would start at the root
+    if passthrough[typed:]:
+        passthrough.insert(typed, "--")
 
     def command(job: Job, case: CaseResult) -> str:
         path, separator, rest = case.id.partition("::")

@@ -1,6 +1,5 @@
 """The steps of a run that concern its one pytest session: when to stop, and what the controller says at the end."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode
 from testrunner.execution.controller import Closing
-from testrunner.model import Job, RunRecord, Timings
+from testrunner.model import Job, RunRecord
 from testrunner.protocol.journal import Survey
 
 
@@ -31,15 +30,6 @@ def share_port(jobs: Sequence[Job], port: int) -> tuple[Job, ...]:
         else job
         for job in jobs
     )
-
-
-def with_pytests_failures(timings: Timings, jobs: Sequence[Job], failed: Sequence[str]) -> Timings:
-    """The timings with the failures in pytest's cache in place of those in our history."""
-    by_module = defaultdict(list)
-    for case in failed:
-        by_module[case.partition("::")[0]].append(case)
-    cases = {job.key: tuple(case for module in job.modules for case in by_module[module]) for job in jobs}
-    return replace(timings, failed=cases)
 
 
 def conclude(record: RunRecord, closing: Closing) -> RunRecord:

@@ -102,6 +102,7 @@ def _invocation(workspace: Workspace, options: Options) -> Invocation:
         targets=_targets(workspace, options),
         passthrough=tuple(options.passthrough),
         typed=options.typed,
+        is_whole_project=options.starts_here,
         keyword=options.keyword or "",
         marker=options.marker or "",
         no_capture=options.no_capture,
@@ -113,10 +114,10 @@ def _invocation(workspace: Workspace, options: Options) -> Invocation:
 
 
 def defaults(workspace: Workspace, options: Options) -> dict[str, Any]:
-    """The settings of a job that no rule matches. Under `pytest --testrunner`, jobs start where pytest did."""
+    """The settings of a job that no rule matches. Jobs start in the root, unless pytest was given paths elsewhere."""
     given = {name: value for name in SETTINGS if (value := getattr(workspace.config, name)) is not None}
     here = os.path.relpath(Path.cwd(), workspace.root)
-    return given | ({"cwd": here} if options.controller and here != "." else {})
+    return given | ({"cwd": here} if (options.controller or options.starts_here) and here != "." else {})
 
 
 def locate(workspace: Workspace, selector: str) -> str | None:

@@ -63,7 +63,7 @@ def repeat_args(config: Any) -> tuple[str, ...]:
 
 def last_failed(config: Any) -> list[str]:
     cache = getattr(config, "cache", None)
-    return list(cache.get("cache/lastfailed", {})) if cache and getattr(config.option, "lf", False) else []
+    return list(cache.get("cache/lastfailed", {})) if cache else []
 
 
 def tell_vscode_the_file(config: Any, nodeid: str) -> None:

@@ -150,6 +150,7 @@ class SurveyPlugin:
             last_failed=tuple(
                 self._name(config.rootpath / path) + mark + name for path, mark, name in failed
             ),
+            only_failures=getattr(config.option, "last_failed_no_failures", "") == "none",
             header=tuple(self._header),
             repeat_args=other_plugins.repeat_args(config),
             junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",

@@ -294,6 +294,16 @@ def test_pytest_remembers_the_failures(project):
     )
 
 
+def test_last_failed_has_the_failures_of_plain_pytest_that_still_exist(project):
+    project.write({**TWO, "test_c.py": "def test_it(): assert 0"}).run("--keep-going")
+    project.write({"test_a.py": "def test_it(): assert 0", "test_b.py": "def test_gone(): assert 0"})
+    project.shell(f"{sys.executable} -m pytest test_a.py test_b.py")
+    project.write({**TWO, "test_c.py": PASS})
+    assert project.run("--lf").modules == {"test_a.py", "test_c.py"}
+    run = project.run("--lf", "--lfnf", "none")
+    assert (run.code, run.modules) == (5, set())
+
+
 def test_a_breakpoint_names_the_flag_for_a_terminal(project):
     run = project.write({"test_a.py": "def test_it():\n    breakpoint()"}).run()
     assert run.code == 1 and "Run it with -s" in run.stdout
