@@ -11,6 +11,7 @@ from typing_extensions import override
 from testrunner.app.options import Options
 from testrunner.cli import argparse_compat, pytest_options
 from testrunner.errors import UsageError, suggestion
+from testrunner.protocol import argument_files
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
 DIST_MODES = ["load", "worksteal", "loadscope", "loadgroup", "loadfile", "each", "no"]  # xdist's
@@ -157,6 +158,8 @@ def run_parser() -> Parser:
 
 def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     """Parse and cross-check. A command's own flags become further attributes of the result."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    arguments = [*argument_files.expanded(arguments[:cut]), *arguments[cut:]]
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours, theirs = pytest_options.split(arguments[:cut], argparse_compat.flags(parser))
     given = vars(parser.parse_intermixed_args(list(map(pytest_options.without_prefix, ours))))

@@ -26,7 +26,7 @@ from testrunner.execution.tasks import Slot, Stop
 from testrunner.model import Warned
 from testrunner.protocol.clipping import clip, clipped_file
 from testrunner.protocol.controller_inbox import Message, RunOver, WorkerWanted, usual_input
-from testrunner.protocol.journal import Journal, Survey
+from testrunner.protocol.journal import Journal, Survey, WorkerReady
 from testrunner.protocol.requests import Files, Order, slot_variables
 
 _POLL = 0.002
@@ -151,11 +151,14 @@ class Controller:
                 self.tell(WorkerWanted(number, self.slots, self._run_uid))
         survey, usual = self._state.answer, usual_input(number, self.slots, self._run_uid)
         if isinstance(survey, Survey) and survey.configures_workers:
-            self._wait(lambda: number in self._state.worker_inputs, self._settings.timeout)
-        known = self._state.worker_inputs
-        # If the controller is gone, the keys that plugins need are taken from another slot.
-        text = known.get(number) or repr(ast.literal_eval(next(iter(known.values()), "{}")) | usual)
-        return replace(slot, variables=slot_variables(number, self.slots, self._run_uid), worker_input=text)
+            self._wait(lambda: number in self._state.workers, self._settings.timeout)
+        known = self._state.workers
+        if not (ready := known.get(number)):
+            # If the controller is gone, what plugins need is taken from another slot.
+            other = next(iter(known.values()), WorkerReady(number, "{}", {}))
+            ready = other._replace(worker_input=repr(ast.literal_eval(other.worker_input) | usual))
+        variables = ready.variables | slot_variables(number, self.slots, self._run_uid)
+        return replace(slot, variables=variables, worker_input=ready.worker_input)
 
     def stop_reason(self) -> str:
         """Why a plugin wants no further job to start."""

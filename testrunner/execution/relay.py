@@ -16,6 +16,7 @@ class Relay:
         self._counts = dict(guesses)
         self._total = sum(guesses.values())
         self._outbox: list[Message] = [Expecting(self._total)]
+        self.groups: dict[str, set[str]] = defaultdict(set)  # by `xdist_group`: each job's first module
         # For each unfinished job:
         self._slots: dict[str, dict[int, int]] = defaultdict(dict)  # by attempt
         self._reports: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)  # by attempt and case
@@ -32,6 +33,8 @@ class Relay:
         elif news.cases is not None:
             self._outbox.append(Listed(slot.number, news.cases))
             self._count(task.job, len(news.cases))
+            for group in news.groups:
+                self.groups[group].add(task.job.module)
 
     def case_over(self, job: Job, result: CaseResult) -> None:
         # A retry may bring a skipped case back, if it depends on one that has failed.

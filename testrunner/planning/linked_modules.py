@@ -58,3 +58,13 @@ def missed(cases: Iterable[tuple[Job, CaseResult]]) -> list[str]:
         for job, name, need in needs
         if need in passed and need.partition("::")[0] not in job.modules
     ]
+
+
+def scattered(groups: Mapping[str, Collection[str]]) -> list[str]:
+    """A problem for each `xdist_group` that ran in several jobs, since the modules' text did not show it."""
+    return [
+        f"The xdist_group {name!r} was spread over processes, as in {' and '.join(sorted(modules)[:2])}, "
+        "because their text does not name it. Give its modules the same `batch`."
+        for name, modules in groups.items()
+        if len(modules) > 1
+    ]

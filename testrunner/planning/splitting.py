@@ -25,6 +25,11 @@ class Permission:
     def given(self) -> bool:
         return (self.workers or self.durations) and self.dist not in _WHOLE_FILES
 
+    @property
+    def keeps_groups(self) -> bool:
+        """Whether the cases of an `xdist_group` must share a process."""
+        return self.workers and self.dist == "loadgroup"
+
 
 def apply(job: Job, permission: Permission, source: Source) -> Job:
     """Mark the job as splittable if its `split` setting allows that or, without one, `permission` does.

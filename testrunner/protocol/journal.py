@@ -68,6 +68,7 @@ class Collected(NamedTuple):
     ordered: bool = False  # its cases must stay in one process
     dependent: bool = False  # its cases need the earlier ones to have run in the same process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
+    groups: tuple[str, ...] = ()  # the names in its `xdist_group` marks
 
 
 class Started(NamedTuple):
@@ -173,6 +174,7 @@ class WorkerReady(NamedTuple):
 
     slot: int
     worker_input: str
+    variables: dict[str, str]  # those that xdist's hooks have set for them
 
 
 class SessionOver(NamedTuple):

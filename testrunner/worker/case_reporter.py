@@ -73,6 +73,7 @@ class CaseReporter:
         ordered: bool,
         dependent: bool = False,
         deselected: Sequence[str] = (),
+        groups: Sequence[str] = (),
     ) -> dict[str, int]:
         """Report the collection. Returns the cases to run here, with their places among `names`.
 
@@ -98,6 +99,7 @@ class CaseReporter:
             ordered=ordered,
             dependent=dependent,
             deselected=tuple(deselected),
+            groups=tuple(groups),
         )
         self._journal.write(collected)
         agreed = not self._lockstep or self._lockstep.agree_on(digest)

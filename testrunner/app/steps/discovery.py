@@ -196,7 +196,7 @@ def _request(
         permission=permission,
         linking_marks=[
             *survey.linking_marks,
-            *["xdist_group"] * (permission.workers and permission.dist == "loadgroup"),
+            *["xdist_group"] * permission.keeps_groups,
         ],
         forced={
             **{name: getattr(workspace.config, name) for name in variables},

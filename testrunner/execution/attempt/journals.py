@@ -59,7 +59,7 @@ class ProcessState:
     objected: bool = False
     answer: AnswerEntry | None = None
     reports: list[Reports] = field(default_factory=list)
-    worker_inputs: dict[int, str] = field(default_factory=dict)  # by slot
+    workers: dict[int, WorkerReady] = field(default_factory=dict)  # by slot
     session: SessionOver | None = None
     finished: WorkDone | None = None
     status: int | None = None  # the exit status, unless the supervisor killed the process
@@ -112,8 +112,8 @@ class ProcessState:
                 self.answer = entry
             case Reports():
                 self.reports.append(entry)
-            case WorkerReady(slot, worker_input):
-                self.worker_inputs[slot] = worker_input
+            case WorkerReady(slot):
+                self.workers[slot] = entry
             case SessionOver():
                 self.session = entry
             case WorkDone():

@@ -2,12 +2,14 @@
 
 import atexit
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 _SNAPSHOT_COUNTS = "testrunner_snapshot_counts"
+_BDD_CONTEXT = "testrunner_bdd_context"
 
 
 def forget_exit_hook(cov: Any) -> None:
@@ -30,6 +32,45 @@ def adapt_to_controller() -> None:
     _replace(
         "syrupy.session", "xdist_numprocesses", lambda config: None
     )  # a slot may send no report, or many
+    # pytest-bdd refuses its reporter under xdist, where it gets no scenarios. `bdd_context` brings them along.
+    reporter = "pytest_bdd.gherkin_terminal_reporter"
+    if configure := getattr(sys.modules.get(reporter), "configure", None):
+        _replace(reporter, "configure", partial(_as_if_alone, configure))
+
+
+def _as_if_alone(configure: Callable[[Any], None], config: Any) -> None:
+    plugins = config.pluginmanager
+    plugins.getplugin = lambda name: None if name == "dsession" else plugins.get_plugin(name)
+    try:
+        configure(config)
+    finally:
+        del plugins.getplugin
+
+
+def _bdd_contexts() -> Any:
+    return getattr(sys.modules.get("pytest_bdd.reporting"), "test_report_context_registry", {})
+
+
+def bdd_context(report: Any) -> dict[str, Any]:
+    """The attributes that carry a report's scenario, which pytest-bdd keeps beside the report."""
+    context = contexts.get(report) if (contexts := _bdd_contexts()) else None
+    return {_BDD_CONTEXT: vars(context)} if hasattr(context, "__dict__") else {}
+
+
+def restore_bdd_context(report: Any) -> None:
+    if context := vars(report).pop(_BDD_CONTEXT, None):
+        _bdd_contexts()[report] = SimpleNamespace(**context)
+
+
+def tell_sugar_the_total(config: Any, cases: int) -> None:
+    """pytest-sugar takes one worker's collection for the whole run's."""
+    if hasattr(terminal := config.pluginmanager.get_plugin("terminalreporter"), "tests_count"):
+        terminal.tests_count = cases
+
+
+def annotates_failures(config: Any) -> bool:
+    """Whether pytest-github-actions-annotate-failures is at work."""
+    return bool(config.pluginmanager.has_plugin("pytest_github_actions_annotate_failures"))
 
 
 def excuse_snapshots(config: Any, failed: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,40 +27,27 @@ from testrunner.protocol.controller_inbox import (
     WorkerWanted,
     usual_input,
 )
-from testrunner.protocol.journal import Journal, Stopped, WorkerReady
+from testrunner.protocol.journal import Journal, Outcome, Stopped, WorkerReady
 from testrunner.protocol.requests import Files
 from testrunner.worker.compat import other_plugins
 from testrunner.worker.plugin import forwarding, made_up_reports, xdist_roles
+from testrunner.worker.plugin.nodes import Node, Spec
 
 _LONGEST_PAUSE = 0.005
 _MOST_WARNINGS = 1000  # different ones in the record
-
-
-class Node:
-    """What xdist's hooks call a node. All the jobs of a slot count as one worker."""
-
-    def __init__(self, config: pytest.Config, worker_input: dict[str, Any]) -> None:
-        self.config, self.workerinput = config, worker_input
-        spec = SimpleNamespace(id=worker_input["workerid"], popen=True, chdir=None, env={})
-        self.gateway = SimpleNamespace(id=spec.id, spec=spec)
-        self.workerinfo = {
-            "id": spec.id,
-            "spec": spec,
-            "version": sys.version,
-            "version_info": sys.version_info[:],
-        }
-        self.workerinfo.update(
-            sysplatform=sys.platform, platform=sys.platform, executable=sys.executable, cwd=os.getcwd()
-        )
 
 
 class ControllerPlugin:
     def __init__(self, config: pytest.Config, root: str, files: Files, slots: int) -> None:
         """Register it as "dsession", the name by which plugins know xdist's controller."""
         self.is_runner_alive: Callable[[], bool] = lambda: True
+        self.is_users_pytest = False  # its output and exit status are what the user gets
+        self.ending: forwarding.JobEnd | None = None  # of the first job that would have ended a plain session
         self._config, self._root, self._files, self._slots = config, root, files, slots
         self._journal = Journal(files.journal)
         self._nodes: dict[int, Node] = {}
+        self._specs: list[Spec] = []
+        self._variables: dict[str, str] = {}  # those that xdist's hooks have set
         self._outputs: dict[int, list[dict[str, Any]]] = {}
         self._warnings: Counter[tuple[str, str]] = Counter()
         self._early_warnings: set[tuple[str, str]] = set()
@@ -70,6 +58,18 @@ class ControllerPlugin:
     def pytest_configure(self, config: pytest.Config) -> None:
         xdist_roles.become_controller(config, self._slots)
         other_plugins.adapt_to_controller()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        self._specs = [Spec(slot) for slot in range(self._slots)]
+        with self._noting_variables():
+            self._config.hook.pytest_xdist_setupnodes(config=self._config, specs=self._specs)
+
+    @contextmanager
+    def _noting_variables(self) -> Iterator[None]:
+        before = dict(os.environ)
+        yield
+        self._variables.update(os.environ.items() - before.items())
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         key = self._describe(warning_message)
@@ -88,9 +88,10 @@ class ControllerPlugin:
                         raise session.Interrupted("the run was interrupted")
                     break
                 self._hear(message, session)
-                if session.shouldstop and not self._told_to_stop:
+                reason = session.shouldstop or (self.ending and self.ending.reason)
+                if reason and not self._told_to_stop:
                     self._told_to_stop = True
-                    self._journal.write(Stopped(str(session.shouldstop)))
+                    self._journal.write(Stopped(str(reason)))
         finally:
             for slot, node in self._nodes.items():
                 for output in self._outputs.get(slot, ()):
@@ -125,21 +126,20 @@ class ControllerPlugin:
     def _hear(self, message: Message, session: pytest.Session) -> None:
         match message:
             case WorkerWanted(slot, slots, run_uid):
-                node = self._nodes[slot] = Node(
-                    self._config, usual_input(slot, slots, run_uid) | {"mainargv": sys.argv}
-                )
-                self._config.hook.pytest_configure_node(node=node)
-                self._journal.write(WorkerReady(slot, repr(node.workerinput)))
-                self._config.hook.pytest_testnodeready(node=node)
+                self._add_node(slot, usual_input(slot, slots, run_uid) | {"mainargv": sys.argv})
             case Expecting(cases):
                 session.testscollected = cases
+                other_plugins.tell_sugar_the_total(self._config, cases)
             case Listed(slot, cases) if slot in self._nodes:
                 ids = list(map(self._node_id, cases))
                 self._config.hook.pytest_xdist_node_collection_finished(node=self._nodes[slot], ids=ids)
-            case CaseOver():
+                other_plugins.tell_sugar_the_total(self._config, session.testscollected)
+            case CaseOver() if not self._repeats_ending(message):
                 self._replay(message)
             case AttemptOver(slot, data):
-                output, warned = forwarding.unpack_attempt(data)
+                output, warned, end = forwarding.unpack_attempt(data)
+                if self.is_users_pytest:
+                    self._follow(end)
                 other_plugins.take_snapshot_counts(self._config, output)
                 outputs = self._outputs.setdefault(slot, [{}])
                 try:
@@ -147,6 +147,30 @@ class ControllerPlugin:
                 except ValueError:
                     outputs.append(output)
                 self._warn(warned)
+
+    def _follow(self, end: forwarding.JobEnd) -> None:
+        if end.deselected and (terminal := self._config.pluginmanager.get_plugin("terminalreporter")):
+            # Only their number is shown, and the items themselves cannot leave the job.
+            terminal.stats.setdefault("deselected", []).extend([SimpleNamespace(nodeid="")] * end.deselected)
+        if end.reason:
+            self.ending = self.ending or end
+
+    def _repeats_ending(self, verdict: CaseOver) -> bool:
+        """Whether it is the module's error for an early end, which pytest shows in its own way."""
+        if not self.ending or verdict.reports or "::" in verdict.case or verdict.outcome != Outcome.ERRORED:
+            return False
+        return self.ending.reason in f"{verdict.reason}\n{verdict.detail}"
+
+    def _add_node(self, slot: int, worker_input: dict[str, Any]) -> None:
+        hook = self._config.hook
+        spec = self._specs[slot] if slot < len(self._specs) else Spec(slot)  # a cluster brings more slots
+        node = self._nodes[slot] = Node(self._config, spec, worker_input)
+        with self._noting_variables():
+            hook.pytest_xdist_newgateway(gateway=node.gateway)
+            hook.pytest_configure_node(node=node)
+        variables = self._variables | {name: str(value) for name, value in spec.env.items()}
+        self._journal.write(WorkerReady(slot, repr(node.workerinput), variables))
+        hook.pytest_testnodeready(node=node)
 
     def _replay(self, verdict: CaseOver) -> None:
         hook = self._config.hook

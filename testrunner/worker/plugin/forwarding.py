@@ -5,9 +5,9 @@ import base64
 import json
 import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -15,6 +15,7 @@ from testrunner.protocol import origins
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.journal import Journal, Reports
 from testrunner.worker.compat import other_plugins
+from testrunner.worker.plugin.objections import reached_maxfail
 
 _LONGEST_SECTION = 1_000_000  # characters of captured output
 _BYTES = "=bytes"
@@ -33,6 +34,14 @@ _decode = json.JSONDecoder(
 ).decode
 
 
+class JobEnd(NamedTuple):
+    """What `pytest --testrunner` must know of a job's session to end as plain pytest would."""
+
+    status: int = 0
+    reason: str = ""  # why it ended early, unless that was for --maxfail
+    deselected: int = 0  # by pytest's options and hooks
+
+
 class Forwarding:
     """A pytest plugin for jobs. `Outcomes` takes what it has gathered whenever a case ends."""
 
@@ -42,12 +51,37 @@ class Forwarding:
         self._reports: list[object] = []
         self._warnings: list[object] = []
         self._import_warnings: list[object] = []
+        self._reason = ""
+        self._deselected = 0
+        self._has_collected = False  # any later deselection is ours, and leaves the cases to another process
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            self._reason = "\n".join(map(str, error.args))
+            raise
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self) -> Generator[None, None, None]:
+        yield
+        self._has_collected = True
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        if (
+            self._sends_import_warnings and not self._has_collected
+        ):  # only the job's first attempt counts them
+            self._deselected += len(items)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._reason = str(excinfo.value) or excinfo.typename
 
     def add(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         if data and data.get("sections"):
             data["sections"] = [(title, clip(text, _LONGEST_SECTION)) for title, text in data["sections"]]
-        self._reports.append(data)
+        self._reports.append(data and data | other_plugins.bdd_context(report))
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -76,7 +110,7 @@ class Forwarding:
             return Reports(case, "")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, exitstatus: int) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
         output = vars(self._config)["workeroutput"]
         output.update(exitstatus=int(exitstatus), shouldfail=False, shouldstop=False)
         try:
@@ -84,8 +118,10 @@ class Forwarding:
         finally:
             other_plugins.publish_snapshot_counts(self._config)
             warned = self._warnings + (self._import_warnings if self._sends_import_warnings else [])
+            should_fail = "" if reached_maxfail(session) else session.shouldfail or ""
+            end = JobEnd(int(session.exitstatus), self._reason or str(should_fail), self._deselected)
             self._journal.write(
-                Reports("", _encode(({key: repr(each) for key, each in output.items()}, warned)))
+                Reports("", _encode(({key: repr(each) for key, each in output.items()}, warned, end)))
             )
 
 
@@ -102,19 +138,21 @@ def unpack_case(config: pytest.Config, data: str) -> tuple[list[Any], list[Any]]
                 each[name] = tuple(each[name])
         for name in each.keys() & ("sections", "user_properties"):
             each[name] = list(map(tuple, each[name]))
-        reports.append(config.hook.pytest_report_from_serializable(config=config, data=each))
-    return list(filter(None, reports)), warned
+        if report := config.hook.pytest_report_from_serializable(config=config, data=each):
+            other_plugins.restore_bdd_context(report)
+            reports.append(report)
+    return reports, warned
 
 
-def unpack_attempt(data: str) -> tuple[dict[str, Any], list[Any]]:
-    """A job's `workeroutput`, less the values that are no literals, and the warnings outside its cases."""
-    output, warned = {}, []
+def unpack_attempt(data: str) -> tuple[dict[str, Any], list[Any], JobEnd]:
+    """A job's `workeroutput`, less the values that are no literals, the warnings outside its cases, and its end."""
+    output, warned, end = {}, [], ()
     with suppress(ValueError):
-        packed, warned = _decode(data)
+        packed, warned, end = _decode(data)
         for key, text in packed.items():
             with suppress(ValueError, SyntaxError):
                 output[key] = ast.literal_eval(text)
-    return output, warned
+    return output, warned, JobEnd(*end)
 
 
 def warning_of(text: str, module: str, name: str, filename: str, line: int) -> warnings.WarningMessage:

@@ -110,6 +110,7 @@ class Outcomes:
             ordered=bool(marks) or _has_own_loop(session),
             dependent=bool(marks - {"xdist_group"}) or any(item.path.suffix == ".ipynb" for item in items),
             deselected=sorted(case_choice.name_cases(deselected)),
+            groups=_groups(items) if "xdist_group" in marks else (),
         )
         _keep(session, [items[place] for place in chosen.values()])
         for name, place in reversed(chosen.items()):
@@ -246,6 +247,11 @@ def _has_own_loop(session: pytest.Session) -> bool:
 
 def _ordering_marks(items: Sequence[pytest.Item]) -> set[str]:
     return {mark.name for item in items for mark in item.iter_markers()}.intersection(case_ids.ORDERING_MARKS)
+
+
+def _groups(items: Sequence[pytest.Item]) -> list[str]:
+    marks = (mark for item in items for mark in item.iter_markers("xdist_group"))
+    return sorted({str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks})
 
 
 def _without(items: Sequence[pytest.Item], others: Sequence[pytest.Item]) -> list[pytest.Item]:

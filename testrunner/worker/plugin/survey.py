@@ -17,6 +17,7 @@ from testrunner.worker.compat import other_plugins
 from testrunner.worker.plugin import project_options, xdist_roles
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
+_WORKER_HOOKS = ("pytest_xdist_setupnodes", "pytest_xdist_newgateway", "pytest_configure_node")
 _USUAL_HEADER = ("rootdir:", "configfile:", "testpaths:", "plugins:", "cachedir:")
 
 
@@ -154,7 +155,7 @@ class SurveyPlugin:
             header=tuple(self._header),
             repeat_args=other_plugins.repeat_args(config),
             junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",
-            configures_workers=bool(manager.hook.pytest_configure_node.get_hookimpls()),
+            configures_workers=any(getattr(manager.hook, name).get_hookimpls() for name in _WORKER_HOOKS),
             project_options=tuple(sorted(project_options.defined)),
         )
         self._journal.write(survey)

@@ -10,16 +10,19 @@ from argparse import Namespace
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from testrunner import system
+from testrunner.protocol import argument_files
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Journal
 from testrunner.protocol.requests import Files
+from testrunner.worker.compat import other_plugins
 from testrunner.worker.plugin import xdist_roles
 from testrunner.worker.plugin.controller import ControllerPlugin
+from testrunner.worker.plugin.forwarding import JobEnd
 from testrunner.worker.plugin.survey import SurveyPlugin
 
 # With any of these, pytest runs no case, or runs them under a debugger that needs this process.
@@ -37,6 +40,7 @@ _PLAIN_OPTIONS = (
 )
 _DEBUGGERS = ("debugpy", "pydevd")
 _TYPED_S = re.compile(r"-[xvql]*s[xvql]*|--capture=no")
+_CASE_ANNOTATION = re.compile(r"(?m)^::error file=.*\n?")
 _STOPPING = 20.0  # seconds for the runner to end its jobs
 _USAGE, _FAILED = 2, 1  # the runner's exit codes
 
@@ -57,7 +61,7 @@ class UsersPytest:
         self._measures = bool(getattr(given, "cov_source", None)) and not given.no_cov
         given.cov_source = []  # the jobs measure, and the runner reports
         xdist_roles.stand_in(config)
-        typed = [str(argument) for argument in config.invocation_params.args]
+        typed = argument_files.expanded(map(str, config.invocation_params.args))
         own = ["--calling-pytest-controller", self._folder, "--calling-pytest-root", str(config.rootpath)]
         own += _translated(given, typed)
         with open(self._files.log, "wb") as log:
@@ -77,12 +81,13 @@ class UsersPytest:
         survey = SurveyPlugin(config, root, Journal(self._files.journal), is_controller=True)
         survey.pytest_cov = self._measures
         workers = getattr(config.option, "numprocesses", None)
-        controller = ControllerPlugin(
+        controller = self._controller = ControllerPlugin(
             config,
             root,
             self._files,
             workers if isinstance(workers, int) and workers else system.usable_cores(),
         )
+        controller.is_users_pytest = True
         controller.is_runner_alive = lambda: self._runner.poll() is None
         config.pluginmanager.register(survey)
         config.pluginmanager.register(controller, "dsession")
@@ -104,11 +109,16 @@ class UsersPytest:
                 f"testrunner ended with status {status}\n{self._take_output()}",
                 pytest.ExitCode.INTERNAL_ERROR,
             )
+        if status == _FAILED and (ending := self._controller.ending):
+            _end_like(ending, session)
         session.testsfailed = session.testsfailed or int(status == _FAILED)  # as when cases could not run
         return result
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if text := self._take_output():
+        text = self._take_output()
+        if other_plugins.annotates_failures(terminalreporter.config):
+            text = _CASE_ANNOTATION.sub("", text).rstrip()
+        if text:
             terminalreporter.write_sep("=", "testrunner")
             terminalreporter.write_line(text)
 
@@ -128,6 +138,17 @@ class UsersPytest:
         self._runner.kill()
         self._runner.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _end_like(job: JobEnd, session: pytest.Session) -> NoReturn:
+    """End this session in the way that a job's has ended."""
+    if job.status == pytest.ExitCode.USAGE_ERROR:
+        raise pytest.UsageError(job.reason)
+    if job.status == pytest.ExitCode.TESTS_FAILED:
+        session.shouldfail = job.reason
+        raise session.Failed(job.reason)
+    # The cases that it has left out must not look green, whatever status it asked for.
+    pytest.exit(job.reason, job.status or pytest.ExitCode.TESTS_FAILED)
 
 
 def _translated(given: Namespace, typed: list[str]) -> list[str]:

@@ -36,7 +36,13 @@ _NO_POOL: dict[str, Any] = {
 
 
 class _Hooks:
-    """xdist's hooks. The controller calls the first four, and plugins may implement the others in vain."""
+    """xdist's hooks. The controller calls the first six, and plugins may implement the others in vain."""
+
+    @pytest.hookspec
+    def pytest_xdist_setupnodes(self, config: Any, specs: Any) -> None: ...
+
+    @pytest.hookspec
+    def pytest_xdist_newgateway(self, gateway: Any) -> None: ...
 
     @pytest.hookspec
     def pytest_configure_node(self, node: Any) -> None: ...
@@ -58,12 +64,6 @@ class _Hooks:
 
     @pytest.hookspec
     def pytest_xdist_make_scheduler(self, config: Any, log: Any) -> None: ...
-
-    @pytest.hookspec
-    def pytest_xdist_newgateway(self, gateway: Any) -> None: ...
-
-    @pytest.hookspec
-    def pytest_xdist_setupnodes(self, config: Any, specs: Any) -> None: ...
 
 
 class _Fixtures:

@@ -185,6 +185,18 @@ def test_running_jobs_have_different_slots_also_at_import(project, xdist):
 
 def test_a_node_is_configured_once_and_gets_the_output_of_all_its_jobs(project):
     conftest = """
+        import os
+
+        AT_IMPORT = os.environ.get("SERVICE"), os.environ.get("DEVICE")
+
+        def pytest_xdist_setupnodes(config, specs):
+            os.environ["SERVICE"] = os.environ.get("SERVICE", "") + "up"
+            for spec in specs:
+                spec.env["DEVICE"] = spec.id
+
+        def pytest_xdist_newgateway(gateway):
+            os.environ["GATEWAY"] = gateway.id
+
         def pytest_configure_node(node):
             node.workerinput["database"] = ("db", node.gateway.id)
 
@@ -196,11 +208,30 @@ def test_a_node_is_configured_once_and_gets_the_output_of_all_its_jobs(project):
             with open("down.txt", "a") as log:
                 print(node.workeroutput["cases"], sorted(node.workeroutput["names"]), error, file=log)
     """
-    case = "def test_it(request):\n    assert request.config.workerinput['database'] == ('db', 'gw0')"
+    case = """
+        import conftest, os
+
+        def test_it(request):
+            assert request.config.workerinput["database"] == ("db", "gw0")
+            assert (*conftest.AT_IMPORT, os.environ["GATEWAY"]) == ("up", "gw0", "gw0")
+    """
     assert (
         project.write({"conftest.py": conftest, "test_a.py": case, "test_b.py": case}).run("-j", 1).code == 0
     )
     assert lines(project, "down.txt") == ["2 ['test_a.py::test_it', 'test_b.py::test_it'] None"]
+
+
+def test_a_group_that_a_hook_spreads_over_modules_is_refused(project):
+    conftest = """
+        import pytest
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.add_marker(pytest.mark.xdist_group("db"))
+    """
+    run = project.write({"conftest.py": conftest, **TWO}).run("-n", 2, "--dist", "loadgroup")
+    assert run.code == 1 and "'db'" in run.record.problems[0] and "`batch`" in run.record.problems[0]
 
 
 def test_a_session_that_holds_a_fixed_port_lets_each_job_have_it(project):
