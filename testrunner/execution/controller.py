@@ -25,7 +25,7 @@ from testrunner.execution.servers.pool import Fork
 from testrunner.execution.tasks import Slot, Stop
 from testrunner.model import Warned
 from testrunner.protocol.clipping import clip, clipped_file
-from testrunner.protocol.controller_inbox import Message, RunOver, WorkerWanted, usual_input
+from testrunner.protocol.controller_inbox import COUNTS_PASSES, Message, RunOver, WorkerWanted, usual_input
 from testrunner.protocol.journal import Journal, Survey, WorkerReady
 from testrunner.protocol.requests import Files, Order, slot_variables
 
@@ -157,6 +157,9 @@ class Controller:
             # If the controller is gone, what plugins need is taken from another slot.
             other = next(iter(known.values()), WorkerReady(number, "{}", {}))
             ready = other._replace(worker_input=repr(ast.literal_eval(other.worker_input) | usual))
+        if self._supervisor and isinstance(survey, Survey) and not survey.reads_passes:
+            text = repr(ast.literal_eval(ready.worker_input) | {COUNTS_PASSES: True})
+            ready = ready._replace(worker_input=text)
         variables = ready.variables | slot_variables(number, self.slots, self._run_uid)
         return replace(slot, variables=variables, worker_input=ready.worker_input)
 

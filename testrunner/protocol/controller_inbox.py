@@ -6,6 +6,8 @@ The runner appends these to a file, as a test process does with its journal. So 
 import json
 from typing import Any, NamedTuple, get_args
 
+COUNTS_PASSES = "testrunner_counts_passes"  # in `workerinput`: nothing needs the reports of a plain pass
+
 
 class WorkerWanted(NamedTuple):
     """A slot is about to get its first job. The controller answers with `WorkerReady` in its journal."""

@@ -150,6 +150,7 @@ class Survey(NamedTuple):
     repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
     junit: str  # the JUnit file that pytest itself will write
     configures_workers: bool  # some plugin has something to tell each worker
+    reads_passes: bool  # some option or plugin needs more of the passed cases than their number
     project_options: tuple[str, ...]  # the flags that the project's own conftests and plugins define
 
 

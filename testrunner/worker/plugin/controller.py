@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +34,7 @@ from testrunner.worker.compat import other_plugins
 from testrunner.worker.plugin import forwarding, made_up_reports, xdist_roles
 from testrunner.worker.plugin.nodes import Node, Spec
 
+_A_PASS = pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")
 _LONGEST_PAUSE = 0.005
 _MOST_WARNINGS = 1000  # different ones in the record
 
@@ -174,6 +176,8 @@ class ControllerPlugin:
 
     def _replay(self, verdict: CaseOver) -> None:
         hook = self._config.hook
+        if verdict.reports == forwarding.PLAIN_PASS and self._count_pass(verdict):
+            return
         reports, warned = forwarding.unpack_case(self._config, verdict.reports)
         reports = reports or self._made_up(verdict)
         for report in reports:
@@ -195,6 +199,20 @@ class ControllerPlugin:
             hook.pytest_runtest_logfinish(nodeid=first.nodeid, location=first.location)
         other_plugins.tell_vscode_of_errors(self._config, reports)
         self._warn(warned)
+
+    def _count_pass(self, verdict: CaseOver) -> bool:
+        """Count it without calling a hook, unless pytest's cache has to hear that a failure is over."""
+        if verdict.outcome != Outcome.PASSED or (
+            self._failed_before and self._node_id(verdict.case) in self._failed_before
+        ):
+            return False
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.stats.setdefault("passed", []).append(_A_PASS)
+        return True
+
+    @cached_property
+    def _failed_before(self) -> set[str]:
+        return set(other_plugins.last_failed(self._config))
 
     def _made_up(self, verdict: CaseOver) -> list[Any]:
         nodeid = self._node_id(verdict.case)

@@ -13,12 +13,14 @@ import pytest
 
 from testrunner.protocol import origins
 from testrunner.protocol.clipping import clip
+from testrunner.protocol.controller_inbox import COUNTS_PASSES
 from testrunner.protocol.journal import Journal, Reports
 from testrunner.worker.compat import other_plugins
 from testrunner.worker.plugin.objections import reached_maxfail
 
 _LONGEST_SECTION = 1_000_000  # characters of captured output
 _BYTES = "=bytes"
+PLAIN_PASS = "="  # in place of the reports of a case that the controller only counts
 
 
 def _plain(value: object) -> object:
@@ -51,6 +53,7 @@ class Forwarding:
         self._reports: list[object] = []
         self._warnings: list[object] = []
         self._import_warnings: list[object] = []
+        self._passes: list[pytest.TestReport] = []  # held back while the running case may yet be a plain pass
         self._reason = ""
         self._deselected = 0
         self._has_collected = False  # any later deselection is ours, and leaves the cases to another process
@@ -85,7 +88,15 @@ class Forwarding:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.add(report)
+        self._passes.append(report)
+        is_plain = report.passed and not hasattr(report, "wasxfail") and not hasattr(report, "context")
+        if self._reports or not is_plain or COUNTS_PASSES not in vars(self._config)["workerinput"]:
+            self._add_passes()
+
+    def _add_passes(self) -> None:
+        for report in self._passes:
+            self.add(report)
+        self._passes.clear()
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str
@@ -103,6 +114,10 @@ class Forwarding:
         (self._warnings if when == "runtest" else self._import_warnings).append(fields)
 
     def take(self, case: str) -> Reports:
+        if self._passes and not self._warnings:
+            self._passes.clear()
+            return Reports(case, PLAIN_PASS)
+        self._add_passes()
         gathered, self._reports, self._warnings = (self._reports, self._warnings), [], []
         try:
             return Reports(case, _encode(gathered))

@@ -18,6 +18,17 @@ from testrunner.worker.plugin import project_options, xdist_roles
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
 _WORKER_HOOKS = ("pytest_xdist_setupnodes", "pytest_xdist_newgateway", "pytest_configure_node")
+# These hooks get the reports, or run late enough to find them in the terminal's statistics.
+_READING_HOOKS = (
+    *(
+        "runtest_logstart",
+        "runtest_logreport",
+        "runtest_logfinish",
+        "report_teststatus",
+        "report_from_serializable",
+    ),
+    *("runtestloop", "testnodedown", "terminal_summary", "sessionfinish", "unconfigure"),
+)
 _USUAL_HEADER = ("rootdir:", "configfile:", "testpaths:", "plugins:", "cachedir:")
 
 
@@ -156,9 +167,23 @@ class SurveyPlugin:
             repeat_args=other_plugins.repeat_args(config),
             junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",
             configures_workers=any(getattr(manager.hook, name).get_hookimpls() for name in _WORKER_HOOKS),
+            reads_passes=_reads_passes(config),
             project_options=tuple(sorted(project_options.defined)),
         )
         self._journal.write(survey)
+
+
+def _reads_passes(config: pytest.Config) -> bool:
+    option = vars(config.option)
+    if (
+        option.get("xmlpath")
+        or option.get("durations") is not None
+        or set(option.get("reportchars", "")) & set("pPA")
+    ):
+        return True
+    hooks = (getattr(config.pluginmanager.hook, f"pytest_{name}") for name in _READING_HOOKS)
+    modules = (getattr(each.function, "__module__", "") for hook in hooks for each in hook.get_hookimpls())
+    return not all(str(module).startswith(("_pytest.", "testrunner.")) for module in modules)
 
 
 def _has_project_plugins(config: pytest.Config) -> bool:

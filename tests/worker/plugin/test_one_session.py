@@ -282,6 +282,28 @@ def test_a_plain_run_shows_nothing_of_pytests(project):
     assert "==" not in project.write({**TWO, "test_c.py": "def test_it(): assert 0"}).run().stdout
 
 
+@pytest.mark.parametrize(
+    ("flag", "shown"),
+    [
+        ("-rp", "PASSED test_a.py::test_it"),
+        ("--durations=1", "call     test_a.py::test_it"),
+        ("-ra", "XPASS test_a.py::test_odd"),
+    ],
+)
+def test_options_that_show_passed_cases_get_their_reports(project, flag, shown):
+    cases = """
+        import pytest, time
+
+        def test_it():
+            time.sleep(0.2)
+
+        @pytest.mark.xfail
+        def test_odd(): pass
+    """
+    run = project.write({"test_a.py": cases}).run(flag)
+    assert run.code == 0 and shown in run.stdout, run.output
+
+
 def test_the_seed_of_randomly_is_one_and_is_in_the_rerun_command(project):
     case = "import random\ndef test_it(request):\n    assert 0, request.config.getoption('randomly_seed')"
     run = project.write({"test_a.py": case, "test_b.py": case}).run("--keep-going", "-p", "pytest_randomly")
