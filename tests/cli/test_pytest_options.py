@@ -46,6 +46,16 @@ def test_a_short_flag_before_a_path_is_refused(flag, names):
         parse(run_parser(), [flag, __file__])
 
 
+def test_a_file_of_arguments_stands_for_its_lines(tmp_path):
+    (path := tmp_path / "args.txt").write_text("test_a\n-k\none or two\n")
+    options = parse(run_parser(), [f"@{path}", "--", f"@{path}"])
+    assert (options.selectors, options.keyword, options.passthrough) == (
+        ["test_a"],
+        "one or two",
+        [f"@{path}"],
+    )
+
+
 def test_pytests_parser_says_which_words_are_values(project):
     project.write(FILES)
     for _ in ("asked", "cached"):
@@ -68,7 +78,7 @@ def test_a_flag_that_the_project_defines_too_must_say_whose_it_is(project):
     project.write({"conftest.py": conftest, "test_a.py": case})
     refused = project.run("--retries=3")
     assert refused.code == 2 and "after `--`" in refused.stderr and "--testrunner-retries" in refused.stderr
-    run = project.run("--testrunner-retries", 1, "--timeout", 60, "-p", "pytest_timeout", "--", "--retries=3")
+    run = project.run("--testrunner-retries", 1, "--", "--retries=3")
     [result] = run.cases.values()
     assert (result.reason, len(result.earlier)) == ("AssertionError: 3", 1)
 

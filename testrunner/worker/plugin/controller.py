@@ -158,8 +158,9 @@ class ControllerPlugin:
             self.ending = self.ending or end
 
     def _repeats_ending(self, verdict: CaseOver) -> bool:
-        """Whether it is the module's error for an early end, which pytest shows in its own way."""
-        if not self.ending or verdict.reports or "::" in verdict.case or verdict.outcome != Outcome.ERRORED:
+        """Whether it blames a module or its running case for an early end, which pytest shows in its own way."""
+        blame = Outcome.NOT_RUN if "::" in verdict.case else Outcome.ERRORED
+        if not self.ending or verdict.reports or verdict.outcome != blame:
             return False
         return self.ending.reason in f"{verdict.reason}\n{verdict.detail}"
 

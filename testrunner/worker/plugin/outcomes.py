@@ -18,7 +18,7 @@ from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
 from testrunner.worker.plugin.forwarding import Forwarding
-from testrunner.worker.plugin.objections import Objections, reached_maxfail
+from testrunner.worker.plugin.objections import reached_maxfail
 
 _NO_TERMINAL = "it reached a breakpoint, and has no terminal for the debugger. Run it with -s"
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
@@ -36,9 +36,6 @@ class Outcomes:
         self._waiting: dict[int, list[str]] = {}  # item's id() -> its unstarted names, the next one last
         self._has_all = False  # no case of its modules was left to another process or failed to collect
         self._given_up: int | None = None  # the number of the running case's last try that a plugin discarded
-
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.pluginmanager.register(Objections(self._job.journal))
 
     def pytest_sessionstart(self) -> None:
         self._job.watch_for_faults()  # pytest's configuration has pointed the handler elsewhere

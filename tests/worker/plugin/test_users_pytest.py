@@ -49,7 +49,7 @@ def test_it_works_from_addopts_and_from_a_subfolder_with_rules(project):
 @pytest.mark.parametrize(
     ("args", "code", "expected"),
     [
-        (["@args.txt"], 0, "1 passed, 2 deselected"),
+        (["-k", "test_one"], 0, "1 passed, 2 deselected"),
         (["-k", "nothing"], 5, "3 deselected"),
         (["--collect-only", "-q"], 0, "3 tests collected"),
         (["tests/absent.py"], 4, "not found"),
@@ -62,12 +62,12 @@ def test_it_works_from_addopts_and_from_a_subfolder_with_rules(project):
 def test_exit_codes_are_pytests(project, args, code, expected):
     files = {
         "pytest.ini": "[pytest]\ntestpaths = tests",
-        "args.txt": "-k\ntest_one",
         "ends/test_exit.py": "import pytest\ndef test_it(): pytest.exit('enough', returncode=3)",
         "ends/test_fail.py": "def test_it(request): request.session.shouldfail = 'enough'\ndef test_next(): 1 / 0",
     }
     found, output = run(project.write(FILES | files), "--testrunner", *args)
-    assert found == code and expected in output and "1 error" not in output, output
+    assert found == code and expected in output, output
+    assert "1 error" not in output and "1 failed" not in output
 
 
 def test_a_mistake_in_our_settings_is_a_usage_error(project):
