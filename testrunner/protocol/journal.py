@@ -68,6 +68,7 @@ class Collected(NamedTuple):
     ordered: bool = False  # its cases must stay in one process
     dependent: bool = False  # its cases need the earlier ones to have run in the same process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
+    groups: tuple[str, ...] = ()  # the names in its `xdist_group` marks
 
 
 class Started(NamedTuple):
@@ -120,6 +121,10 @@ class Stopped(NamedTuple):
     by_failures: bool = False  # pytest's -x or --maxfail
 
 
+class Objected(NamedTuple):
+    """Cases have failed, but they are not what has decided the session's exit status."""
+
+
 class Survey(NamedTuple):
     """What pytest reports about the project without importing its test modules."""
 
@@ -139,11 +144,14 @@ class Survey(NamedTuple):
     knows_xdist: bool  # the project's conftests or plugins tell xdist's workers from its controller
     port: int  # a fixed one that the project's hooks listen on once the session has started
     maxfail: int
-    last_failed: tuple[str, ...]  # from pytest's cache, under `pytest --testrunner --lf`
+    last_failed: tuple[str, ...]  # from pytest's cache
+    only_failures: bool  # pytest's `--lfnf none`
     header: tuple[str, ...]  # the lines that the project and its plugins add to pytest's header
     repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
     junit: str  # the JUnit file that pytest itself will write
     configures_workers: bool  # some plugin has something to tell each worker
+    reads_passes: bool  # some option or plugin needs more of the passed cases than their number
+    project_options: tuple[str, ...]  # the flags that the project's own conftests and plugins define
 
 
 class Positionals(NamedTuple):
@@ -167,6 +175,7 @@ class WorkerReady(NamedTuple):
 
     slot: int
     worker_input: str
+    variables: dict[str, str]  # those that xdist's hooks have set for them
 
 
 class SessionOver(NamedTuple):
@@ -198,7 +207,7 @@ class Exited(NamedTuple):
 CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost | Reports
 AnswerEntry = Survey | TorchSupport | Positionals
 ControllerEntry = WorkerReady | SessionOver
-ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | WorkDone | Exited
+ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | Objected | WorkDone | Exited
 Entry = CaseEntry | AnswerEntry | ControllerEntry | ProcessEntry
 
 

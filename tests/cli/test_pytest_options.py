@@ -1,9 +1,6 @@
 """pytest's options and the project's own need no `--`, and no short flag silently means something else."""
 
-import sys
-
 import pytest
-from support import RUN_TESTS
 
 from testrunner.cli.options import parse, run_parser
 from testrunner.errors import UsageError
@@ -49,6 +46,16 @@ def test_a_short_flag_before_a_path_is_refused(flag, names):
         parse(run_parser(), [flag, __file__])
 
 
+def test_a_file_of_arguments_stands_for_its_lines(tmp_path):
+    (path := tmp_path / "args.txt").write_text("test_a\n-k\none or two\n")
+    options = parse(run_parser(), [f"@{path}", "--", f"@{path}"])
+    assert (options.selectors, options.keyword, options.passthrough) == (
+        ["test_a"],
+        "one or two",
+        [f"@{path}"],
+    )
+
+
 def test_pytests_parser_says_which_words_are_values(project):
     project.write(FILES)
     for _ in ("asked", "cached"):
@@ -61,6 +68,19 @@ def test_an_option_that_nobody_knows_is_named_without_its_value(project):
     run = project.write(FILES).run("--shrad=hunter2", "test_a")
     assert run.code == 2 and "--shrad" in run.stderr and "'--shard'" in run.stderr
     assert "hunter2" not in run.output
+
+
+def test_a_flag_that_the_project_defines_too_must_say_whose_it_is(project):
+    conftest = (
+        "def pytest_addoption(parser):\n    parser.getgroup('shop').addoption('--retries', default='0')"
+    )
+    case = "def test_it(request):\n    assert 0, request.config.getoption('retries')"
+    project.write({"conftest.py": conftest, "test_a.py": case})
+    refused = project.run("--retries=3")
+    assert refused.code == 2 and "after `--`" in refused.stderr and "--testrunner-retries" in refused.stderr
+    run = project.run("--testrunner-retries", 1, "--", "--retries=3")
+    [result] = run.cases.values()
+    assert (result.reason, len(result.earlier)) == ("AssertionError: 3", 1)
 
 
 def test_collect_only_lists_the_selection(project):
@@ -84,9 +104,21 @@ def test_failures_are_counted_over_the_whole_run(project, args, setting, failure
     assert list(project.run("-j", 1, *args).outcomes.values()).count("failed") == failures
 
 
-def test_a_path_that_would_mean_another_file_is_refused(project):
-    project.write({"pytest.ini": "[pytest]", "tests/test_a.py": "def test_it(): pass"})
-    command = f"cd tests && {sys.executable} {RUN_TESTS} --tb=short --durations=2"
-    assert project.shell(command).returncode == 0
-    refused = project.shell(f"{command} --log-file=out.log")
-    assert refused.returncode == 2 and "--log-file may be a relative path" in refused.stderr
+def test_a_value_typed_in_a_subfolder_is_a_path_from_there(project):
+    case = "def test_it(request):\n    assert open(request.config.getoption('data')).read() == 'here'"
+    project.write(
+        {
+            "pytest.ini": "[pytest]\ntestpaths = suite",
+            "suite/conftest.py": "def pytest_addoption(parser):\n    parser.addoption('--data')",
+            "suite/test_a.py": case,
+            "suite/sub/test_b.py": case,
+            "suite/sub/d.txt": "here",
+            "d.txt": "root",
+            "other/test_c.py": "def test_it(): pass",
+        }
+    )
+    expected = {"suite/test_a.py::test_it": "passed", "suite/sub/test_b.py::test_it": "passed"}
+    assert project.run("--data", "d.txt", cwd="suite/sub").outcomes == expected
+    assert "'root' == 'here'" in project.run("--tb=short", "--", "--data=d.txt", cwd="suite/sub").stdout
+    run = project.run("test_a", "--data=../d.txt", cwd="other")
+    assert run.code == 1 and "../suite/test_a.py::test_it --data=../d.txt\n" in run.stdout, run.output

@@ -15,6 +15,7 @@ from testrunner.protocol.journal import (
     Entry,
     Exited,
     FixtureCost,
+    Objected,
     Outcome,
     Positionals,
     Problem,
@@ -55,9 +56,10 @@ class ProcessState:
     stale: Stale | None = None
     stopped: str = ""
     by_failures: bool = False
+    objected: bool = False
     answer: AnswerEntry | None = None
     reports: list[Reports] = field(default_factory=list)
-    worker_inputs: dict[int, str] = field(default_factory=dict)  # by slot
+    workers: dict[int, WorkerReady] = field(default_factory=dict)  # by slot
     session: SessionOver | None = None
     finished: WorkDone | None = None
     status: int | None = None  # the exit status, unless the supervisor killed the process
@@ -104,12 +106,14 @@ class ProcessState:
                 self.borrowed.append(entry)
             case Stopped(reason, by_failures):
                 self.stopped, self.by_failures = self.stopped or reason, by_failures
+            case Objected():
+                self.objected = True
             case Survey() | TorchSupport() | Positionals():
                 self.answer = entry
             case Reports():
                 self.reports.append(entry)
-            case WorkerReady(slot, worker_input):
-                self.worker_inputs[slot] = worker_input
+            case WorkerReady(slot):
+                self.workers[slot] = entry
             case SessionOver():
                 self.session = entry
             case WorkDone():

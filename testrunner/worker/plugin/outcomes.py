@@ -18,6 +18,7 @@ from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
 from testrunner.worker.plugin.forwarding import Forwarding
+from testrunner.worker.plugin.objections import reached_maxfail
 
 _NO_TERMINAL = "it reached a breakpoint, and has no terminal for the debugger. Run it with -s"
 _RERUN = "rerun"  # the outcome that pytest-rerunfailures gives to a failure after which it tries again
@@ -86,7 +87,8 @@ class Outcomes:
             return (yield)
         except (session.Failed, session.Interrupted) as stop:
             reason = f"pytest stopped the module: {stop}"
-            self._job.journal.write(Stopped(reason, by_failures=isinstance(stop, session.Failed)))
+            by_failures = isinstance(stop, session.Failed) and reached_maxfail(session)
+            self._job.journal.write(Stopped(reason, by_failures))
             raise
 
     def _choose(self, session: pytest.Session) -> None:
@@ -105,12 +107,13 @@ class Outcomes:
             ordered=bool(marks) or _has_own_loop(session),
             dependent=bool(marks - {"xdist_group"}) or any(item.path.suffix == ".ipynb" for item in items),
             deselected=sorted(case_choice.name_cases(deselected)),
+            groups=_groups(items) if "xdist_group" in marks else (),
         )
         _keep(session, [items[place] for place in chosen.values()])
         for name, place in reversed(chosen.items()):
             self._waiting.setdefault(id(items[place]), []).append(name)
             self._names[id(items[place])] = name
-        named = any("::" in argument for argument in session.config.known_args_namespace.file_or_dir)
+        named = any("::" in target for target in self._job.order.targets)
         self._has_all = len(chosen) == len(items) and not session.testsfailed and not named
 
     def _module(self, path: Path) -> str:
@@ -241,6 +244,11 @@ def _has_own_loop(session: pytest.Session) -> bool:
 
 def _ordering_marks(items: Sequence[pytest.Item]) -> set[str]:
     return {mark.name for item in items for mark in item.iter_markers()}.intersection(case_ids.ORDERING_MARKS)
+
+
+def _groups(items: Sequence[pytest.Item]) -> list[str]:
+    marks = (mark for item in items for mark in item.iter_markers("xdist_group"))
+    return sorted({str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks})
 
 
 def _without(items: Sequence[pytest.Item], others: Sequence[pytest.Item]) -> list[pytest.Item]:

@@ -79,6 +79,47 @@ def test_a_hook_that_judges_the_whole_session_counts(project):
     assert run.code == 1 and "failed the session" in run.record.problems[0]
 
 
+def test_a_hook_that_fails_a_job_counts_beside_an_excused_failure(project):
+    conftest = """
+        import pytest
+
+        def named(session, word):
+            return any(word in item.nodeid for item in session.items)
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop(session):
+            result = yield
+            session.testsfailed += named(session, "counted")
+            return result
+
+        def pytest_sessionfinish(session):
+            if named(session, "assigned"):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    """
+    flaky = """
+        import os
+
+        def test_it(snapshot):
+            first = not os.path.exists(__name__)
+            open(__name__, "w").close()
+            assert not first and snapshot == 1
+    """
+    used, unused = (f"# name: test_{name}\n  1\n# ---\n" for name in ("it", "gone"))
+    project.write(
+        {
+            "conftest.py": conftest,
+            "known.txt": "test_assigned.py::test_it\ntest_counted.py::test_it",
+            **dict.fromkeys(["test_assigned.py", "test_counted.py"], "def test_it(): assert 0"),
+            **dict.fromkeys(["test_clean.py", "test_unused.py"], flaky),
+            "__snapshots__/test_clean.ambr": f"# serializer version: 1\n{used}",
+            "__snapshots__/test_unused.ambr": f"# serializer version: 1\n{unused}{used}",
+        }
+    )
+    run = project.run("-p", "syrupy", "--retries", 1, "--quarantine", "known.txt", "--keep-going")
+    blocking = {name for name, case in run.cases.items() if case.blocks}
+    assert (run.code, blocking) == (1, {"test_assigned.py", "test_counted.py", "test_unused.py"}), run.output
+
+
 def test_a_hook_can_excuse_an_empty_run_but_no_failure(project):
     project.write({"conftest.py": "def pytest_sessionfinish(session):\n    session.exitstatus = 0", **TWO})
     assert project.run("-k", "nothing").code == 0
@@ -144,6 +185,18 @@ def test_running_jobs_have_different_slots_also_at_import(project, xdist):
 
 def test_a_node_is_configured_once_and_gets_the_output_of_all_its_jobs(project):
     conftest = """
+        import os
+
+        AT_IMPORT = os.environ.get("SERVICE"), os.environ.get("DEVICE")
+
+        def pytest_xdist_setupnodes(config, specs):
+            os.environ["SERVICE"] = os.environ.get("SERVICE", "") + "up"
+            for spec in specs:
+                spec.env["DEVICE"] = spec.id
+
+        def pytest_xdist_newgateway(gateway):
+            os.environ["GATEWAY"] = gateway.id
+
         def pytest_configure_node(node):
             node.workerinput["database"] = ("db", node.gateway.id)
 
@@ -155,11 +208,30 @@ def test_a_node_is_configured_once_and_gets_the_output_of_all_its_jobs(project):
             with open("down.txt", "a") as log:
                 print(node.workeroutput["cases"], sorted(node.workeroutput["names"]), error, file=log)
     """
-    case = "def test_it(request):\n    assert request.config.workerinput['database'] == ('db', 'gw0')"
+    case = """
+        import conftest, os
+
+        def test_it(request):
+            assert request.config.workerinput["database"] == ("db", "gw0")
+            assert (*conftest.AT_IMPORT, os.environ["GATEWAY"]) == ("up", "gw0", "gw0")
+    """
     assert (
         project.write({"conftest.py": conftest, "test_a.py": case, "test_b.py": case}).run("-j", 1).code == 0
     )
     assert lines(project, "down.txt") == ["2 ['test_a.py::test_it', 'test_b.py::test_it'] None"]
+
+
+def test_a_group_that_a_hook_spreads_over_modules_is_refused(project):
+    conftest = """
+        import pytest
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.add_marker(pytest.mark.xdist_group("db"))
+    """
+    run = project.write({"conftest.py": conftest, **TWO}).run("-n", 2, "--dist", "loadgroup")
+    assert run.code == 1 and "'db'" in run.record.problems[0] and "`batch`" in run.record.problems[0]
 
 
 def test_a_session_that_holds_a_fixed_port_lets_each_job_have_it(project):
@@ -210,6 +282,28 @@ def test_a_plain_run_shows_nothing_of_pytests(project):
     assert "==" not in project.write({**TWO, "test_c.py": "def test_it(): assert 0"}).run().stdout
 
 
+@pytest.mark.parametrize(
+    ("flag", "shown"),
+    [
+        ("-rp", "PASSED test_a.py::test_it"),
+        ("--durations=1", "call     test_a.py::test_it"),
+        ("-ra", "XPASS test_a.py::test_odd"),
+    ],
+)
+def test_options_that_show_passed_cases_get_their_reports(project, flag, shown):
+    cases = """
+        import pytest, time
+
+        def test_it():
+            time.sleep(0.2)
+
+        @pytest.mark.xfail
+        def test_odd(): pass
+    """
+    run = project.write({"test_a.py": cases}).run(flag)
+    assert run.code == 0 and shown in run.stdout, run.output
+
+
 def test_the_seed_of_randomly_is_one_and_is_in_the_rerun_command(project):
     case = "import random\ndef test_it(request):\n    assert 0, request.config.getoption('randomly_seed')"
     run = project.write({"test_a.py": case, "test_b.py": case}).run("--keep-going", "-p", "pytest_randomly")
@@ -251,6 +345,16 @@ def test_pytest_remembers_the_failures(project):
         "1 failed" in (done := project.shell(f"{sys.executable} -m pytest --lf").stdout)
         and "passed" not in done
     )
+
+
+def test_last_failed_has_the_failures_of_plain_pytest_that_still_exist(project):
+    project.write({**TWO, "test_c.py": "def test_it(): assert 0"}).run("--keep-going")
+    project.write({"test_a.py": "def test_it(): assert 0", "test_b.py": "def test_gone(): assert 0"})
+    project.shell(f"{sys.executable} -m pytest test_a.py test_b.py")
+    project.write({**TWO, "test_c.py": PASS})
+    assert project.run("--lf").modules == {"test_a.py", "test_c.py"}
+    run = project.run("--lf", "--lfnf", "none")
+    assert (run.code, run.modules) == (5, set())
 
 
 def test_a_breakpoint_names_the_flag_for_a_terminal(project):
