@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from testrunner.app.options import Options
 from testrunner.app.steps import (
     discovery,
+    last_failed,
     make_plan,
     quarantine,
     report_folder,
@@ -132,6 +133,8 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         ),
         may_be_empty=shard is not None or _explains_emptiness(work.omissions, results),
     )
+    if found.permission.keeps_groups:
+        record = replace(record, problems=(*record.problems, *linked_modules.scattered(relay.groups)))
     record = session.conclude(record, ending)
     record = _conclude(workspace, options, found, work.plan, record, report_dir, notes)
     if graph:
@@ -186,12 +189,10 @@ def _plan(
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, shared = make_plan.for_run(workspace, options, found, shard[1] if shard else None)
     likely = {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
-    if options.controller and options.last_failed:
-        remembered = session.with_pytests_failures(
-            remembered, found.selection.jobs, found.local.survey.last_failed
-        )
+    if options.last_failed:
+        remembered = last_failed.with_pytests_failures(remembered, options, found)
     timings = run_history.layered(remembered, over=shared)  # a new machine has no local timings
-    wanted = Preferences(options.last_failed, front, changed, likely)
+    wanted = Preferences(options.last_failed, front, changed, likely, found.local.survey.only_failures)
     return workload.for_shard(plan, shard[0] if shard else 1, timings, found.sources, wanted)
 
 

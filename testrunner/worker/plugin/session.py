@@ -28,10 +28,11 @@ from testrunner.worker.compat.pytest_shortcuts import QuickFixtureSearch
 from testrunner.worker.compat.pytest_tmp_path import TmpPath
 from testrunner.worker.job_process import JobProcess, redirect
 from testrunner.worker.observe.instruments import Instruments
-from testrunner.worker.plugin import marker, unittest_names, xdist_roles
+from testrunner.worker.plugin import marker, project_options, unittest_names, xdist_roles
 from testrunner.worker.plugin.controller import ControllerPlugin
 from testrunner.worker.plugin.forwarding import Forwarding
 from testrunner.worker.plugin.implicit_submodules import ImplicitSubmodules
+from testrunner.worker.plugin.objections import Objections
 from testrunner.worker.plugin.outcomes import Outcomes
 from testrunner.worker.plugin.scope import Scope
 from testrunner.worker.plugin.summary import SummaryPlugin
@@ -79,7 +80,7 @@ def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     # Libraries that start worker processes look for the main module, as anyio and multiprocessing do.
     vars(sys.modules["__main__"]).update(__file__=sys.argv[0], __spec__=find_spec("pytest.__main__"))
-    plugins = [marker, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
+    plugins = [marker, project_options, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
     try:
         return int(pytest.main(list(args), plugins=plugins))
     except StartAgain:
@@ -227,7 +228,7 @@ def _work(config: pytest.Config, job: JobProcess) -> list[object]:
     if order.worker_input and order.rank == 0:
         is_first = not (order.case_filter(Remaining) or ((share := order.case_filter(Share)) and share.helps))
         plugins.append(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
-    plugins += [Scope(job, config), Outcomes(job, forwarding)]
+    plugins += [Scope(job, config), Outcomes(job, forwarding), Objections(job.journal)]
     for plugin in plugins:
         config.pluginmanager.register(plugin)
     if not job.interactive:
