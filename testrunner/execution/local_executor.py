@@ -38,7 +38,7 @@ class LocalExecutor:
         self.invocation = msgspec.structs.replace(invocation, pytest_cov=survey.pytest_cov)
         self._prerequisites = Prerequisites(host.root, host.scratch.path, host.environ)
         self._recipes: dict[tuple[str, bool], Recipe] = {}
-        self._slots = SlotPool(host, observes=self.invocation.observes)
+        self._slots = SlotPool(host, self.invocation)
         host.warm_spawn.sources = hints.sources
         if survey.assume:  # the libraries that were imported during the survey have not seen these variables
             host.servers.forget_guesses()

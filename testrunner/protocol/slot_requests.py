@@ -62,4 +62,6 @@ class SlotPlan:
     may_run_jobs: bool = False  # jobs may run in the slot's own process
     settled: list[str] = field(default_factory=list)  # the fixtures that the job must not ask for
     elsewhere: list[str] = field(default_factory=list)  # those that only the unforkable process holds
+    is_costly: bool = False  # to start another slot for the job
     may_ask: bool = True
+    shares_only_costly: bool = False  # for traces, where all that the slot has done counts for each later job

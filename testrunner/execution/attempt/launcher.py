@@ -37,7 +37,7 @@ class Process:
         self.leftovers: list[str] = []
         self._control = control
         self._release = release
-        self.is_kept = True
+        self._kept = True
 
     def fileno(self) -> int:
         return self._control.fileno()
@@ -55,7 +55,7 @@ class Process:
                 self.status, self.leftovers = status, leftovers
             case _:  # the keeper was killed, and the job with it
                 self.signal(signal.SIGKILL)
-                self.is_kept, self.status = False, -signal.SIGKILL
+                self._kept, self.status = False, -signal.SIGKILL
 
     def signal(self, number: int) -> None:
         if self.pid:
@@ -72,7 +72,7 @@ class Process:
         self.kill()
         while self.status is None:
             self._listen()
-        self._release(self.is_kept)
+        self._release(self._kept)
 
 
 class UnkeptProcess(Process):

@@ -11,11 +11,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from testrunner.execution.attempt import launcher
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
-from testrunner.execution.recipes import Recipe
+from testrunner.execution.recipes import Invocation, Recipe
 from testrunner.execution.servers.pool import Fork
 from testrunner.execution.servers.tree import Branch, Needs
 from testrunner.execution.slots.endings import SlotEndings
@@ -29,6 +28,7 @@ from testrunner.protocol.slot_requests import (
     ALONE,
     COSTLY_SECONDS,
     FAILED_IN_SLOT,
+    FAILS,
     OWN_START,
     RENEW,
     WANTS,
@@ -82,9 +82,10 @@ class _Place:
 
 
 class SlotPool:
-    def __init__(self, host: Host, *, observes: bool) -> None:
+    def __init__(self, host: Host, invocation: Invocation) -> None:
         """It is off until `expect` is called. Then call `close` when done."""
-        self.endings = SlotEndings(observes)
+        self.endings = SlotEndings(invocation.observes)
+        self._traces = invocation.trace
         self._host = host
         self._sharing: dict[Recipe, Sharing] = {}
         self._places: dict[int, _Place] = defaultdict(_Place)
@@ -186,6 +187,8 @@ class SlotPool:
         """Whether a server that has imported more would save the remaining jobs more than a new slot costs."""
         gain = (fork.server.seconds - slot.fork.server.seconds) * sharing.left / self._host.cores
         has_set_up = slot.state.fixtures or slot.state.is_exclusive
+        if not has_set_up and slot.state.seconds < COSTLY_SECONDS / 2 and fork.branch is not slot.fork.branch:
+            return True
         return not slot.state.runs_jobs and gain > 2 * slot.state.seconds + (
             _LEAST_GAIN if has_set_up else 0.0
         )
@@ -203,10 +206,10 @@ class SlotPool:
             sharing.refused |= slot.state.refused
             if not is_done or (slot.state.unforkable and not slot.state.runs_jobs):
                 self._drop(place)
-                if stale := slot.journal.stale:
+                if (stale := slot.journal.stale) and stale.step != ALONE:
                     sharing.avoid.add(stale.step)
                 elif not is_done:
-                    sharing.refused |= {want.name: "crashes or times out" for want in wants}
+                    sharing.refused |= {want.name: FAILS for want in wants}
                 return None
         state, names = slot.state, {want.name for want in self._wants.pop(job.id, ())}
         place.is_inside = state.runs_jobs and (not state.has_twin or not names.isdisjoint(state.own_fixtures))
@@ -217,6 +220,8 @@ class SlotPool:
         settled = [*sharing.refused, *(name for name, count in self._asked[job.id].items() if count > 1)]
         plan = SlotPlan(
             settled=settled,
+            is_costly=state.seconds >= COSTLY_SECONDS,
+            shares_only_costly=self._traces,
             elsewhere=[] if place.is_inside else state.own_fixtures,
             may_ask=not state.unforkable and sharing.misfits < max(_MOST_MISFITS, sharing.jobs / 2),
         )
@@ -251,11 +256,9 @@ class SlotPool:
             if not stale and not start.stop.requested:
                 state.stale = Stale(ALONE, "it crashed or timed out in a process that other modules share")
             self._drop(place)
-        elif not supervisor.processes[0].is_kept:
-            launcher.readable([slot.process], _IDLE / 4)  # its keeper may be about to say that it has died
-            supervisor.server_died = not (supervisor.processes[0].pid and slot.is_alive)
-            if supervisor.server_died:
-                self._drop(place)
+        elif not supervisor.processes[0].pid:
+            supervisor.server_died = True
+            self._drop(place)
 
     def _drop(self, place: _Place, *, is_quiet: bool = False) -> None:
         """End the slot's process. Only one that holds something exclusive is waited for."""

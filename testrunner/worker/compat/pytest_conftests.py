@@ -71,11 +71,16 @@ class Conftests:
         with collection_streams.captured(self.config), collection_streams.filtered(self.config):
             self._load(folders if self._can_choose else ())
 
-    def load_late(self, folders: Sequence[str]) -> bool:
-        """Load conftests after the session has started. Returns whether that is as good as before it."""
+    def load_late(self, folders: Sequence[str], *, is_needed: bool) -> bool:
+        """Load conftests after the session has started. Returns False if they should have come before that.
+
+        If it `is_needed`, they may follow the project's start-up hooks, as they do when pytest runs a whole suite.
+        """
         manager = self.config.pluginmanager
         if {each for folder in folders for each in _folders_above(folder)} <= set(self.folders()):
             return True
+        if self.early_hook() and not is_needed:
+            return False
         earlier = set(map(id, manager.get_plugins()))
         try:
             self.load(folders)

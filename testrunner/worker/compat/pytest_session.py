@@ -2,12 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import pytest
-
-from testrunner.protocol import origins
 
 Finalizer = Callable[[], object]
 
@@ -91,9 +89,10 @@ def _is_bookkeeping(finalizer: Any) -> bool:
     return isinstance(getattr(getattr(finalizer, "func", None), "__self__", None), pytest.FixtureDef)
 
 
-def is_built_in(definition: Any) -> bool:
-    code = getattr(inspect.unwrap(definition.func), "__code__", None)
-    return code is not None and origins.is_pytests(code.co_filename)
+def code_of(definition: Any) -> CodeType:
+    """That of the fixture's function. Another kind of callable counts as the runner's own code."""
+    code: CodeType = getattr(inspect.unwrap(definition.func), "__code__", code_of.__code__)
+    return code
 
 
 def drop_hooks(config: pytest.Config, names: Iterable[str], is_dropped: Callable[[Any], bool]) -> None:

@@ -159,7 +159,7 @@ class Gate:
         if job.order.kind == "slot":
             return []
         tmp_path.assign(job.order)
-        if not self.conftests.load_late(job.conftest_folders):
+        if not self.conftests.load_late(job.conftest_folders, is_needed=job.order.slot.is_costly):
             job.start_again(OWN_START, "")
         job.hidden.disturbed |= bool(self.conftests.early_hook(collecting=True))
         return _work(config, job)

@@ -40,7 +40,7 @@ def install_audit_hook() -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if _active and event in _AUDITED:
             _active.audited(event, args)
-        elif listener:
+        if listener:
             listener(event, args)
 
     sys.addaudithook(audit)

@@ -113,6 +113,11 @@ class HiddenModules:
         self.undo.clear()
         self.hide(keep=self.records.keys() - self._hidden.keys())
 
+    def keep(self, names: Collection[str]) -> None:
+        """Leave these revealed modules in place for good."""
+        for name in names:
+            self.records.pop(name, None)
+
     def _detach(self, name: str, record: Record) -> None:
         package, _, child = name.rpartition(".")
         namespace = origins.namespace_of(record.parent)

@@ -1,22 +1,21 @@
 """The pytest plugin that lets a slot enter folders ahead of its jobs, to reach the fixtures of their conftests."""
 
-import os
 import sys
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from testrunner.protocol import origins
-from testrunner.worker.server import seeds
 from testrunner.worker.server.module_snapshots import ABSENT
+from testrunner.worker.server.preload import Preloaded
 from testrunner.worker.slot.effects import EffectRecorder, Effects
 from testrunner.worker.slot.watched_objects import Edit
 
 
 class Folders:
-    def __init__(self, session: pytest.Session, find: seeds.Find) -> None:
-        self._session, self._find = session, find
+    def __init__(self, session: pytest.Session, preloaded: Preloaded) -> None:
+        self._session, self._preloaded = session, preloaded
         self._nodes: dict[Path, pytest.Collector] = {}
         self._entered: set[str] = set()
         # For each folder whose conftest the slot has loaded since its start: the plugins, and what loading did.
@@ -45,8 +44,12 @@ class Folders:
     def _load(self, folder: str, node: pytest.Collector) -> None:
         manager = self._session.config.pluginmanager
         plugins, modules = set(map(id, manager.get_plugins())), dict(sys.modules)
-        recorder = EffectRecorder([], self._find, dict(os.environ))
-        recorder.counts_imports = True
+        roots: list[object] = []
+        with suppress(
+            OSError, SyntaxError, ValueError
+        ):  # the folder has no conftest, or pytest will report it
+            roots.append(compile((path := Path(folder, "conftest.py")).read_bytes(), path, "exec"))
+        recorder = EffectRecorder(roots, self._preloaded)
         vars(node)["collect"] = list
         try:
             with recorder.recording():
@@ -55,7 +58,7 @@ class Folders:
             del vars(node)["collect"]
         if added := [plugin for plugin in manager.get_plugins() if id(plugin) not in plugins]:
             for name, module in sys.modules.items():
-                if modules.get(name) is not module and origins.file_in(module).startswith(folder + os.sep):
+                if modules.get(name) is not module and any(module is plugin for plugin in added):
                     recorder.effects.changes.append(
                         Edit(sys.modules, name, modules.get(name, ABSENT), module)
                     )
@@ -67,7 +70,7 @@ class Folders:
         wanted = [folder for folder in self._late if Path(place).is_relative_to(folder)]
         for folder in reversed(self._late):
             if folder in self._shown and folder not in wanted:
-                self._late[folder][1].undo()
+                self._late[folder][1].undo(imports=True)
         for folder in wanted:
             if folder not in self._shown:
                 self._late[folder][1].apply()

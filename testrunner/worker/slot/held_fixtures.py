@@ -9,9 +9,11 @@ from typing import Any
 
 import pytest
 
+from testrunner.protocol import origins
 from testrunner.protocol.unmocked import real
 from testrunner.worker.compat import django_databases, pytest_session
 from testrunner.worker.server import seeds
+from testrunner.worker.server.preload import Preloaded
 from testrunner.worker.slot import footprint
 from testrunner.worker.slot.effects import EffectRecorder, Effects
 from testrunner.worker.slot.footprint import Footprint
@@ -50,21 +52,29 @@ class Held:
         return [self.value, *self.finalizers] if self.is_exclusive else []
 
     @property
+    def is_trivial(self) -> bool:
+        """Whether it only makes a value, and is a plugin's. Many plugins have such a fixture for every case."""
+        return not (self.finalizers or self.footprint.by_project) and origins.is_library(
+            pytest_session.code_of(self.definition).co_filename
+        )
+
+    @property
     def is_exclusive(self) -> bool:
         """Whether a second set-up of the fixture must wait until this one has been torn down."""
         return bool(self.finalizers) or self.footprint.is_shared
 
 
 class HeldFixtures:
-    def __init__(self, config: pytest.Config, find: seeds.Find, variables: dict[str, str]) -> None:
-        """`variables` are those with which each job starts."""
+    def __init__(self, config: pytest.Config, preloaded: Preloaded) -> None:
         self.held: list[Held] = []  # in the order of their set-up
         self.databases: list[list[str]] = []  # those that the present job needs
         self.hides = True  # a fixture's effects last only while it is supplied
+        self.is_slot = True  # and not a job's fork
+        self.on_misfit: Callable[[str], None] = lambda reason: None  # it must raise
         self.may_keep: Callable[[pytest.FixtureRequest, Any], bool] = lambda request, definition: True
         self.on_missing: Callable[[pytest.FixtureRequest, Any, str], None] = lambda *_: None
         self.supplying: Callable[[Held], Any] = lambda _: nullcontext()  # around a change of its effects
-        self._config, self._find, self._variables = config, find, variables
+        self._config, self._preloaded = config, preloaded
         self._recorders: list[EffectRecorder] = []
         self._active: dict[str, Held] = {}  # the latest of each name
         self._supplied: dict[int, Held] = {}  # by the identity of a request that the inner hook is to answer
@@ -112,7 +122,7 @@ class HeldFixtures:
                 set(ours) <= set(theirs) for ours, theirs in zip(self.databases, held.databases, strict=False)
             ):
                 difference = "lacks a database that the module needs"
-            elif not self.hides or not (difference := held.effects.difference()):
+            else:
                 return held, ""
         return None, difference
 
@@ -120,8 +130,9 @@ class HeldFixtures:
         self._active[held.name] = held
         if self.hides:
             with self.supplying(held):
-                held.effects.apply()
-            seeds.restore_states(self._find, held.effects.seeds)
+                if difference := held.effects.repeat():
+                    self.on_misfit(f"the session fixture {held.name} {difference}")
+            seeds.restore_states(self._preloaded.modules.find, held.effects.seeds)
             request.addfinalizer(partial(self._withdraw, held))
             for each in held.effects.warnings:
                 warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
@@ -132,7 +143,7 @@ class HeldFixtures:
     def _withdraw(self, held: Held) -> None:
         if self.hides:
             with self.supplying(held):
-                held.effects.undo()
+                held.effects.undo(imports=self.is_slot)
 
     def _record(self, held: Held, stack: ExitStack) -> None:
         """Watch the set-up until `stack` closes, and keep the fixture if the set-up has worked."""
@@ -152,6 +163,7 @@ class HeldFixtures:
             if error or not definition.cached_result:
                 for call in held.finalizers:
                     request.addfinalizer(call)
+                self._withdraw(held)
                 return
             held.value, held.seconds = definition.cached_result[0], real.clock() - start
             held.params |= {held.name: request.param} if hasattr(request, "param") else {}
@@ -168,7 +180,7 @@ class HeldFixtures:
         stack.enter_context(held.footprint.keeping_calls_of(self._config, "add_cleanup"))
         if self.hides:
             roots = [definition.func, *map(plain, definition.argnames)]
-            self._recorders.append(recorder := EffectRecorder(roots, self._find, self._variables))
+            self._recorders.append(recorder := EffectRecorder(roots, self._preloaded))
             stack.callback(self._recorders.pop)
             stack.enter_context(recorder.recording())
             held.effects = recorder.effects
@@ -200,6 +212,6 @@ class HeldFixtures:
         for held in reversed(self.held):
             held.definition.cached_result = None
             if self.hides:
-                held.effects.undo()
+                held.effects.undo(imports=True)
         self.held = [held for held in self.held if held not in leaving]
         return errors

@@ -1,14 +1,15 @@
 """The pytest plugin with which a job gets its session fixtures from its slot, or finds that it cannot."""
 
 import inspect
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
 import pytest
 
 from testrunner.protocol import messages, origins
 from testrunner.protocol.journal import Journal
-from testrunner.protocol.slot_requests import ALONE, WANTS, Want
+from testrunner.protocol.slot_requests import ALONE, COSTLY_SECONDS, WANTS, Want
+from testrunner.protocol.unmocked import real
 from testrunner.worker.compat import django_databases, pytest_session
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker
@@ -23,6 +24,7 @@ class Needs:
         self._job, self._fixtures, self._plan = job, fixtures, job.order.slot
         self._may_ask = may_ask
         self._has_run = False  # a case has got past its set-up, so starting again would repeat it
+        self._for_later: dict[object, list[Want]] = {}  # by the fixture's definition
         fixtures.on_missing = self._missing
 
     @pytest.hookimpl(trylast=True)
@@ -46,7 +48,7 @@ class Needs:
                 for name in names:
                     for want in self._wants(item, pytest_session.definitions(item, name)):
                         wants.setdefault((want.name, *want.params.items()), want)
-        if wants:
+        if self._is_urgent(wants.values()):
             self._ask(list(wants.values()))
 
     @pytest.hookimpl(wrapper=True)
@@ -62,7 +64,7 @@ class Needs:
         """The job is about to set up a session fixture by itself."""
         name, item = definition.argname, pytest_session.case_of(request)
         wants = list(self._wants(item, [definition])) if self._may_ask else []
-        if wants and (not self._has_run or name in self._plan.elsewhere):
+        if self._is_urgent(wants):
             self._ask(wants)
         if any(held.definition is definition and held.is_exclusive for held in self._fixtures.held):
             self._job.start_again(ALONE, f"the session fixture {name} {difference}")
@@ -70,8 +72,21 @@ class Needs:
             self._job.start_again(
                 ALONE, f"the session fixture {name} needs a fixture that is another one here"
             )
-        for want in wants:  # the slot's next job will find it ready
-            Journal.append(self._job.order.files.slot_notes, messages.encode(want) + b"\n")
+        self._for_later[definition] = wants
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        """Tell the slot of a fixture that the job has set up by itself, so that its next job finds it ready."""
+        start, value = real.clock(), (yield)
+        for want in self._for_later.pop(fixturedef, ()):
+            if not self._plan.shares_only_costly or real.clock() - start >= COSTLY_SECONDS:
+                Journal.append(self._job.order.files.slot_notes, messages.encode(want) + b"\n")
+        return value
+
+    def _is_urgent(self, wants: Collection[Want]) -> bool:
+        """Whether to start again for these, or else to set them up here."""
+        is_free = not (self._has_run or self._plan.shares_only_costly)
+        return any(is_free or want.name in self._plan.elsewhere for want in wants)
 
     def _ask(self, wants: list[Want]) -> None:
         self._job.start_again(WANTS, messages.encode(wants).decode())
@@ -82,7 +97,7 @@ class Needs:
         if (
             definition is None
             or definition.argname in self._plan.settled
-            or pytest_session.is_built_in(definition)
+            or origins.is_pytests(pytest_session.code_of(definition).co_filename)
         ):
             return
         if not (self._plan.may_ask or definition.argname in self._plan.elsewhere):
@@ -95,16 +110,15 @@ class Needs:
             if held.definition is definition and all(held.params.get(n) is v for n, v in values.items()):
                 return
         earlier = item.fixturenames[: [*item.fixturenames, definition.argname].index(definition.argname)]
+        after = [
+            name
+            for name in earlier
+            if any(shared_params(item, each) == {} for each in pytest_session.definitions(item, name)[-1:])
+        ]
         yield Want(
             definition.argname,
-            folders=[str(node.path) for node in item.listchain() if isinstance(node, pytest.Directory)],
-            after=[
-                name
-                for name in earlier
-                if any(
-                    shared_params(item, each) == {} for each in pytest_session.definitions(item, name)[-1:]
-                )
-            ],
+            folders=_folders_for(item, [definition.argname, *after]),
+            after=after,
             params=params,
             databases=self._fixtures.databases,
         )
@@ -115,6 +129,8 @@ def shared_params(item: Any, definition: Any) -> dict[str, int] | None:
     name, callspec = definition.argname, getattr(item, "callspec", None)
     if definition.scope not in ("session", "package") or _is_in_module(item, definition):
         return None
+    if {"sys", "modules"} <= set(pytest_session.code_of(definition).co_names):
+        return None  # it looks at what has been imported
     params = {}
     if callspec and name in callspec.params:
         owner = pytest_session.with_params(item, name)
@@ -135,6 +151,19 @@ def shared_params(item: Any, definition: Any) -> dict[str, int] | None:
             return None
         params |= theirs
     return params
+
+
+def _folders_for(item: Any, names: list[str]) -> list[str]:
+    """The folders on the way to the case, as far as they define these fixtures or any that those need."""
+    places, seen = set(), set(names)
+    for name in names:  # which grows
+        for definition in pytest_session.definitions(item, name):
+            places.add(definition.baseid)
+            names += set(definition.argnames) - seen
+            seen.update(definition.argnames)
+    nodes = [node for node in item.listchain() if isinstance(node, pytest.Directory)]
+    depth = max((depth for depth, node in enumerate(nodes, 1) if node.nodeid in places), default=0)
+    return [str(node.path) for node in nodes[:depth]]
 
 
 def _is_in_module(item: Any, definition: Any) -> bool:

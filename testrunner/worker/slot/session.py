@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -39,18 +40,23 @@ from testrunner.worker.slot.needs import Needs, shared_params
 from testrunner.worker.slot.requests import Requests
 from testrunner.worker.slot.watched_objects import WatchedObjects
 
-_END_HOOKS = ("pytest_sessionfinish", "pytest_unconfigure")
+_END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
 
 
 class SlotSession:
     def __init__(self, job: JobProcess) -> None:
-        self._job, self._order = job, job.order
+        assert job.preloaded
+        self._job, self._order, self._preloaded = job, job.order, job.preloaded
         self._requests = Requests(job.order.folder, job.scratch)
         self._changes_path = os.path.join(job.order.folder, "changes")
         self._merged: set[int] = set()
         self._open, self._memory = fork_hazards.open_files(), system.shared_memory()
         self._starting = ExitStack()
         self._footprint = self._starting.enter_context(footprint.tracking())
+        inherited = job.preloaded.conftests.folders() if job.preloaded.conftests else ()
+        self._has_own_conftests = not set(job.order.slot.conftests) <= set(
+            inherited
+        )  # perhaps with a random name
         self._refused: dict[str, str] = {}
         self._unforkable = ""
         self._runs_jobs = False
@@ -91,8 +97,9 @@ class SlotSession:
             while self._footprint.last_calls:
                 config.add_cleanup(self._footprint.last_calls.pop(0))
         self._start_seconds = real.clock() - self._began
-        self._fixtures = HeldFixtures(config, job.hidden.find, dict(os.environ))
-        self._folders = Folders(session, job.hidden.find)
+        self._fixtures = HeldFixtures(config, self._preloaded)
+        self._fixtures.on_misfit = partial(job.start_again, ALONE)
+        self._folders = Folders(session, self._preloaded)
         self._seeds = dict.fromkeys(("random", "numpy", "torch")) | seeds.seeded_states(job.hidden.find)
         for plugin in (self._fixtures, self._folders):
             config.pluginmanager.register(plugin)
@@ -144,9 +151,10 @@ class SlotSession:
         job.instruments.enter(self._order)
         outside = (each for each in fixtures.held if not f"{request.folder}/".startswith(f"{each.package}/"))
         self._tear_down(list(outside))
-        if request.wants and job.preloaded:
+        if request.wants:
             with collection_streams.captured(self._config):
-                preload.import_prefix(job.preloaded)  # as each job will, before its first fixture
+                preload.import_prefix(self._preloaded)  # as each job will, before its first fixture
+            job.hidden.keep_revealed()
         job.hidden.disturbed = True
         for want in request.wants:
             if want.name not in self._refused and not self._unforkable:
@@ -166,6 +174,7 @@ class SlotSession:
             stack.enter_context(collection_streams.as_in_a_case(self._config))
             stack.enter_context(django_databases.choosing(want.databases))
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(self._session, "items", _NoCases())
+            stack.callback(self._folders.show, os.sep)
             stack.callback(pytest_session.tear_down, self._session)
             try:
                 request = pytest_session.stand_in_request(self._folders.enter(want.folders), want.params)
@@ -200,8 +209,12 @@ class SlotSession:
         with changes.aside(self._end_roots()):
             pytest_session.drop_hooks(config, _END_HOOKS, self._is_the_slots)
         fixtures.supplying = lambda held: changes.aside(held.roots)
-        fixtures.may_keep = lambda *_: False
-        if fixtures.held or self._footprint.by_project:
+        fixtures.may_keep, fixtures.is_slot = lambda *_: False, False
+        if (
+            self._has_own_conftests
+            or self._footprint.by_project
+            or not all(each.is_trivial for each in fixtures.held)
+        ):
             job.hidden.doubt = job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
         if is_spoiled:
             job.start_again(RENEW, "a connection that the slot holds has been closed")

@@ -40,6 +40,14 @@ class Edit(NamedTuple):
         known = set(map(id, self.old))
         return [item for item in self.new if id(item) not in known]
 
+    @property
+    def is_fitting(self) -> bool:
+        """Whether the entry has the value that this edit replaces. The items of lists and sets are merged."""
+        return (
+            not isinstance(self.holder, dict | type)
+            or _entries(self.holder).get(self.key, ABSENT) is self.old
+        )
+
     def reversed(self) -> "Edit":
         return Edit(self.holder, self.key, self.new, self.old)
 
@@ -67,6 +75,7 @@ class WatchedObjects:
         self._copies: dict[int, Any] = {}
         self._namespaces: dict[int, bool] = {}  # of modules and classes: whether each is a library's
         self._names: set[str] = set(_ALWAYS_CALLED)  # all that the code mentions
+        self._subclasses = 0
         self.add(roots)
 
     def add(self, roots: Iterable[object]) -> None:
@@ -88,6 +97,8 @@ class WatchedObjects:
         if kind is FunctionType:
             cells = gc.get_referents(*value.__closure__ or ())
             return *self._read(value.__code__, value.__globals__, cells), vars(value).get("__wrapped__")
+        if kind is CodeType:
+            return self._read(value, {}, ())
         if kind is GeneratorType and (frame := value.gi_frame):
             return self._read(frame.f_code, frame.f_globals, frame.f_locals.values())
         if kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
@@ -143,11 +154,18 @@ class WatchedObjects:
         """Return what has changed since the last call."""
         edits = list(self._edits())
         self._copies.update({id(edit.holder): _copy(edit.holder) for edit in edits})
+        self._subclasses = self._count_subclasses()
         return edits
 
-    def changed_input(self) -> bool:
-        """Whether the code could now read something other than when the watch began."""
-        return any(
+    def _count_subclasses(self) -> int:
+        classes = (each for each in self.holders.values() if issubclass(type(each), type))
+        return (
+            sum(len(type.__subclasses__(each)) for each in classes) if "__subclasses__" in self._names else 0
+        )
+
+    def differs(self) -> bool:
+        """Whether the code could now read something other than at the last `take`."""
+        return self._subclasses != self._count_subclasses() or any(
             id(edit.holder) not in self._namespaces
             or (edit.key in self._names and not self._namespaces[id(edit.holder)])
             for edit in self._edits()

@@ -325,17 +325,18 @@ def test_coverage_and_traces_count_what_the_slot_did(project):
 import shop
 @pytest.fixture(scope="session")
 def app():
+    time.sleep(0.3)
     yield shop.start()
     shop.stop()
 """
     shop = "def start():\n    return 1\ndef stop():\n    return 2\ndef unused():\n    return 3\n"
     project.write(
-        {"conftest.py": HEAD + conftest, "shop.py": shop, **modules("def test_it(app): pass", 2)}
+        {"conftest.py": HEAD + conftest, "shop.py": shop, **modules("def test_it(app): pass", 3)}
     ).commit()
     done = run(project, conftest, {}, "-c", "--record")
     assert done.code == 0, done.output
     report = project.shell("python -m coverage report -m --include=shop.py").stdout
     assert report.splitlines()[2].split()[-1] == "6", report
-    for line, selected in (("1", 2), ("2", 2), ("3", 0)):
+    for line, selected in (("1", 3), ("2", 3), ("3", 0)):
         project.write({"shop.py": shop.replace(line, "4")})
         assert len(project.run("--changed-since", "HEAD").modules) == selected
