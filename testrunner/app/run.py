@@ -66,6 +66,9 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     pytests_junit = Path(survey.junit) if survey.junit and not options.controller else None
     junit = None if options.junit_xml and options.junit_xml.absolute() == pytests_junit else options.junit_xml
 
+    slots = found.local.share_sessions(
+        work.jobs if options.cluster is None and not options.dry_run else (), signals.stop
+    )
     with _executor(workspace, options, found) as executor:
         executor.prepare(work.jobs)  # the servers import while torch is asked for the hardware
         admission = Admission(options.backend, options.require_backend, lambda: executor.hardware)
@@ -99,7 +102,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             dispatcher = Dispatcher(
                 work.jobs, executor, controller, relay, policy, terminal, signals.stop, began
             )
-            with closing(found.local.share_sessions(work.jobs, signals.stop)) as slots:
+            with closing(slots):
                 results = dispatcher.run()
     controller.tell(*slots.endings.outputs)
     ending = controller.finish(signals.stop)

@@ -26,7 +26,7 @@ from testrunner.project import implicit_submodules
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Stale, Survey
 from testrunner.protocol.requests import FREEZING, Order
-from testrunner.protocol.slot_requests import ALONE, FAILED_IN_SLOT, SLOT_LABELS
+from testrunner.protocol.slot_requests import ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
 
 _LOG_LIMIT = 1_000_000
 _MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
@@ -62,7 +62,10 @@ class LocalExecutor:
         by_recipe = self._by_recipe(jobs)
         fair_share = sum(job.estimate for own in by_recipe.values() for job in own) / self.host.cores
         self.host.servers.expect(
-            {recipe: self.hints.demand(own, self.survey, fair_share) for recipe, own in by_recipe.items()}
+            {
+                recipe: self.hints.demand(own, self.survey, fair_share, in_slots=recipe in self._slots)
+                for recipe, own in by_recipe.items()
+            }
         )
 
     def would_wait(self, task: Task) -> bool:
@@ -154,7 +157,7 @@ class LocalExecutor:
             for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
-            self._learn(task, supervisor, fork)
+            self._learn(task, supervisor, fork, slot_setup)
             reasons = (reason for reason in avoid.values() if reason != FAILED_IN_SLOT)
             note = next(reasons, fork.note if fork else host.servers.trouble)
             ending = _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
@@ -169,7 +172,7 @@ class LocalExecutor:
             order = replace(order, session_env=self.survey.assume)
         return order
 
-    def _learn(self, task: Task, supervisor: Supervisor, fork: Fork | None) -> None:
+    def _learn(self, task: Task, supervisor: Supervisor, fork: Fork | None, slot_setup: float) -> None:
         state = supervisor.states[0]
         if stale := supervisor.stale:
             if (
@@ -179,7 +182,10 @@ class LocalExecutor:
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)
             self.hints.learn(task.job.module, state.finished.imports)
-            fork.preloader.learn(fork.branch, self.hints.needs(task.job), state.finished.imports, seconds)
+            # A slot moves to a server with further imports only if they outweigh its own set-up.
+            least = HEAVY if slot_setup >= COSTLY_SECONDS else 0
+            imports = {name: size for name, size in state.finished.imports.items() if size >= least}
+            fork.preloader.learn(fork.branch, self.hints.needs(task.job), imports, seconds)
 
     def _recipe(self, task: Task) -> Recipe:
         """Return the task's recipe. It is cached, as the scheduler checks each waiting task every turn."""

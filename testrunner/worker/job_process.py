@@ -67,6 +67,7 @@ class JobProcess:
         self.interactive = self._boot.interactive and bool(order.modules) and not (limit and limit.count == 0)
         self.journal = Journal(order.files.journal)
         self.began = real.clock()
+        self.late.forget()
         self._stale = False
         self._pid = os.getpid()
         earlier, self._stacks = (

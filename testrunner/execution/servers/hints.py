@@ -4,6 +4,7 @@ They come from the job's source, from what pytest imported during the survey, an
 """
 
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -56,21 +57,32 @@ class PreloadHints:
             )
         return demand
 
-    def demand(self, jobs: Sequence[Job], survey: Survey, fair_share: float) -> Demand:
+    def demand(self, jobs: Sequence[Job], survey: Survey, fair_share: float, *, in_slots: bool) -> Demand:
         """Return what jobs with one recipe want preloaded. `fair_share` is the seconds of work per core."""
         demand, by_pytest = Demand(timeout=max(job.settings.timeout for job in jobs)), {}
         if jobs[0].settings.framework == "pytest":
             demand.assume = survey.assume
             by_pytest = {name: size for name, size in survey.imports.items() if size < HEAVY}
+        # A slot imports these as its session starts. Django, for one, cannot be imported in full before that.
+        by_slots = {package_of(name) for name, size in survey.imports.items() if size >= HEAVY and in_slots}
+        by_slots -= sys.stdlib_module_names
         for job in jobs:
+            needs = self.needs(job)
+            if by_slots:
+                needs = replace(
+                    needs, libraries=tuple(s for s in needs.libraries if package_of(s) not in by_slots)
+                )
             files = [self.sources[path] for path in self._files(job)]
             ranked = job.settings.distributed or any(source.ranked for source in files)
             # Expect a second process to list the cases for a selector, or to help with a long module.
             again = job.select or job.deselect or (job.splittable and job.estimate > fair_share)
             late = {**by_pytest, **self.learned(job.module)}
+            late = {
+                name: size for name, size in late.items() if size >= HEAVY or package_of(name) not in by_slots
+            }
             if any(source.uses_dynamo for source in files) and not self._imports.holds("", "torch"):
                 late |= dict.fromkeys(_DYNAMO, HEAVY)
-            demand.jobs[job.id] = PendingJob(self.needs(job), 2 if ranked or again else 1, late)
+            demand.jobs[job.id] = PendingJob(needs, 2 if ranked or again else 1, late)
             if ranked or job.settings.gpus:
                 demand.varying = (*JOB_VARIABLES, *SLOT_VARIABLES)
         return demand

@@ -4,12 +4,14 @@ That is because plugins derive names from the number, as pytest-django does for 
 """
 
 import os
+import re
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.supervisor import Supervisor
@@ -106,6 +108,9 @@ class SlotPool:
         if self._sharing:
             threading.Thread(target=self._release_idle, daemon=True).start()
 
+    def __contains__(self, recipe: Recipe) -> bool:
+        return recipe in self._sharing
+
     def avoided(self, recipe: Recipe) -> Collection[str]:
         sharing = self._sharing.get(recipe)
         return tuple(sharing.avoid) if sharing and not sharing.is_off else ()
@@ -185,12 +190,12 @@ class SlotPool:
 
     def _is_outdated(self, slot: SlotProcess, sharing: Sharing, fork: Fork) -> bool:
         """Whether a server that has imported more would save the remaining jobs more than a new slot costs."""
-        gain = (fork.server.seconds - slot.fork.server.seconds) * sharing.left / self._host.cores
+        gain = (fork.server.seconds - slot.fork.server.seconds) * sharing.left / self._host.cores / 2
         has_set_up = slot.state.fixtures or slot.state.is_exclusive
         if not has_set_up and slot.state.seconds < COSTLY_SECONDS / 2 and fork.branch is not slot.fork.branch:
             return True
         return not slot.state.runs_jobs and gain > 2 * slot.state.seconds + (
-            _LEAST_GAIN if has_set_up else 0.0
+            _LEAST_GAIN if has_set_up else _LEAST_GAIN / 5
         )
 
     def _fork(self, place: _Place, slot: SlotProcess, start: Start, sharing: Sharing) -> Process | None:
@@ -212,7 +217,14 @@ class SlotPool:
                     sharing.refused |= {want.name: FAILS for want in wants}
                 return None
         state, names = slot.state, {want.name for want in self._wants.pop(job.id, ())}
-        place.is_inside = state.runs_jobs and (not state.has_twin or not names.isdisjoint(state.own_fixtures))
+        place.is_inside = state.runs_jobs and (
+            not state.has_twin
+            or not names.isdisjoint(state.own_fixtures)
+            or (
+                not start.settings.own_process
+                and _is_an_argument(state.own_fixtures, self._host.root / job.module)
+            )
+        )
         if place.is_inside and start.settings.own_process:
             start.avoid = (*start.avoid, ALONE)
             return None
@@ -318,6 +330,16 @@ def _fits(slot: SlotProcess, start: Start, sharing: Sharing, fork: Fork) -> bool
         and slot.fork.server.labels.isdisjoint(start.avoid)
         and (tuple(ours) == theirs if theirs in sharing.own_start else set(ours) <= set(theirs))
     )
+
+
+def _is_an_argument(fixtures: list[str], module: Path) -> bool:
+    """Whether a case names one of the fixtures. The module then need not be imported to find that out."""
+    pattern = (
+        rf"(?m)^ *(?:async )?def test\w*\((?:[\w\s,:]*,)?\s*(?:{'|'.join(map(re.escape, fixtures))})\s*[,:)]"
+    )
+    with suppress(OSError):
+        return bool(re.search(pattern.encode(), module.read_bytes()))
+    return False
 
 
 def _way_to(branch: Branch) -> list[Branch]:

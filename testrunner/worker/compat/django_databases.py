@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import pytest
@@ -59,14 +60,16 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
     added, db = models() - known, sys.modules["django.db"]
     if not added:
         return lambda: None
-    management: Any = __import__("django.core.management", fromlist=["call_command"])
+    migrate = import_module("django.core.management.commands.migrate")
+    labels = import_module("django.db.migrations.loader").MigrationLoader(None).unmigrated_apps
     earlier = {}
     with blocker.unblock():
         for alias in aliases:
             earlier[alias] = set(db.connections[alias].introspection.table_names())
-            management.call_command(
-                "migrate", verbosity=0, interactive=False, database=alias, run_syncdb=True
-            )
+            # These are the two steps of `migrate --run-syncdb` that concern new models, and far quicker.
+            (command := migrate.Command()).verbosity = 0
+            command.sync_apps(db.connections[alias], labels)
+            migrate.emit_post_migrate_signal(0, False, alias)
 
     def drop() -> None:
         with blocker.unblock():

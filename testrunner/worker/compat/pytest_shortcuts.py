@@ -63,3 +63,8 @@ def skip_reading_last_failures(patch: pytest.MonkeyPatch) -> None:
     """Stub out the plugins for --lf and --nf. Even when blocked, they would read the whole suite's ids."""
     for name in ("LFPlugin", "NFPlugin"):
         _replace(patch, "_pytest.cacheprovider", name, lambda _: object())
+
+
+def register_without_fixtures(config: pytest.Config, plugin: object) -> None:
+    """Register a plugin of ours, without pytest's search for fixtures in it."""
+    super(pytest.PytestPluginManager, config.pluginmanager).register(plugin)

@@ -180,6 +180,11 @@ class Gate:
             job.hidden.disturbed = True
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if isinstance(excinfo.value, StartAgain):  # nobody reads its traceback, which takes 0.1 s to format
+            excinfo.traceback = excinfo.traceback[:0]
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         self._until_session.undo()
 
@@ -230,7 +235,7 @@ def _work(config: pytest.Config, job: JobProcess) -> list[object]:
         plugins.append(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
     plugins += [Scope(job, config), Outcomes(job, forwarding), Objections(job.journal)]
     for plugin in plugins:
-        config.pluginmanager.register(plugin)
+        pytest_shortcuts.register_without_fixtures(config, plugin)
     if not job.interactive:
         config.option.showcapture = "no"  # the journal already has the captured output
     return plugins

@@ -14,6 +14,10 @@ class LateImports:
         self._counts: dict[str, int] = {}
         self._current = ""
 
+    def forget(self) -> None:
+        """What a slot has imported is no job's need."""
+        self._counts.clear()
+
     def supply(self, name: str) -> None:
         before = len(sys.modules)
         self._hidden.supply(name)
@@ -35,5 +39,5 @@ class LateImports:
         return {
             n: self._counts[n]
             for n, path in paths.items()
-            if path != "<unknown>" and origins.is_library(path)
+            if path != "<unknown>" and origins.is_library(path) and not path.startswith(origins.RUNNER)
         }

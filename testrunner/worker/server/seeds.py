@@ -74,7 +74,7 @@ def restore_states(find: Find, states: dict[str, Any]) -> None:
             if state:
                 generator.set_state(find("torch").ByteTensor(state))
             else:
-                _torch_seed = find("torch").seed()
+                _torch_seed = generator.seed()
 
 
 def _plain(state: Any) -> Any:

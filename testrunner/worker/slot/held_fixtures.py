@@ -51,6 +51,9 @@ class Held:
         """What its teardown may use."""
         return [self.value, *self.finalizers] if self.is_exclusive else []
 
+    def lacks(self, databases: list[list[str]]) -> bool:
+        return any(set(wanted) - set(made) for wanted, made in zip(databases, self.databases, strict=False))
+
     @property
     def is_trivial(self) -> bool:
         """Whether it only makes a value, and is a plugin's. Many plugins have such a fixture for every case."""
@@ -118,10 +121,6 @@ class HeldFixtures:
                 difference = difference or "has another parameter here"
             elif not all(request.getfixturevalue(name) is value for name, value in held.arguments):
                 difference = "needs a fixture that is another one here"
-            elif not all(
-                set(ours) <= set(theirs) for ours, theirs in zip(self.databases, held.databases, strict=False)
-            ):
-                difference = "lacks a database that the module needs"
             else:
                 return held, ""
         return None, difference

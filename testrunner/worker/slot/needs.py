@@ -8,7 +8,7 @@ import pytest
 
 from testrunner.protocol import messages, origins
 from testrunner.protocol.journal import Journal
-from testrunner.protocol.slot_requests import ALONE, COSTLY_SECONDS, WANTS, Want
+from testrunner.protocol.slot_requests import ALONE, COSTLY_SECONDS, RENEW, WANTS, Want
 from testrunner.protocol.unmocked import real
 from testrunner.worker.compat import django_databases, pytest_session
 from testrunner.worker.job_process import JobProcess
@@ -31,6 +31,8 @@ class Needs:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Ask ahead for what the cases are sure to need. Any other fixture is asked for when it is requested."""
         self._fixtures.databases = django_databases.wanted_by(session.items)
+        if any(held.lacks(self._fixtures.databases) for held in self._fixtures.held):
+            self._job.start_again(RENEW, "the slot lacks a database that the module needs")
         hooks = session.config.pluginmanager.hook.pytest_runtest_setup.get_hookimpls()
         may_skip = not all(origins.is_library(inspect.getfile(hook.function)) for hook in hooks)
         wants: dict[object, Want] = {}

@@ -27,7 +27,7 @@ from testrunner.protocol.slot_requests import (
     Want,
 )
 from testrunner.protocol.unmocked import real
-from testrunner.worker.compat import django_databases, inherited_state, pytest_session
+from testrunner.worker.compat import django_databases, inherited_state, pytest_session, pytest_shortcuts
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import partial_session
 from testrunner.worker.plugin.forwarding import Forwarding
@@ -60,6 +60,7 @@ class SlotSession:
         self._refused: dict[str, str] = {}
         self._unforkable = ""
         self._runs_jobs = False
+        self._is_for_all = False  # every case uses the fixture that cannot be forked
         self._forkable = 0  # how many of the fixtures were there when it last forked a twin
         self._changes: JobChanges | None = None  # only in a job's fork
         self._modules: list[str] = []  # those that ran in this process
@@ -136,7 +137,7 @@ class SlotSession:
             unforkable=self._unforkable,
             runs_jobs=self._runs_jobs,
             own_fixtures=[each.name for each in held[self._forkable :]] if self._runs_jobs else [],
-            has_twin=self._requests.has_twin,
+            has_twin=self._requests.has_twin and not self._is_for_all,
         )
 
     def _before_forks(self) -> None:
@@ -178,6 +179,7 @@ class SlotSession:
             stack.callback(pytest_session.tear_down, self._session)
             try:
                 request = pytest_session.stand_in_request(self._folders.enter(want.folders), want.params)
+                self._is_for_all = not want.folders and want.name in request.fixturenames
                 for name in (*(name for name in want.after if name not in self._refused), want.name):
                     request.getfixturevalue(name)
             except _ReadCases:
@@ -223,7 +225,7 @@ class SlotSession:
 
     def _start_job(self, *, may_ask: bool) -> list[object]:
         needs = Needs(self._job, self._fixtures, may_ask=may_ask)
-        self._config.pluginmanager.register(needs)
+        pytest_shortcuts.register_without_fixtures(self._config, needs)
         return [needs, *self._equip()]
 
     def _save_changes(self) -> None:
