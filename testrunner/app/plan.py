@@ -76,7 +76,7 @@ def _suggest_splitting(jobs: Sequence[Job], found: Discovered, plan: Plan, input
         return max(duration(shard, inputs.timings, inputs.cores) for shard in shards)
 
     count, permission = len(plan.shards), Permission(workers=True, dist=found.permission.dist)
-    split = tuple(splitting.apply(job, permission, found.sources[job.module]) for job in jobs)
+    split = tuple(splitting.apply(job, permission, found.sources.marks(job.module)) for job in jobs)
     if split == tuple(jobs):
         return
     now, then = longest(plan.shards), longest(partition(split, inputs.timings, count, inputs.cores))

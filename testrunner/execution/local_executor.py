@@ -19,7 +19,8 @@ from testrunner.execution.recipes import Invocation, Recipe
 from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.servers.pool import Fork
 from testrunner.execution.servers.tree import HEAVY
-from testrunner.execution.slots.pool import SlotPool, Start
+from testrunner.execution.slots.pool import SlotPool
+from testrunner.execution.slots.sharing import Start
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
 from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules

@@ -12,12 +12,13 @@ _NAMES_A_NEIGHBOUR = re.compile(rb"after *=|before *=")
 _WITHIN_A_MODULE = ("module", "class")
 
 
+def may_have_any(text: bytes) -> bool:
+    is_ordered = b"order" in text and _NAMES_A_NEIGHBOUR.search(text)
+    return bool(is_ordered or b"dependency" in text or b"xdist_group" in text)
+
+
 def read(text: bytes, tree: ast.Module) -> Links | None:
-    if not (
-        b"dependency" in text
-        or b"xdist_group" in text
-        or (b"order" in text and _NAMES_A_NEIGHBOUR.search(text))
-    ):
+    if not may_have_any(text):
         return None
     links = Links()
     for node in ast.walk(tree):

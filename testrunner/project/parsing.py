@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from math import prod
 
+from msgspec.structs import replace
+
 from testrunner.model import Source
 from testrunner.project import linking_marks
 from testrunner.protocol.case_ids import ORDERING_MARKS
@@ -26,6 +28,21 @@ _CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
 _ALIAS = re.compile(rb"(?m)^import ([\w.]+) as (\w+)")
 
 
+def read_marks(text: bytes) -> Source:
+    """Only the facts that decide which jobs there are. Few files must be parsed for those."""
+    if linking_marks.may_have_any(text):
+        return read(text)
+    return _from_patterns(text)
+
+
+def _from_patterns(text: bytes) -> Source:
+    return Source(
+        port=min(map(int, _FIXED_PORT.findall(text)), default=0),
+        ranked=b"mark.distributed" in text,
+        ordered=bool(_ORDERING_MARK.search(text)),
+    )
+
+
 def read(text: bytes) -> Source:
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -34,16 +51,14 @@ def read(text: bytes) -> Source:
         return Source(cases=1)
     statements = [statement for statement in tree.body if not _does_nothing(statement)]
     imports = tuple(dict.fromkeys(imports_of(statements)))
-    return Source(
+    return replace(
+        _from_patterns(text),
         cases=sum(_count(function) for function in _functions(tree) if function.name.startswith("test")),
         lines=text.count(b"\n"),
         is_empty=not statements,
         first_imports=tuple(dict.fromkeys(imports_of(takewhile(_only_imports, statements)))),
         imports=imports,
         reaches=_reached(text, {step.partition(":")[0] for step in imports}),
-        port=min(map(int, _FIXED_PORT.findall(text)), default=0),
-        ranked=b"mark.distributed" in text,
-        ordered=bool(_ORDERING_MARK.search(text)),
         links=linking_marks.read(text, tree),
         uses_dynamo=b"torch" in text and bool(_USES_DYNAMO.search(text)),
         uses_process_tree=any(word in text for word in _PROCESS_TREE_WORDS),

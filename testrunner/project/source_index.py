@@ -52,15 +52,25 @@ class SourceIndex(Mapping[str, Source]):
                 self._known[path] = self._read(path)
         return self._known[path]
 
-    def _read(self, path: str) -> Source:
-        status = os.stat(self._root / path)
+    def marks(self, path: str) -> Source:
+        """A `Source` that may have only its `port`, `ranked`, `ordered` and `links`, which are quick to find."""
+        with suppress(OSError):
+            return self._known.get(path) or self._read(path, only_marks=True)
+        return Source(cases=1)
+
+    def _read(self, path: str, *, only_marks: bool = False) -> Source:
+        status = os.stat(file := os.path.join(self._root, path))
         if not path.endswith(".py") or status.st_size > _LARGEST_FILE:
             return Source(cases=1)
         stamp = (status.st_ctime_ns, status.st_size)
         if self._stored.get(path, ())[:2] != stamp:
             from testrunner.project import parsing
 
-            self._stored[path] = (*stamp, parsing.read((self._root / path).read_bytes()))
+            with open(file, "rb") as stream:
+                text = stream.read()
+            if only_marks:
+                return parsing.read_marks(text)
+            self._stored[path] = (*stamp, parsing.read(text))
             self._changed = True
         return self._stored[path][2]
 

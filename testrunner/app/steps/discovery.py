@@ -86,7 +86,9 @@ def discover(workspace: Workspace, options: Options, started: Startup, *, to_run
     permission = split_permission.permission(workspace, options, survey)
     request = _request(workspace, options, selectors, permission, survey)
     rules_of, unmatched = _rules_by_module(rules, Selectors(modules, test_folders=folders))
-    chosen = selection.select(modules, unlisted, rules_of, started.sources, request)
+    chosen = selection.select(
+        modules, unlisted, rules_of, {module: started.sources.marks(module) for module in modules}, request
+    )
     if (
         unmatched and not started.invocation.targets
     ):  # given paths, pytest has not looked at the other modules

@@ -4,28 +4,32 @@ That is because plugins derive names from the number, as pytest-django does for 
 """
 
 import os
-import re
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation, Recipe
 from testrunner.execution.servers.pool import Fork
-from testrunner.execution.servers.tree import Branch, Needs
+from testrunner.execution.servers.tree import Needs
 from testrunner.execution.slots.endings import SlotEndings
 from testrunner.execution.slots.process import SlotProcess
+from testrunner.execution.slots.sharing import (
+    Sharing,
+    Start,
+    fits,
+    is_an_argument,
+    is_outdated,
+    parting_steps,
+)
 from testrunner.execution.tasks import Stop
-from testrunner.model import Job, Settings
 from testrunner.protocol import messages
 from testrunner.protocol.journal import Stale
-from testrunner.protocol.requests import Order
 from testrunner.protocol.slot_requests import (
     ALONE,
     COSTLY_SECONDS,
@@ -39,37 +43,8 @@ from testrunner.protocol.slot_requests import (
     Want,
 )
 
+_MOST_TRIES = 5  # each of which has ruled out a server or a fixture
 _IDLE = 1.0  # seconds after which a slot without a job lets go of its fixtures, as another may wait for them
-_LEAST_GAIN = 0.5  # seconds that a better server must save, to be worth setting fixtures up again
-_MOST_MISFITS = 3
-
-
-@dataclass
-class Sharing:
-    """What a run learns about sharing the sessions of the jobs that have one recipe."""
-
-    conftests: set[str]  # those that all the jobs have
-    left: int  # the jobs that have not started
-    avoid: set[str] = field(default_factory=set)  # preload steps with which no slot can serve them all
-    own_start: set[tuple[str, ...]] = field(default_factory=set)  # conftests that a session must start with
-    refused: dict[str, str] = field(default_factory=dict)  # as in `SlotState`
-    is_off: bool = False
-    jobs: int = 0  # those that have started from a slot with fixtures
-    misfits: int = 0  # those of them that had to run alone for another reason than a failure
-
-
-@dataclass
-class Start:
-    """One attempt that is about to start."""
-
-    job: Job
-    order: Order
-    settings: Settings
-    needs: Needs
-    recipe: Recipe
-    avoid: Collection[str]
-    on_slow: Callable[[float], None]
-    stop: Stop
 
 
 @dataclass
@@ -130,7 +105,7 @@ class SlotPool:
         """Start the job from its slot. Without a process in the result, the job must start its own session."""
         place, sharing = self._places[number], self._sharing.get(start.recipe)
         place.is_inside = False
-        for _ in range(_MOST_MISFITS + 2):
+        for _ in range(_MOST_TRIES):
             fork = find_server()
             if (
                 not (fork and sharing and may_share)
@@ -150,11 +125,13 @@ class SlotPool:
     def _ready(self, place: _Place, start: Start, sharing: Sharing, fork: Fork) -> SlotProcess | None:
         """The slot's process, started anew if the present one does not suit the job. None to try again."""
         if slot := place.slot:
-            if _fits(slot, start, sharing, fork) and not self._is_outdated(slot, sharing, fork):
+            if fits(slot, start, sharing, fork) and not is_outdated(
+                slot, fork, sharing.left / self._host.cores
+            ):
                 return slot
             self._drop(place)
             if slot.recipe == start.recipe and slot.state.seconds > COSTLY_SECONDS:
-                parting = _parting_steps(slot.fork.branch, fork.branch) - sharing.avoid
+                parting = parting_steps(slot.fork.branch, fork.branch) - sharing.avoid
                 sharing.avoid |= parting
                 if parting:
                     return None
@@ -188,16 +165,6 @@ class SlotPool:
             sharing.is_off = True
         return None
 
-    def _is_outdated(self, slot: SlotProcess, sharing: Sharing, fork: Fork) -> bool:
-        """Whether a server that has imported more would save the remaining jobs more than a new slot costs."""
-        gain = (fork.server.seconds - slot.fork.server.seconds) * sharing.left / self._host.cores / 2
-        has_set_up = slot.state.fixtures or slot.state.is_exclusive
-        if not has_set_up and slot.state.seconds < COSTLY_SECONDS / 2 and fork.branch is not slot.fork.branch:
-            return True
-        return not slot.state.runs_jobs and gain > 2 * slot.state.seconds + (
-            _LEAST_GAIN if has_set_up else _LEAST_GAIN / 5
-        )
-
     def _fork(self, place: _Place, slot: SlotProcess, start: Start, sharing: Sharing) -> Process | None:
         job, folder = start.job, os.path.dirname(start.needs.folder)
         wants = [*self._wants.get(job.id, ()), *place.later]
@@ -222,7 +189,7 @@ class SlotPool:
             or not names.isdisjoint(state.own_fixtures)
             or (
                 not start.settings.own_process
-                and _is_an_argument(state.own_fixtures, self._host.root / job.module)
+                and is_an_argument(state.own_fixtures, self._host.root / job.module)
             )
         )
         if place.is_inside and start.settings.own_process:
@@ -235,7 +202,7 @@ class SlotPool:
             is_costly=state.seconds >= COSTLY_SECONDS,
             shares_only_costly=self._traces,
             elsewhere=[] if place.is_inside else state.own_fixtures,
-            may_ask=not state.unforkable and sharing.misfits < max(_MOST_MISFITS, sharing.jobs / 2),
+            may_ask=not state.unforkable and sharing.is_worth_asking,
         )
         if place.is_inside:
             self.endings.shared(job, state.unforkable)
@@ -276,9 +243,8 @@ class SlotPool:
         """End the slot's process. Only one that holds something exclusive is waited for."""
         slot, place.slot = place.slot, None
         if slot:
-            self._closing.append(
-                thread := threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
-            )
+            thread = threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
+            self._closing.append(thread)
             thread.start()
             if slot.state.is_exclusive or slot.state.unforkable or is_quiet:
                 thread.join()
@@ -318,38 +284,3 @@ class SlotPool:
         self.endings.refused = {
             name: why for each in self._sharing.values() for name, why in each.refused.items()
         }
-
-
-def _fits(slot: SlotProcess, start: Start, sharing: Sharing, fork: Fork) -> bool:
-    """Whether the slot has done only what the job would do itself."""
-    ours, theirs = slot.order.slot.conftests, start.needs.conftests
-    return (
-        slot.is_alive
-        and (slot.recipe, slot.order.env) == (start.recipe, start.order.env)
-        and slot.fork.branch in _way_to(fork.branch)
-        and slot.fork.server.labels.isdisjoint(start.avoid)
-        and (tuple(ours) == theirs if theirs in sharing.own_start else set(ours) <= set(theirs))
-    )
-
-
-def _is_an_argument(fixtures: list[str], module: Path) -> bool:
-    """Whether a case names one of the fixtures. The module then need not be imported to find that out."""
-    pattern = (
-        rf"(?m)^ *(?:async )?def test\w*\((?:[\w\s,:]*,)?\s*(?:{'|'.join(map(re.escape, fixtures))})\s*[,:)]"
-    )
-    with suppress(OSError):
-        return bool(re.search(pattern.encode(), module.read_bytes()))
-    return False
-
-
-def _way_to(branch: Branch) -> list[Branch]:
-    return [*(_way_to(branch.parent) if branch.parent else ()), branch]
-
-
-def _parting_steps(one: Branch, other: Branch) -> set[str]:
-    """The labels of the steps at which the ways to these branches part. None if `one` lies on the other's way."""
-    ways = _way_to(one), _way_to(other)
-    firsts = [
-        next((branch for branch in way if branch not in rest), None) for way, rest in (ways, ways[::-1])
-    ]
-    return {branch.step.label for branch in firsts if branch and branch.step} if firsts[0] else set()

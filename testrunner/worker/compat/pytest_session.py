@@ -89,10 +89,14 @@ def _is_bookkeeping(finalizer: Any) -> bool:
     return isinstance(getattr(getattr(finalizer, "func", None), "__self__", None), pytest.FixtureDef)
 
 
-def code_of(definition: Any) -> CodeType:
-    """That of the fixture's function. Another kind of callable counts as the runner's own code."""
-    code: CodeType = getattr(inspect.unwrap(definition.func), "__code__", code_of.__code__)
+def code_of(function: Any) -> CodeType:
+    """That of a fixture or hook. Another kind of callable counts as the runner's own code."""
+    code: CodeType = getattr(inspect.unwrap(function), "__code__", code_of.__code__)
     return code
+
+
+def file_of(function: Any) -> str:
+    return code_of(function).co_filename
 
 
 def drop_hooks(config: pytest.Config, names: Iterable[str], is_dropped: Callable[[Any], bool]) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -58,7 +58,7 @@ class Held:
     def is_trivial(self) -> bool:
         """Whether it only makes a value, and is a plugin's. Many plugins have such a fixture for every case."""
         return not (self.finalizers or self.footprint.by_project) and origins.is_library(
-            pytest_session.code_of(self.definition).co_filename
+            pytest_session.file_of(self.definition.func)
         )
 
     @property
@@ -68,16 +68,16 @@ class Held:
 
 
 class HeldFixtures:
-    def __init__(self, config: pytest.Config, preloaded: Preloaded) -> None:
+    def __init__(self, config: pytest.Config, preloaded: Preloaded, on_misfit: Callable[[str], None]) -> None:
+        """`on_misfit` is told why a fixture that it has begun to supply does not suit the case, and must raise."""
         self.held: list[Held] = []  # in the order of their set-up
         self.databases: list[list[str]] = []  # those that the present job needs
-        self.hides = True  # a fixture's effects last only while it is supplied
-        self.is_slot = True  # and not a job's fork
-        self.on_misfit: Callable[[str], None] = lambda reason: None  # it must raise
-        self.may_keep: Callable[[pytest.FixtureRequest, Any], bool] = lambda request, definition: True
         self.on_missing: Callable[[pytest.FixtureRequest, Any, str], None] = lambda *_: None
-        self.supplying: Callable[[Held], Any] = lambda _: nullcontext()  # around a change of its effects
-        self._config, self._preloaded = config, preloaded
+        self._config, self._preloaded, self._on_misfit = config, preloaded, on_misfit
+        self._hides = True  # a fixture's effects last only while it is supplied
+        self._is_fork = False
+        self._may_keep: Callable[[pytest.FixtureRequest, Any], bool] = lambda request, definition: True
+        self._changing: Callable[[Held], AbstractContextManager[None]] = lambda _: nullcontext()
         self._recorders: list[EffectRecorder] = []
         self._active: dict[str, Held] = {}  # the latest of each name
         self._supplied: dict[int, Held] = {}  # by the identity of a request that the inner hook is to answer
@@ -96,7 +96,7 @@ class HeldFixtures:
                 yield
                 return held.value
             self.on_missing(request, fixturedef, difference)
-            if not self.may_keep(request, fixturedef):
+            if not self._may_keep(request, fixturedef):
                 return (yield)
             with ExitStack() as stack:
                 self._record(Held(fixturedef, request), stack)
@@ -127,10 +127,10 @@ class HeldFixtures:
 
     def _supply(self, held: Held, request: pytest.FixtureRequest) -> None:
         self._active[held.name] = held
-        if self.hides:
-            with self.supplying(held):
+        if self._hides:
+            with self._changing(held):
                 if difference := held.effects.repeat():
-                    self.on_misfit(f"the session fixture {held.name} {difference}")
+                    self._on_misfit(f"the session fixture {held.name} {difference}")
             seeds.restore_states(self._preloaded.modules.find, held.effects.seeds)
             request.addfinalizer(partial(self._withdraw, held))
             for each in held.effects.warnings:
@@ -140,9 +140,9 @@ class HeldFixtures:
             request.addfinalizer(django_databases.add_tables(held.models, self.databases[0], blocker))
 
     def _withdraw(self, held: Held) -> None:
-        if self.hides:
-            with self.supplying(held):
-                held.effects.undo(imports=self.is_slot)
+        if self._hides:
+            with self._changing(held):
+                held.effects.undo(imports=not self._is_fork)
 
     def _record(self, held: Held, stack: ExitStack) -> None:
         """Watch the set-up until `stack` closes, and keep the fixture if the set-up has worked."""
@@ -177,18 +177,22 @@ class HeldFixtures:
         stack.push(keep)
         held.footprint = stack.enter_context(footprint.tracking())
         stack.enter_context(held.footprint.keeping_calls_of(self._config, "add_cleanup"))
-        if self.hides:
+        if self._hides:
             roots = [definition.func, *map(plain, definition.argnames)]
             self._recorders.append(recorder := EffectRecorder(roots, self._preloaded))
             stack.callback(self._recorders.pop)
             stack.enter_context(recorder.recording())
             held.effects = recorder.effects
 
-    def show_all(self) -> None:
-        """Put the effects of all fixtures in place for good."""
-        for held in self.held if self.hides else ():
+    def serve_a_fork(self, changing: Callable[[Held], AbstractContextManager[None]]) -> None:
+        """Keep no further fixture. `changing` is entered while the effects of one are applied or undone."""
+        self._is_fork, self._changing, self._may_keep = True, changing, lambda *_: False
+
+    def serve_in_place(self, may_keep: Callable[[pytest.FixtureRequest, Any], bool]) -> None:
+        """For jobs that run in the slot's own process: the effects of all fixtures stay, as in any session."""
+        for held in self.held if self._hides else ():
             held.effects.apply()
-        self.hides = False
+        self._hides, self._may_keep = False, may_keep
 
     def tear_down(
         self, leaving: Iterable[Held], before: Callable[[], None] = lambda: None
@@ -199,7 +203,7 @@ class HeldFixtures:
         leaving, errors = list(leaving), list[tuple[str, BaseException]]()
         for held in self.held:
             pytest_session.supply(held.definition, held.request, held.value)
-            if self.hides:
+            if self._hides:
                 held.effects.apply()
         before()
         for held in reversed(leaving):
@@ -210,7 +214,7 @@ class HeldFixtures:
                     errors.append((held.name, error))
         for held in reversed(self.held):
             held.definition.cached_result = None
-            if self.hides:
+            if self._hides:
                 held.effects.undo(imports=True)
         self.held = [held for held in self.held if held not in leaving]
         return errors

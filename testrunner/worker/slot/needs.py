@@ -1,6 +1,5 @@
 """The pytest plugin with which a job gets its session fixtures from its slot, or finds that it cannot."""
 
-import inspect
 from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
@@ -34,7 +33,7 @@ class Needs:
         if any(held.lacks(self._fixtures.databases) for held in self._fixtures.held):
             self._job.start_again(RENEW, "the slot lacks a database that the module needs")
         hooks = session.config.pluginmanager.hook.pytest_runtest_setup.get_hookimpls()
-        may_skip = not all(origins.is_library(inspect.getfile(hook.function)) for hook in hooks)
+        may_skip = not all(origins.is_library(pytest_session.file_of(hook.function)) for hook in hooks)
         wants: dict[object, Want] = {}
         seen = set()
         for item in session.items if self._may_ask else ():
@@ -99,7 +98,7 @@ class Needs:
         if (
             definition is None
             or definition.argname in self._plan.settled
-            or origins.is_pytests(pytest_session.code_of(definition).co_filename)
+            or origins.is_pytests(pytest_session.file_of(definition.func))
         ):
             return
         if not (self._plan.may_ask or definition.argname in self._plan.elsewhere):
@@ -131,7 +130,7 @@ def shared_params(item: Any, definition: Any) -> dict[str, int] | None:
     name, callspec = definition.argname, getattr(item, "callspec", None)
     if definition.scope not in ("session", "package") or _is_in_module(item, definition):
         return None
-    if {"sys", "modules"} <= set(pytest_session.code_of(definition).co_names):
+    if {"sys", "modules"} <= set(pytest_session.code_of(definition.func).co_names):
         return None  # it looks at what has been imported
     params = {}
     if callspec and name in callspec.params:
