@@ -21,6 +21,8 @@ STANDARD = """
     time types uuid warnings weakref zlib
 """
 QUIET = {"library": 0.35, "app": 0.15, "conftest": 0.4, "test": 0.4}
+# What a shared fixture does with these is among the stated limits.
+NOT_WHEN_SHARED = {"exit-hooks", "seeds", "loaded-modules", "unique-names"}
 HOOKS = ["pytest_configure(config)", "pytest_sessionstart()", "pytest_collection_modifyitems()"]
 
 CASES = """
@@ -184,7 +186,10 @@ class Generator:
         usual, self.random = self.random, random.Random(f"{self.seed} {self.tags}")
         importable = self.libraries + self.apps
         body = "SEEN = {}\n" + (self.steps("conftest", importable, 3) if self.chance(0.7) else "")
-        body += self.random.choice(["return SEEN\n", "yield SEEN\n"])
+        # Slots share one that has a teardown, and repeat the others.
+        body += (
+            "yield SEEN\n" if NOT_WHEN_SHARED.isdisjoint(self.names) and self.chance(0.8) else "return SEEN\n"
+        )
         options = f"scope='session', autouse={self.chance(0.3)}"
         self.random = usual
         return f"@pytest.fixture({options})\ndef own_{name}():\n{indent(body, '    ')}\n"

@@ -71,8 +71,13 @@ def _listing(path: str) -> list[int]:
 
 
 def children() -> list[int]:
-    me = [str(os.getpid())]
-    return [pid for pid in _listing("") if _proc(f"{pid}/stat").rpartition(")")[2].split()[1:2] == me]
+    return [pid for pid in _listing("") if parent_of(pid) == os.getpid()]
+
+
+def parent_of(pid: int) -> int:
+    """0 if the process has ended."""
+    state, parent, *_ = _proc(f"{pid}/stat").rpartition(")")[2].split() or ("Z", "0")
+    return 0 if state == "Z" else int(parent)
 
 
 def has_children() -> bool:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 
+from testrunner.app.steps.plan_file import AGAIN
 from testrunner.errors import RunnerError
 from testrunner.execution import gpus, questions
 from testrunner.execution.attempt import launch_modes, orders, rendezvous
+from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.prerequisites import Prerequisites
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
@@ -21,6 +23,7 @@ from testrunner.execution.servers.pool import Fork
 from testrunner.execution.servers.tree import HEAVY
 from testrunner.execution.slots.pool import SlotPool
 from testrunner.execution.slots.sharing import Start
+from testrunner.execution.slots.suspects import Suspects
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
 from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules
@@ -39,7 +42,8 @@ class LocalExecutor:
         self.invocation = msgspec.structs.replace(invocation, pytest_cov=survey.pytest_cov)
         self._prerequisites = Prerequisites(host.root, host.scratch.path, host.environ)
         self._recipes: dict[tuple[str, bool], Recipe] = {}
-        self._slots = SlotPool(host, self.invocation)
+        self._slots = SlotPool(host, self.invocation, knows_xdist=survey.knows_xdist)
+        self._suspects = Suspects()
         host.warm_spawn.sources = hints.sources
         if survey.assume:  # the libraries that were imported during the survey have not seen these variables
             host.servers.forget_guesses()
@@ -127,6 +131,7 @@ class LocalExecutor:
                     Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False)
                 )
 
+            report = self._suspects.filtering(job, report, partial(slots.passed_alone, recipe))
             start = Start(job, order, settings, needs, recipe, avoid, say_slow, stop)
             process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
             for remark in host.servers.take_remarks():
@@ -135,6 +140,7 @@ class LocalExecutor:
             if process:
                 supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
                 supervisor.watch()
+                self._doubt(job, supervisor.states[0])
                 slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))
             else:
                 supervisor = host.start(order, settings, recipe, fork, report, stop)
@@ -148,13 +154,6 @@ class LocalExecutor:
 
             if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
                 report(Finished(tuple(results)))
-            if (
-                avoid.get(ALONE) == FAILED_IN_SLOT
-                and task.purpose != "retry"
-                and state.finished
-                and not state.finished.status
-            ):
-                slots.endings.passed_alone(job)
             for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
@@ -163,6 +162,12 @@ class LocalExecutor:
             note = next(reasons, fork.note if fork else host.servers.trouble)
             ending = _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
             return msgspec.structs.replace(ending, slot_setup=slot_setup)
+
+    def _doubt(self, job: Job, state: ProcessState) -> None:
+        """A case's first failure in a slot makes its module start again there, and not yet alone."""
+        is_failure = state.stale and state.stale.reason == FAILED_IN_SLOT
+        if is_failure and state.troubled and not self._suspects.is_repeated(job, state.troubled):
+            state.stale = Stale(AGAIN, FAILED_IN_SLOT)
 
     def _order(self, task: Task, slot: Slot, folder: str) -> Order:
         host, needs = self.host, self.hints.needs(task.job)

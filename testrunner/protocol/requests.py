@@ -73,6 +73,11 @@ class Files:
         return self._path("slot-notes")
 
     @property
+    def torn_down(self) -> str:
+        """It exists in a slot's folder once a job has torn down the slot's fixtures."""
+        return self._path("torn-down")
+
+    @property
     def steps(self) -> str:
         return self._path("steps")
 

@@ -12,10 +12,12 @@ COSTLY_START_SECONDS = 1.0  # the same for the start of a session, which concern
 WANTS = "slot: fixtures"  # its slot should first set up some fixtures. The reason is a list of `Want`
 ALONE = "slot: alone"  # it must run without a slot's set-up
 RENEW = "slot: renew"  # an earlier job has spoiled what the slot holds
+AGAIN = "slot: again"  # a case has failed, and must show whether it always does
 OWN_START = "slot: conftests"  # its conftests must be there when the session starts
-SLOT_LABELS = (WANTS, ALONE, RENEW, OWN_START)
+SLOT_LABELS = (WANTS, ALONE, AGAIN, RENEW, OWN_START)
 FAILED_IN_SLOT = "a case failed with the session fixtures of its slot"  # a reason for `ALONE`
-FAILS = "fails or skips"  # a reason to refuse a fixture
+QUICK = "is quick and only makes a value"  # a reason to refuse a fixture, like the next
+FAILS = "fails or skips"
 
 
 @message
@@ -45,6 +47,7 @@ class SlotState:
     packages: list[str] = field(default_factory=list)  # the folders of those with package scope
     seconds: float = 0.0  # what the start and the fixtures took
     is_exclusive: bool = False  # it holds something that a second session must not set up beside it
+    is_in_vain: bool = False  # the project's fixtures that it holds could be repeated without anyone noticing
     refused: dict[str, str] = field(default_factory=dict)  # fixture -> why each job must set it up itself
     unforkable: str = ""  # why it cannot fork
     runs_jobs: bool = (
@@ -60,6 +63,7 @@ class SlotPlan:
 
     conftests: list[str] = field(default_factory=list)  # the folders of those that its session starts with
     may_run_jobs: bool = False  # jobs may run in the slot's own process
+    knows_xdist: bool = False  # as in `Survey`
     settled: list[str] = field(default_factory=list)  # the fixtures that the job must not ask for
     elsewhere: list[str] = field(default_factory=list)  # those that only the unforkable process holds
     is_costly: bool = False  # to start another slot for the job

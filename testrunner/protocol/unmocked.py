@@ -4,7 +4,7 @@ import os
 import time
 from types import SimpleNamespace
 
-_FROM_OS = ("open", "close", "read", "write", "lseek", "getpid", "pread", "pwrite", "lockf")
+_FROM_OS = ("open", "close", "read", "write", "lseek", "getpid", "pread", "pwrite", "lockf", "replace")
 
 real = SimpleNamespace(
     clock=time.perf_counter, sleep=time.sleep, **{name: getattr(os, name, None) for name in _FROM_OS}

@@ -7,10 +7,11 @@ from pathlib import Path
 from testrunner.execution.attempt.verdicts import describe_status
 from testrunner.execution.slots.process import SlotProcess
 from testrunner.execution.tasks import Stop
-from testrunner.model import Job
+from testrunner.model import CaseResult, Job
 from testrunner.protocol.clipping import clipped_file
-from testrunner.protocol.controller_inbox import AttemptOver
-from testrunner.protocol.slot_requests import FAILS
+from testrunner.protocol.controller_inbox import AttemptOver, CaseOver, Message
+from testrunner.protocol.journal import Outcome
+from testrunner.protocol.slot_requests import FAILS, QUICK
 
 _MOST_NAMES = 3
 
@@ -19,8 +20,9 @@ class SlotEndings:
     def __init__(self, observes: bool) -> None:
         """`observes` says whether the slots leave coverage data or traces."""
         self.problems: dict[str, str] = {}  # each with its traceback or log
-        self.outputs: list[AttemptOver] = []
+        self.outputs: list[Message] = []  # for the controller
         self.refused: dict[str, str] = {}  # as in `SlotState`
+        self.unshared = ""  # why there were no slots
         self._observes = observes
         self._shared: dict[str, set[str]] = defaultdict(set)  # the modules that shared a process, by reason
         self._notes: dict[str, None] = {}
@@ -38,6 +40,8 @@ class SlotEndings:
         self.outputs += [AttemptOver(number, each.data) for each in journal.reports]
         for problem in journal.problems:
             self.problems[f"The teardown of {problem.id} failed: {problem.reason}"] = problem.detail
+            case = f"gw{number}::teardown of {problem.id}"
+            self.outputs.append(CaseOver(case, Outcome.ERRORED, reason=problem.reason, detail=problem.detail))
         for command in slot.process.leftovers:
             self._notes[f"The session's set-up left a process, which was ended: {command}"] = None
         status = journal.finished.status if journal.finished and not journal.status else journal.status
@@ -54,10 +58,9 @@ class SlotEndings:
     def shared(self, job: Job, reason: str) -> None:
         self._shared[reason].update(job.modules)
 
-    def passed_alone(self, job: Job) -> None:
-        self._notes[
-            f"{job.id} failed with the session fixtures of earlier modules, and passed alone. It may be flaky."
-        ] = None
+    def passed_alone(self, failure: CaseResult) -> None:
+        note = f"{failure.id} passed alone, after it had failed twice on shared session fixtures: {failure.reason}"
+        self._notes[note] = None
 
     @property
     def notes(self) -> list[str]:
@@ -70,8 +73,10 @@ class SlotEndings:
                 f"{names} ran one after another in a shared process, because {reason} and is slow. "
                 'isolation = "fork" forbids that.'
             )
+        if self.unshared:
+            notes.append(f"Each module started a session of its own, because {self.unshared}.")
         for name, reason in self.refused.items():
-            if reason != FAILS:
+            if reason not in (FAILS, QUICK):
                 notes.append(f"Each module set up the session fixture {name} by itself, because it {reason}.")
         return notes
 

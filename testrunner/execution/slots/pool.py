@@ -28,6 +28,7 @@ from testrunner.execution.slots.sharing import (
     parting_steps,
 )
 from testrunner.execution.tasks import Stop
+from testrunner.model import CaseResult
 from testrunner.protocol import messages
 from testrunner.protocol.journal import Stale
 from testrunner.protocol.slot_requests import (
@@ -36,6 +37,7 @@ from testrunner.protocol.slot_requests import (
     FAILED_IN_SLOT,
     FAILS,
     OWN_START,
+    QUICK,
     RENEW,
     WANTS,
     Prepare,
@@ -59,11 +61,11 @@ class _Place:
 
 
 class SlotPool:
-    def __init__(self, host: Host, invocation: Invocation) -> None:
+    def __init__(self, host: Host, invocation: Invocation, *, knows_xdist: bool) -> None:
         """It is off until `expect` is called. Then call `close` when done."""
         self.endings = SlotEndings(invocation.observes)
         self._traces = invocation.trace
-        self._host = host
+        self._host, self._knows_xdist = host, knows_xdist
         self._sharing: dict[Recipe, Sharing] = {}
         self._places: dict[int, _Place] = defaultdict(_Place)
         self._wants: dict[str, list[Want]] = {}  # by job: what it has just asked for
@@ -150,6 +152,7 @@ class SlotPool:
             slot=SlotPlan(
                 [each for each in start.needs.conftests if is_whole or each in conftests],
                 may_run_jobs=not start.settings.own_process,
+                knows_xdist=self._knows_xdist,
             ),
         )
         slot = place.slot = SlotProcess(self._host, order, start.settings, start.recipe, fork)
@@ -163,6 +166,7 @@ class SlotPool:
             self._host.servers.died(fork.preloader)
         else:  # each job will meet the same, and report it
             sharing.is_off = True
+            self.endings.unshared = slot.state.unforkable
         return None
 
     def _fork(self, place: _Place, slot: SlotProcess, start: Start, sharing: Sharing) -> Process | None:
@@ -176,6 +180,11 @@ class SlotPool:
         if (wants or leaves) and not slot.state.unforkable:
             is_done = slot.prepare(Prepare(folder, wants), start.on_slow, start.stop)
             sharing.refused |= slot.state.refused
+            if is_done and slot.state.is_in_vain and not (slot.state.is_exclusive or slot.state.unforkable):
+                # Each job then sets them up exactly as it would alone, in a slot that has not seen them.
+                sharing.refused |= dict.fromkeys(slot.state.fixtures, QUICK)
+                self._drop(place)
+                return None
             if not is_done or (slot.state.unforkable and not slot.state.runs_jobs):
                 self._drop(place)
                 if (stale := slot.journal.stale) and stale.step != ALONE:
@@ -208,6 +217,10 @@ class SlotPool:
             self.endings.shared(job, state.unforkable)
         return slot.start_job(replace(start.order, slot=plan), inside=place.is_inside)
 
+    def passed_alone(self, recipe: Recipe, failure: CaseResult) -> None:
+        self._sharing[recipe].misfits += 1
+        self.endings.passed_alone(failure)
+
     def setup_seconds(self, number: int) -> float:
         slot = self._places[number].slot
         return slot.state.seconds if slot else 0.0
@@ -230,6 +243,9 @@ class SlotPool:
             self._drop(place)
         elif stale and stale.step == ALONE:
             sharing.misfits += stale.reason != FAILED_IN_SLOT
+        elif os.path.exists(slot.order.files.torn_down):
+            sharing.misfits += 1
+            self._drop(place)
         if place.is_inside and not (state.finished and state.status == 0):
             slot.is_in_order = False
             if not stale and not start.stop.requested:

@@ -27,7 +27,7 @@ class Sharing:
     refused: dict[str, str] = field(default_factory=dict)  # as in `SlotState`
     is_off: bool = False
     jobs: int = 0  # those that have started from a slot with fixtures
-    misfits: int = 0  # those of them that had to run alone for another reason than a failure
+    misfits: int = 0  # those of them that turned out not to suit it
 
     @property
     def is_worth_asking(self) -> bool:
@@ -84,7 +84,7 @@ def parting_steps(one: Branch, other: Branch) -> set[str]:
 
 
 _LEAST_GAIN = 0.5  # seconds that a better server must save, to be worth setting fixtures up again
-_MOST_MISFITS = 3
+_MOST_MISFITS = 2
 
 
 def is_outdated(slot: SlotProcess, fork: Fork, jobs: float) -> bool:

@@ -1,11 +1,34 @@
-"""Keeping a job from cleaning up, as it exits, what belongs to the slot that it was forked from."""
+"""What other libraries need, for a job to use what its slot has set up without harming it."""
 
+import gc
+import subprocess
 import sys
 import weakref
+from typing import Any
+
+from testrunner import system
 
 
-def disown() -> None:
-    """Forget the slot's daemon processes, which would be ended, and finalizers such as a temporary folder's."""
+def empty_pools() -> None:
+    """In the slot: close SQLAlchemy's idle connections, as its manual asks before a fork. Each job opens its own."""
+    if kind := getattr(sys.modules.get("sqlalchemy.pool"), "QueuePool", None):
+        gc.unfreeze()
+        for pool in [each for each in gc.get_objects() if type(each) is kind]:
+            if (
+                getattr(getattr(pool, "_dialect", None), "name", "sqlite") != "sqlite"
+            ):  # which may be in memory
+                pool.dispose()
+
+
+def disown(slot: int) -> None:
+    """In the job: forget the slot's daemon processes and finalizers, which the job's exit would end and run."""
     getattr(sys.modules.get("multiprocessing.process"), "_children", set()).clear()
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         finalizer.atexit = False
+    plain = subprocess.Popen.poll
+
+    def poll(self: "subprocess.Popen[Any]") -> int | None:
+        """Only its parent can ask for a process's status, and any other would be told that it has ended."""
+        return None if system.parent_of(self.pid) == slot else plain(self)
+
+    subprocess.Popen.poll = poll  # type: ignore[method-assign]

@@ -161,13 +161,13 @@ class Outcomes:
         if str(report.outcome) == _RERUN:
             self._discard_try(report)
         elif report.failed:
-            self._job.doubt_failure()
             reason, text = _failure(report)
             if reason.startswith("bdb.BdbQuit") and not self._job.interactive:
                 reason = _NO_TERMINAL
             title = f"{report.head_line}\n" if subtest else ""
             outcome = Outcome.FAILED if report.when == "call" else Outcome.ERRORED
             note(outcome, reason, title + text, _output(report))
+            self._job.doubt_failure()
         elif subtest:
             return
         elif report.skipped:

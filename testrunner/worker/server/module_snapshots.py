@@ -157,8 +157,14 @@ class Snapshot:
             return False
         if change.old is ABSENT and "__getattr__" in self._namespace and not self._whole:
             return change.holder is not self._namespace  # a lazy module keeps what it has looked up
-        is_unwrapped = _is_ours(change.old) and getattr(change.old, "__wrapped__", None) is change.new
-        return not is_unwrapped and not _is_ours(change.new)
+        return not is_our_patch(change.old, change.new)
+
+
+def is_our_patch(old: object, new: object) -> bool:
+    """Whether the runner itself has wrapped a function, or has taken its wrappers off."""
+    while _is_ours(old) and old is not new:
+        old = getattr(old, "__wrapped__", ABSENT)
+    return old is new or _is_ours(new)
 
 
 def _is_submodule(change: Change) -> bool:

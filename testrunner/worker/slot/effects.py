@@ -21,7 +21,37 @@ from testrunner.worker.slot.watched_objects import Edit, WatchedObjects
 _FOLDER = Setting(
     "the current folder", "os", lambda m: m.getcwd(), lambda m, path: m.chdir(path), is_read=True
 )
-_SETTINGS = (_FOLDER, *(setting for setting in SETTINGS if setting not in (FILTERS, SEED)))
+
+
+def _levels(logging: Any) -> dict[str, int]:
+    loggers = logging.root.manager.loggerDict.items()
+    return {name: each.level for name, each in loggers if getattr(each, "level", 0)}
+
+
+def _put_levels(logging: Any, levels: dict[str, int]) -> None:
+    for name in _levels(logging) | levels:
+        logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+
+
+def _of_torch(getter: str, setter: str) -> Setting:
+    return Setting("", "torch", lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
+
+
+_SETTINGS = (
+    Setting("", "logging", _levels, _put_levels),
+    Setting("", "logging", lambda m: m.root.level, lambda m, level: m.root.setLevel(level)),
+    Setting(
+        "the decimal precision",
+        "decimal",
+        lambda m: m.getcontext().prec,
+        lambda m, digits: setattr(m.getcontext(), "prec", digits),
+        is_read=True,
+    ),
+    _of_torch("is_grad_enabled", "set_grad_enabled"),
+    _of_torch("are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
+    _FOLDER,
+    *(setting for setting in SETTINGS if setting not in (FILTERS, SEED)),
+)
 _VOLATILE = {"PYTEST_CURRENT_TEST", *INSTRUMENT_VARIABLES}
 
 
@@ -175,7 +205,8 @@ def _watching_variables(
         try:
             return (value := plain.__getitem__(environ, name))
         finally:
-            on_read(name, value)
+            if isinstance(name, str):  # os.get_exec_path tries b"PATH" too
+                on_read(name, value)
 
     def write(environ: object, name: str, value: str) -> None:
         plain.__setitem__(environ, name, value)

@@ -3,11 +3,12 @@
 import atexit
 import os
 import random
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import pytest
@@ -26,6 +27,7 @@ class Footprint:
     by_project: bool = False  # the project's code wrote a file, made a connection or started a program
     is_shared: bool = False  # a second set-up beside it may use the same file, address or program
     left_by_library: bool = False  # an installed plugin made a temporary file, or started a server
+    empty_folders: list[str] = field(default_factory=list)  # temporary ones that installed plugins made
     last_calls: list[Callable[[], Any]] = field(default_factory=list)  # exit hooks and cleanups
 
     @contextmanager
@@ -33,6 +35,7 @@ class Footprint:
         """What the project's code registers through this function goes to `last_calls` in its place."""
         plain = getattr(owner, name)
 
+        @wraps(plain)
         def register(function: Callable[..., object], *args: Any, **keywords: Any) -> Any:
             is_librarys = origins.is_library(sys._getframe(1).f_code.co_filename)
             if is_librarys or getattr(owner, name) is not register:  # a module may keep this function
@@ -50,6 +53,7 @@ def tracking() -> Iterator[Footprint]:
     footprint = Footprint()
     files, had_children = fork_hazards.open_files(), system.has_children()
     started_by_library = False
+    left: list[Any] = []  # the temporary paths and the bound sockets of libraries
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         nonlocal started_by_library
@@ -58,10 +62,12 @@ def tracking() -> Iterator[Footprint]:
             if _project_is_involved():
                 footprint.by_project = True
             else:
-                footprint.left_by_library |= event in _LASTING and not _is_pytest_calling()
+                if event in _LASTING and not _is_pytest_calling():
+                    left.append(args[0])
                 started_by_library |= event in _STARTS
             footprint.is_shared |= not (is_writing and args[2] & os.O_APPEND) and not _is_pytest_calling()
 
+    @wraps(random.seed)
     def seed(a: Any = None, version: int = 2, plain: Callable[..., None] = random.seed) -> None:
         seeds.random_is_seeded = a is not None
         plain(a, version)
@@ -71,6 +77,11 @@ def tracking() -> Iterator[Footprint]:
         patch.setattr(random, "seed", seed)
         yield footprint
     has_new_child = system.has_children() and not had_children
+    for each in left:
+        if isinstance(each, str) and os.path.isdir(each) and not os.listdir(each):
+            footprint.empty_folders.append(each)
+        elif each.fileno() >= 0 if isinstance(each, socket.socket) else os.path.exists(each):
+            footprint.left_by_library = True
     footprint.left_by_library |= started_by_library and has_new_child
     footprint.is_shared |= has_new_child or bool(fork_hazards.open_files() - files)
 

@@ -17,7 +17,9 @@ from testrunner.worker.server.preload import Preloaded
 from testrunner.worker.slot import footprint
 from testrunner.worker.slot.effects import EffectRecorder, Effects
 from testrunner.worker.slot.footprint import Footprint
+from testrunner.worker.slot.watched_objects import WatchedObjects
 
+_QUICK_SECONDS = 0.02  # about what forking a job takes
 _SUPPLIED = object()  # the hook's result, since None would make pytest set the fixture up
 
 
@@ -49,10 +51,14 @@ class Held:
     @property
     def roots(self) -> list[object]:
         """What its teardown may use."""
-        return [self.value, *self.finalizers] if self.is_exclusive else []
+        return list(self.finalizers)
 
     def lacks(self, databases: list[list[str]]) -> bool:
         return any(set(wanted) - set(made) for wanted, made in zip(databases, self.databases, strict=False))
+
+    @property
+    def is_quick_value(self) -> bool:
+        return self.seconds < _QUICK_SECONDS and not (self.is_exclusive or self.footprint.by_project)
 
     @property
     def is_trivial(self) -> bool:
@@ -146,7 +152,7 @@ class HeldFixtures:
 
     def _record(self, held: Held, stack: ExitStack) -> None:
         """Watch the set-up until `stack` closes, and keep the fixture if the set-up has worked."""
-        definition, request, start = held.definition, held.request, real.clock()
+        definition, request = held.definition, held.request
         plain, earlier = request.getfixturevalue, pytest_session.finalizers_of(definition, request)
 
         def getfixturevalue(name: str) -> object:
@@ -164,7 +170,7 @@ class HeldFixtures:
                     request.addfinalizer(call)
                 self._withdraw(held)
                 return
-            held.value, held.seconds = definition.cached_result[0], real.clock() - start
+            held.value = definition.cached_result[0]
             held.params |= {held.name: request.param} if hasattr(request, "param") else {}
             held.finalizers += pytest_session.take_finalizers(definition, request, keep=earlier)
             if django_databases.is_plugins_own(definition):
@@ -183,6 +189,12 @@ class HeldFixtures:
             stack.callback(self._recorders.pop)
             stack.enter_context(recorder.recording())
             held.effects = recorder.effects
+        start = real.clock()
+        stack.callback(lambda: setattr(held, "seconds", real.clock() - start))
+
+    def flush_files(self, further_roots: Iterable[object]) -> None:
+        roots = (root for held in self.held if held.footprint.is_shared for root in (held.value, *held.roots))
+        WatchedObjects([*roots, *further_roots]).flush_files()
 
     def serve_a_fork(self, changing: Callable[[Held], AbstractContextManager[None]]) -> None:
         """Keep no further fixture. `changing` is entered while the effects of one are applied or undone."""
@@ -190,9 +202,15 @@ class HeldFixtures:
 
     def serve_in_place(self, may_keep: Callable[[pytest.FixtureRequest, Any], bool]) -> None:
         """For jobs that run in the slot's own process: the effects of all fixtures stay, as in any session."""
-        for held in self.held if self._hides else ():
-            held.effects.apply()
+        self._show_all()
         self._hides, self._may_keep = False, may_keep
+
+    def _show_all(self) -> None:
+        """Apply the effects of all fixtures. An import that has been made here before needs no check."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self._preloaded.modules, "on_stale", lambda *_: None)
+            for held in self.held if self._hides else ():
+                held.effects.apply()
 
     def tear_down(
         self, leaving: Iterable[Held], before: Callable[[], None] = lambda: None
@@ -203,8 +221,7 @@ class HeldFixtures:
         leaving, errors = list(leaving), list[tuple[str, BaseException]]()
         for held in self.held:
             pytest_session.supply(held.definition, held.request, held.value)
-            if self._hides:
-                held.effects.apply()
+        self._show_all()
         before()
         for held in reversed(leaving):
             for finalizer in reversed(held.finalizers):
@@ -215,6 +232,6 @@ class HeldFixtures:
         for held in reversed(self.held):
             held.definition.cached_result = None
             if self._hides:
-                held.effects.undo(imports=True)
+                held.effects.undo(imports=not self._is_fork)
         self.held = [held for held in self.held if held not in leaving]
         return errors

@@ -1,23 +1,34 @@
 """Passing to a slot's teardown what its jobs have added to the objects that the teardown uses.
 
 A fixture may gather what cases create, to delete or to check it at the end. Each job has only its own copy of that
-list, so it leaves its additions in a file of the slot's, which no other job reads.
+list, so it leaves its additions in a file of the slot's, which later jobs do not see.
 """
 
-import io
+import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from types import CellType
+from typing import Any, NamedTuple
 
 from testrunner.protocol.journal import Journal
+from testrunner.protocol.unmocked import real
 from testrunner.worker.server.module_snapshots import ABSENT
 from testrunner.worker.slot.watched_objects import Edit, WatchedObjects
 
+_SUFFIX = ".changes"
+_RESTING = 10  # times as long as saving took, so that a huge list costs its job a tenth at most
+
 
 class JobChanges:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    """A pytest plugin for a job."""
+
+    def __init__(self, folder: str) -> None:
+        """`folder` is the slot's."""
+        self._path = os.path.join(folder, f"{real.clock():020.6f}{_SUFFIX}")
+        self._saved = pickle.dumps([])
+        self._next_save = 0.0
         self._objects = WatchedObjects()
         self._edits: list[Edit] = []
 
@@ -30,46 +41,79 @@ class JobChanges:
         self._objects.add(roots)
 
     def save(self) -> bool:
-        """Returns False if the job has added something to a list or set that cannot be passed on."""
-        self._objects.flush_files()
-        entries = []
-        for edit in [*self._edits, *self._objects.take()]:
-            is_entry = isinstance(edit.holder, dict | type)
-            if edit.new is not ABSENT:
-                is_count = type(edit.new) is type(edit.old) is int
-                value = edit.new - edit.old if is_count else edit.new if is_entry else edit.added
-                stream = io.BytesIO()
-                pickler = pickle.Pickler(stream)
-                pickler.persistent_id = self._known  # type: ignore[method-assign]
-                try:
-                    pickler.dump((id(edit.holder), edit.key, is_count, value))
-                    entries.append(pickle.dumps(stream.getvalue()))
-                except Exception:  # pickling may raise anything
-                    if not is_entry:
-                        return False
-        if entries:
-            Journal.append(self._path, b"".join(entries))
+        """Returns False if the job has made a change that cannot be added to those of other jobs."""
+        start = real.clock()
+        try:
+            data = pickle.dumps([_addition(edit) for edit in (*self._edits, *self._objects.edits())])
+        except Exception:  # pickling may raise anything
+            return False
+        finally:
+            self._next_save = real.clock() + _RESTING * (real.clock() - start)
+        if data != self._saved:
+            self._saved = data
+            Journal.append(draft := f"{self._path}.draft", data)
+            real.replace(draft, self._path)
         return True
 
-    def _known(self, value: object) -> int | None:
-        return id(value) if id(value) in self._objects.holders else None
+    def pytest_runtest_logfinish(self) -> None:
+        """A later case may crash."""
+        if self._objects.holders and real.clock() >= self._next_save:
+            self.save()
+
+    def withdraw(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path)
 
 
-def merge(path: str, roots: Iterable[object], done: set[int]) -> None:
-    """In the slot: make the jobs' changes to what `roots` can reach. `done` has the places of those already made."""
+def _addition(edit: Edit) -> tuple[int, object, object]:
+    """The identity of what has changed, the key, and what to add there."""
+    is_cell = type(edit.holder) is CellType
+    if not (is_cell or isinstance(edit.holder, dict | type)):
+        return id(edit.holder), None, edit.added
+    old, new = (*edit.old, *edit.new) if is_cell else (edit.old, edit.new)
+    if type(old) in (int, float) and type(new) in (int, float):
+        return id(edit.holder), edit.key, _Increase(new - old)
+    if new is ABSENT or not (old is ABSENT or type(new) is bool):
+        raise ValueError("the next job would replace the same value")
+    return id(edit.holder), edit.key, new
+
+
+class _Increase(NamedTuple):
+    amount: float
+
+
+def merge(folder: str, roots: Iterable[object], done: set[tuple[str, int]]) -> None:
+    """Make the jobs' changes to what `roots` can reach. `done` has those already made."""
     holders = WatchedObjects(roots).holders
-    with suppress(FileNotFoundError, EOFError), open(path, "rb") as stream:
-        while True:
-            place, unpickler = stream.tell(), pickle.Unpickler(io.BytesIO(pickle.load(stream)))
-            unpickler.persistent_load = holders.get  # type: ignore[method-assign]
-            identity, *change = unpickler.load()
-            if identity in holders and place not in done:
-                done.add(place)
-                _edit(holders[identity], *change).apply()
+    for path in sorted(Path(folder).glob(f"*{_SUFFIX}")):
+        for place, (identity, key, value) in enumerate(pickle.loads(path.read_bytes())):
+            if identity in holders and (path.name, place) not in done:
+                done.add((path.name, place))
+                _add(holders[identity], key, value)
 
 
-def _edit(holder: Any, key: Any, is_count: bool, value: Any) -> Edit:
-    if not isinstance(holder, dict | type):
-        return Edit(holder, key, [], value)
-    present = (vars(holder) if isinstance(holder, type) else holder).get(key)
-    return Edit(holder, key, present, present + value if is_count and type(present) is int else value)
+def _add(holder: Any, key: Any, value: Any) -> None:
+    if type(holder) is CellType:
+        holder.cell_contents = _sum(holder.cell_contents, value)
+    elif isinstance(holder, dict | type):
+        present = (vars(holder) if isinstance(holder, type) else holder).get(key)
+        Edit(holder, key, present, _sum(present, value)).apply()
+    else:
+        Edit(holder, key, [], value).apply()
+
+
+def _sum(present: Any, value: Any) -> Any:
+    """Two jobs may each have begun the same entry, as in a `defaultdict(list)` or a `Counter`."""
+    if isinstance(value, _Increase):
+        return present + value.amount
+    if type(present) is not type(value):
+        return value
+    if isinstance(value, dict):
+        return present | {key: _sum(present.get(key), each) for key, each in value.items()}
+    return (
+        present + value
+        if type(value) in (list, int, float)
+        else present | value
+        if type(value) is set
+        else value
+    )

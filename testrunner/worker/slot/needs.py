@@ -114,7 +114,8 @@ class Needs:
         after = [
             name
             for name in earlier
-            if any(shared_params(item, each) == {} for each in pytest_session.definitions(item, name)[-1:])
+            if name not in self._plan.settled
+            and any(shared_params(item, each) == {} for each in pytest_session.definitions(item, name)[-1:])
         ]
         yield Want(
             definition.argname,

@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -11,7 +11,7 @@ import pytest
 from testrunner import system
 from testrunner.protocol.clipping import clip, first_line
 from testrunner.protocol.journal import Outcome, Problem, ProcessResult
-from testrunner.protocol.requests import Order
+from testrunner.protocol.requests import Files, Order
 from testrunner.protocol.slot_requests import (
     ALONE,
     COSTLY_START_SECONDS,
@@ -26,6 +26,7 @@ from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import partial_session
 from testrunner.worker.plugin.forwarding import Forwarding
 from testrunner.worker.server import collection_streams, fork_hazards, preload, seeds
+from testrunner.worker.server.hidden_modules import StartAgain
 from testrunner.worker.slot import footprint, job_changes
 from testrunner.worker.slot.end_hooks import EndHooks
 from testrunner.worker.slot.folders import Folders
@@ -34,7 +35,6 @@ from testrunner.worker.slot.job_changes import JobChanges
 from testrunner.worker.slot.needs import Needs, shared_params
 from testrunner.worker.slot.preparation import Preparation
 from testrunner.worker.slot.requests import Requests
-from testrunner.worker.slot.watched_objects import WatchedObjects
 
 
 class SlotSession:
@@ -42,8 +42,9 @@ class SlotSession:
         assert job.preloaded
         self._job, self._order, self._preloaded = job, job.order, job.preloaded
         self._requests = Requests(job.order.folder, job.scratch)
-        self._changes_path = os.path.join(job.order.folder, "changes")
-        self._merged: set[int] = set()
+        self._torn_down = Files(job.order.folder).torn_down
+        self._pid = os.getpid()
+        self._merged: set[tuple[str, int]] = set()
         self._open, self._memory = fork_hazards.open_files(), system.shared_memory()
         self._starting = ExitStack()
         self._start = self._starting.enter_context(footprint.tracking())
@@ -85,7 +86,7 @@ class SlotSession:
         job, session = self._job, self._session
         self._starting.close()
         self._start_seconds = real.clock() - self._began
-        self._end_hooks = EndHooks(session, self._start, self._usual_names)
+        self._end_hooks = EndHooks(session, self._start, self._usual_names, self._order.slot.knows_xdist)
         self._fixtures = HeldFixtures(self._config, self._preloaded, partial(job.start_again, ALONE))
         self._folders = Folders(session, self._preloaded)
         self._seeds = dict.fromkeys(("random", "numpy", "torch")) | seeds.seeded_states(job.hidden.find)
@@ -124,7 +125,11 @@ class SlotSession:
             fixtures=[each.name for each in held],
             packages=sorted({each.package for each in held} - {""}),
             seconds=self._start_seconds + sum(each.seconds for each in held),
-            is_exclusive=self._start.by_project or any(each.is_exclusive for each in held),
+            is_exclusive=self._start.by_project
+            or bool(self._end_hooks.roots())
+            or any(each.is_exclusive for each in held),
+            is_in_vain=all(each.is_quick_value for each in held)
+            and not all(each.is_trivial for each in held),
             refused=prepared.refused,
             unforkable=prepared.unforkable,
             runs_jobs=prepared.runs_jobs,
@@ -134,9 +139,9 @@ class SlotSession:
 
     def _before_forks(self) -> None:
         django_databases.close_connections()
+        inherited_state.empty_pools()
         self._sockets = system.open_sockets() - self._requests.descriptors
-        roots = [root for held in self._fixtures.held for root in held.roots]
-        WatchedObjects([*roots, *self._end_hooks.roots()]).flush_files()
+        self._fixtures.flush_files(self._end_hooks.roots())
         self._job.instruments.pause()
 
     def _prepare(self, request: Prepare) -> None:
@@ -159,13 +164,15 @@ class SlotSession:
 
     def _become_job(self, order: Order) -> None:
         job, fixtures = self._job, self._fixtures
-        inherited_state.disown()
-        is_spoiled = bool(self._sockets - system.open_sockets())
+        inherited_state.disown(self._pid)
+        is_spoiled = self._sockets - system.open_sockets() or os.path.exists(self._torn_down)
+        for folder in self._start.empty_folders:  # a plugin may have removed it at the end of an earlier job
+            os.makedirs(folder, 0o700, exist_ok=True)
         job.take_up(order, is_fork=True)
         seeds.restore_states(job.hidden.find, self._seeds)
         self._folders.show(os.path.commonpath(job.conftest_folders))
         self._folders.drop_others()
-        changes = JobChanges(self._changes_path)
+        changes = JobChanges(self._order.folder)
         with changes.aside(self._end_hooks.roots()):
             self._end_hooks.keep_the_jobs()
         fixtures.serve_a_fork(lambda held: changes.aside(held.roots))
@@ -176,9 +183,11 @@ class SlotSession:
         ):
             job.hidden.doubt = job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
         if is_spoiled:
-            job.start_again(RENEW, "a connection that the slot holds has been closed")
+            job.start_again(RENEW, "an earlier job has closed a connection or a fixture of the slot")
         self._start_job(may_ask=True)
-        self._config.add_cleanup(partial(self._save, changes))
+        if fixtures.held or self._end_hooks.are_the_slots:
+            pytest_shortcuts.register_without_fixtures(self._config, changes)
+            self._config.add_cleanup(partial(self._save, changes))
 
     def _start_job(self, *, may_ask: bool) -> list[object]:
         needs = Needs(self._job, self._fixtures, may_ask=may_ask)
@@ -186,9 +195,12 @@ class SlotSession:
         return [needs, *self._equip()]
 
     def _save(self, changes: JobChanges) -> None:
-        if not changes.save():
-            with suppress(KeyboardInterrupt):  # there is nothing left to unwind
-                self._job.start_again(ALONE, "its cases leave objects for the teardown of a session fixture")
+        """If the teardown needs something that only this job has, the job runs it, and the slot is replaced."""
+        self._fixtures.flush_files(self._end_hooks.roots())
+        if not changes.save() and not os.path.exists(self._torn_down):
+            os.mkdir(self._torn_down)
+            changes.withdraw()
+            self._tear_down(self._fixtures.held)
 
     def _run_here(self, order: Order) -> None:
         """Run a job in the slot's own process, after those before it."""
@@ -204,6 +216,9 @@ class SlotSession:
         try:
             config.hook.pytest_collection(session=session)
             config.hook.pytest_runtestloop(session=session)
+        except StartAgain:
+            pytest_session.tear_down(session)
+            self._ran_all = False
         except (Exception, pytest.fail.Exception) as error:
             job.start_again(ALONE, f"it raised {type(error).__name__} in a process that other modules share")
         job.finish(pytest.ExitCode.OK)
@@ -223,12 +238,18 @@ class SlotSession:
             return
         with collection_streams.as_in_a_case(self._config):
             errors = self._fixtures.tear_down(
-                leaving, partial(job_changes.merge, self._changes_path, roots, self._merged)
+                leaving, partial(job_changes.merge, self._order.folder, roots, self._merged)
             )
         for name, error in errors:
             reason = first_line(f"{type(error).__name__}: {error}")
             detail = clip("".join(traceback.format_exception(error)))
-            self._job.journal.write(Problem(ProcessResult(name, Outcome.ERRORED, reason, detail)))
+            self._job.journal.write(
+                Problem(
+                    ProcessResult(
+                        name if self._job.order is self._order else "", Outcome.ERRORED, reason, detail
+                    )
+                )
+            )
 
     def _end(self) -> None:
         job, config, has_forked = self._job, self._config, not self._prepared.unforkable
@@ -237,7 +258,9 @@ class SlotSession:
         self._leave_job()
         job.instruments.enter(self._order)
         config.pluginmanager.register(_NothingToRun())
-        self._tear_down(self._fixtures.held, self._end_hooks.roots())
+        self._tear_down(
+            [] if os.path.exists(self._torn_down) else self._fixtures.held, self._end_hooks.roots()
+        )
         self._end_hooks.keep_the_slots(and_the_jobs=not has_forked)
         config.option.file_or_dir = self._modules
         if not (self._modules and self._ran_all):

@@ -1,27 +1,43 @@
 """Noticing changes to the project's objects that some code can reach: by its globals, closures and arguments."""
 
+import dis
 import gc
 import io
 import sys
 import types
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import is_
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from testrunner.protocol import origins
 from testrunner.protocol.imports import lineage
 from testrunner.worker.compat.function_calls import nested
-from testrunner.worker.server.module_snapshots import ABSENT, assign
+from testrunner.worker.server.module_snapshots import ABSENT, assign, is_our_patch
 
 _MOST_OBJECTS = 5000  # the nearest ones
 _MOST_ITEMS = 10_000  # a larger container is data
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _ALWAYS_CALLED = ("__init__", "__new__", "__call__", "__post_init__", "__enter__", "__exit__")
+
+
+_Namespace = tuple[
+    Any, set[str], bool
+]  # its entries, the names that have been followed, and if it is a library's
 
 
 class Edit(NamedTuple):
@@ -53,6 +69,9 @@ class Edit(NamedTuple):
 
     def apply(self) -> None:
         holder = self.holder
+        if type(holder) is CellType:
+            holder.cell_contents = self.new[0] if self.new else None
+            return
         if isinstance(holder, dict | type):
             assign(holder, self.key, self.new)
             return
@@ -67,7 +86,7 @@ class Edit(NamedTuple):
 
 
 class WatchedObjects:
-    """Copies of dicts, lists, sets, classes and modules. A library's own objects are not entered."""
+    """Copies of dicts, lists, sets, classes and modules. Of a library, only what the code names is watched."""
 
     def __init__(self, roots: Iterable[object] = ()) -> None:
         self.holders: dict[int, Any] = {}
@@ -80,27 +99,40 @@ class WatchedObjects:
 
     def add(self, roots: Iterable[object]) -> None:
         waiting, seen = deque(roots), dict[int, object]()
-        namespaces: list[tuple[Any, set[str]]] = []  # each with the names that have been followed
+        namespaces: list[_Namespace] = []
         while waiting and len(seen) < _MOST_OBJECTS:
             value = waiting.popleft()
             if type(value) not in _ATOMS and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._enter(value, namespaces))
-            for entries, followed in () if waiting else namespaces:
+            for entries, followed, is_library in () if waiting else namespaces:
                 names = (entries.keys() & self._names) - followed
                 followed.update(names)
-                waiting.extend(entries[name] for name in names)
+                waiting.extend(entries[n] for n in names if not is_library or _is_setting(n, entries[n]))
 
-    def _enter(self, value: Any, namespaces: list[tuple[Any, set[str]]]) -> Iterable[object]:
+    def _enter(self, value: Any, namespaces: list[_Namespace]) -> Iterable[object]:
         """Watch the value, and return what it leads to. Only its type is asked, since it may be a lazy proxy."""
         kind = type(value)
         if kind is FunctionType:
-            cells = gc.get_referents(*value.__closure__ or ())
+            cells = value.__closure__ or ()
             return *self._read(value.__code__, value.__globals__, cells), vars(value).get("__wrapped__")
+        if kind is CellType:
+            self._watch(value)
+            return gc.get_referents(value)
         if kind is CodeType:
             return self._read(value, {}, ())
         if kind is GeneratorType and (frame := value.gi_frame):
-            return self._read(frame.f_code, frame.f_globals, frame.f_locals.values())
+            rest = [step.argval for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti]
+            words = [word for each in rest for word in (each if type(each) is tuple else [each])]
+            names = {word for word in words if type(word) is str}
+            names.update(
+                name
+                for word in words
+                if type(word) is CodeType
+                for each in nested(word)
+                for name in each.co_names
+            )
+            return self._read(frame.f_code, frame.f_globals, _still_used(value, frame, names), only=names)
         if kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             self._files.append(value)
         if kind is MethodType:
@@ -115,8 +147,8 @@ class WatchedObjects:
             is_library = _is_librarys(value) if is_class else origins.is_library(origins.file_in(value))
             self._namespaces[id(holder)] = is_library
             self._watch(holder)
-            if not is_library:
-                namespaces.append((_entries(holder), set()))
+            if not any(value is each for each in (sys, warnings)) and not (is_library and is_class):
+                namespaces.append((_entries(holder), set(), is_library))
             return value.__bases__ if is_class and not is_library else ()
         if issubclass(kind, dict | list | set | deque | tuple):
             items = list(dict.values(value) if issubclass(kind, dict) else value)
@@ -125,17 +157,25 @@ class WatchedObjects:
             if not issubclass(kind, tuple):
                 self._watch(value)
             return items
-        if kind is SimpleNamespace or not _is_librarys(kind):
+        if kind is SimpleNamespace or _collects(kind) or not _is_librarys(kind):
             return origins.namespace_of(value), kind
         return ()
 
-    def _read(self, code: CodeType, namespace: dict[str, Any], variables: Iterable[object]) -> list[object]:
+    def _read(
+        self,
+        code: CodeType,
+        namespace: dict[str, Any],
+        variables: Iterable[object],
+        only: set[str] | None = None,
+    ) -> list[object]:
         if origins.is_library(code.co_filename):
             return []
         names = {name for inner in nested(code) for name in inner.co_names}
         texts = (each for inner in nested(code) for each in inner.co_consts if type(each) is str)
         # A text may name what to patch, as in mock.patch("shop.mail.send").
         dotted = {part for text in texts if len(text) < 200 and " " not in text for part in lineage(text)}
+        if only is not None:
+            names, dotted = names & only, dotted & only
         self._names.update(names, (name.rpartition(".")[2] for name in dotted))
         modules = [sys.modules.get(name) for name in (*names, *dotted, namespace.get("__name__", ""))]
         return [*variables, *modules, *(namespace[name] for name in names & namespace.keys())]
@@ -152,7 +192,7 @@ class WatchedObjects:
 
     def take(self) -> list[Edit]:
         """Return what has changed since the last call."""
-        edits = list(self._edits())
+        edits = list(self.edits())
         self._copies.update({id(edit.holder): _copy(edit.holder) for edit in edits})
         self._subclasses = self._count_subclasses()
         return edits
@@ -167,11 +207,12 @@ class WatchedObjects:
         """Whether the code could now read something other than at the last `take`."""
         return self._subclasses != self._count_subclasses() or any(
             id(edit.holder) not in self._namespaces
-            or (edit.key in self._names and not self._namespaces[id(edit.holder)])
-            for edit in self._edits()
+            or (edit.key in self._names and edit.holder is not vars(sys))
+            for edit in self.edits()
         )
 
-    def _edits(self) -> Iterator[Edit]:
+    def edits(self) -> Iterator[Edit]:
+        """What has changed since the last `take`."""
         for key, holder in self.holders.items():
             old, new = self._copies[key], _copy(holder)
             if type(old) is list:
@@ -187,9 +228,11 @@ class WatchedObjects:
         if is_library is None:
             return True
         is_import = type(edit.old) is _LAZY_IMPORT or (edit.old is ABSENT and type(edit.new) is ModuleType)
-        is_first_use = edit.old is ABSENT or edit.old is None or edit.old is False
+        is_first_use = (
+            edit.old is ABSENT or edit.old is None or edit.old is False
+        ) and edit.key not in self._names
         is_internal = str(edit.key).startswith("_") and not callable(edit.old)
-        if is_import or (is_internal and str(edit.key).startswith("__")):
+        if is_import or is_our_patch(edit.old, edit.new) or (is_internal and str(edit.key).startswith("__")):
             return False
         return not (is_library and (is_first_use or is_internal))
 
@@ -198,10 +241,44 @@ def _entries(holder: Any) -> Any:
     return type.__getattribute__(holder, "__dict__") if issubclass(type(holder), type) else holder
 
 
+def _still_used(generator: object, frame: FrameType, names: set[str]) -> list[object]:
+    """What a suspended generator holds, less the variables that are not among `names`."""
+    variables = dict(frame.f_locals)
+    held = [each for each in gc.get_referents(generator, frame) if type(each) not in (FunctionType, CodeType)]
+    for name, value in variables.items():
+        if name not in names:  # one reference is the variable's or its cell's. A `with` has one of its own
+            places = (i for i, each in enumerate(held) if each is value or _is_cell_of(each, value))
+            if (place := next(places, None)) is not None:
+                del held[place]
+    return [
+        *(variables[name] for name in names & variables.keys()),
+        *(each for each in held if each is not frame.f_globals and each is not frame.f_builtins),
+    ]
+
+
+def _is_cell_of(cell: object, value: object) -> bool:
+    return type(cell) is CellType and any(each is value for each in gc.get_referents(cell))
+
+
 def _copy(holder: Any) -> Any:
+    if type(holder) is CellType:
+        return gc.get_referents(holder)
     if issubclass(type(holder), dict):
         return dict(dict.items(holder))
     return _entries(holder).copy() if issubclass(type(holder), type) else list(holder)
+
+
+def _is_setting(name: str, value: object) -> bool:
+    """Whether users may be meant to change this member of a library's module."""
+    return not name.startswith("_") and (
+        type(value) in (dict, list, set, ModuleType) or issubclass(type(value), type)
+    )
+
+
+def _collects(kind: type) -> bool:
+    """Whether objects of this standard class hold what a teardown may clean up or check."""
+    mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
+    return _entries(kind).get("__module__") in ("contextlib", "queue") or issubclass(kind, mock)
 
 
 def _is_librarys(kind: type) -> bool:

@@ -258,7 +258,7 @@ def connection():
 
 def test_a_job_leaves_the_slots_processes_and_files_alone(project):
     conftest = """
-import atexit, multiprocessing, tempfile
+import atexit, multiprocessing, subprocess, tempfile
 
 @pytest.fixture(scope="session")
 def things():
@@ -266,7 +266,8 @@ def things():
     (process := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True)).start()
     with open("rows.txt", "w") as rows:
         rows.write("head ")
-        yield process, tempfile.TemporaryDirectory(), rows
+        yield process, tempfile.TemporaryDirectory(), rows, (server := subprocess.Popen(["sleep", "60"]))
+    server.kill()
     process.terminate()
     process.join()
 """
@@ -274,6 +275,7 @@ def things():
         import os, psutil
         def test_it(things):
             assert psutil.Process(things[0].pid).status() != "zombie" and os.path.isdir(things[1].name)
+            assert things[3].poll() is None
             things[2].write("row ")
     """
     done = run(project, conftest, modules(case, 3))
@@ -340,3 +342,43 @@ def app():
     for line, selected in (("1", 3), ("2", 3), ("3", 0)):
         project.write({"shop.py": shop.replace(line, "4")})
         assert len(project.run("--changed-since", "HEAD").modules) == selected
+
+
+def test_a_quick_fixture_that_only_makes_a_value_is_repeated(project):
+    conftest = "@pytest.fixture(scope='session')\ndef pid(): return os.getpid()"
+    done = run(project, conftest, modules("import os\ndef test_it(pid): assert pid == os.getpid()"))
+    assert done.code == 0 and not done.record.notes, done.output
+
+
+def test_a_flaky_failure_stands_and_one_that_the_slot_causes_does_not(project):
+    conftest = """
+@pytest.fixture(scope="session")
+def pid():
+    yield os.getpid()
+"""
+    files = {
+        "test_flaky.py": "import os\ndef test_it(pid):\n    assert os.path.exists('warm') or os.mkdir('warm'), 'cold'",
+        "test_pid.py": "import os\ndef test_it(pid): assert pid == os.getpid()",
+        "test_wrong.py": "def test_it(pid): assert not pid",
+    }
+    done = run(project, conftest, files)
+    assert failures(done) == {"test_flaky.py::test_it": "failed", "test_wrong.py::test_it": "failed"}
+    assert "cold" in done.cases["test_flaky.py::test_it"].reason
+    assert [note.split()[0] for note in done.record.notes] == ["test_pid.py::test_it"]
+
+
+@pytest.mark.parametrize(
+    "fixture",
+    [
+        "with contextlib.ExitStack() as stack: yield lambda path: stack.callback(os.rmdir, path)",
+        "made = collections.defaultdict(list); yield lambda path: made[0].append(path); [*map(os.rmdir, made[0])]",
+        "made = {'last': None}; yield lambda path: made.update(last=path); made['last'] and os.rmdir(made['last'])",
+    ],
+)
+def test_whatever_a_teardown_cleans_up_is_cleaned_up(project, fixture):
+    conftest = (
+        f"import collections, contextlib\n@pytest.fixture(scope='session')\ndef remove():\n    {fixture}"
+    )
+    case = "import os\ndef test_it(remove):\n    os.mkdir(path := f'made-{__name__}')\n    remove(path)"
+    done = run(project, conftest, modules(case))
+    assert done.code == 0 and not list(project.root.glob("made-*")), done.output
