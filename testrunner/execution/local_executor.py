@@ -9,7 +9,6 @@ from functools import cached_property, partial
 
 import msgspec
 
-from testrunner.app.steps.plan_file import AGAIN
 from testrunner.errors import RunnerError
 from testrunner.execution import gpus, questions
 from testrunner.execution.attempt import launch_modes, orders, rendezvous
@@ -30,7 +29,7 @@ from testrunner.project import implicit_submodules
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Stale, Survey
 from testrunner.protocol.requests import FREEZING, Order
-from testrunner.protocol.slot_requests import ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
+from testrunner.protocol.slot_requests import AGAIN, ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
 
 _LOG_LIMIT = 1_000_000
 _MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
@@ -132,7 +131,9 @@ class LocalExecutor:
                 )
 
             report = self._suspects.filtering(job, report, partial(slots.passed_alone, recipe))
-            start = Start(job, order, settings, needs, recipe, avoid, say_slow, stop)
+            start = Start(
+                job, order, settings, needs, recipe, avoid, say_slow, stop, self._suspects.should_confirm(job)
+            )
             process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
             for remark in host.servers.take_remarks():
                 report(Remark(remark))

@@ -67,5 +67,6 @@ class SlotPlan:
     settled: list[str] = field(default_factory=list)  # the fixtures that the job must not ask for
     elsewhere: list[str] = field(default_factory=list)  # those that only the unforkable process holds
     is_costly: bool = False  # to start another slot for the job
+    confirms_failures: bool = True
     may_ask: bool = True
     shares_only_costly: bool = False  # for traces, where all that the slot has done counts for each later job

@@ -208,6 +208,7 @@ class SlotPool:
         settled = [*sharing.refused, *(name for name, count in self._asked[job.id].items() if count > 1)]
         plan = SlotPlan(
             settled=settled,
+            confirms_failures=start.confirms_failures,
             is_costly=state.seconds >= COSTLY_SECONDS,
             shares_only_costly=self._traces,
             elsewhere=[] if place.is_inside else state.own_fixtures,

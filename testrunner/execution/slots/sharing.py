@@ -46,6 +46,7 @@ class Start:
     avoid: Collection[str]
     on_slow: Callable[[float], None]
     stop: Stop
+    confirms_failures: bool
 
 
 def fits(slot: SlotProcess, start: Start, sharing: Sharing, fork: Fork) -> bool:

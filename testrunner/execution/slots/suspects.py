@@ -1,7 +1,8 @@
 """Failures in a slot, which may be the module's own or may come from what the slot shares.
 
 The module first runs again in the same slot. If the case then passes, it is flaky, and its failure stands.
-If it fails again, the module runs alone, and that is its verdict.
+If it fails again, the module runs alone, and that is its verdict. That costs two further set-ups, so once a
+failure has proved to be real, and the run fails anyway, later ones stand as they are.
 """
 
 from collections import defaultdict
@@ -17,9 +18,13 @@ from testrunner.protocol.journal import Outcome, ProcessResult
 
 class Suspects:
     def __init__(self) -> None:
+        self._has_real_failure = False
         # By job and case:
         self._once: dict[str, dict[str, CaseResult]] = defaultdict(dict)
         self._twice: dict[str, dict[str, CaseResult]] = defaultdict(dict)
+
+    def should_confirm(self, job: Job) -> bool:
+        return not self._has_real_failure or bool(self._once[job.id])
 
     def is_repeated(self, job: Job, failure: ProcessResult) -> bool:
         """Note a failure that has ended an attempt. Returns whether its case has failed before."""
@@ -38,6 +43,13 @@ class Suspects:
         def judge(result: CaseResult) -> CaseResult:
             if (failure := twice.pop(result.id, None)) and result.outcome is Outcome.PASSED:
                 passed_alone(failure)
+            elif failure and result.outcome.is_failure:
+                self._has_real_failure = True
+                if failure.reason != result.reason:
+                    first = (
+                        f"On its slot's session fixtures, it had failed in another way:\n\n{failure.detail}"
+                    )
+                    result = replace(result, detail=f"{result.detail}\n\n{first}")
             if (failure := once.pop(result.id, None)) and not result.outcome.is_failure:
                 return replace(failure, seconds=result.seconds, line=result.line)
             return result

@@ -75,7 +75,7 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
         with blocker.unblock():
             for alias, tables in earlier.items():
                 connection = db.connections[alias]
-                if not getattr(connection, "is_in_memory_db", lambda: False)():
+                if not _is_in_memory(connection):
                     _drop(connection, added, set(connection.introspection.table_names()) - tables)
 
     return drop
@@ -91,3 +91,51 @@ def _drop(connection: Any, added: set[Any], tables: set[str]) -> None:
     with connection.schema_editor() as editor:
         for model in dropped:
             editor.delete_model(model)
+
+
+def keep_rows(
+    items: Sequence[pytest.Item], aliases: list[str], blocker: Any, *, is_fork: bool
+) -> Callable[[], None]:
+    """Return a function that puts back the rows that these cases will flush, such as those from migrations.
+
+    In one session the plugin runs such cases last. Here further modules follow them.
+    """
+    db, saved = sys.modules["django.db"], {}
+    with blocker.unblock():
+        for alias in aliases if any(map(_flushes, items)) else ():
+            if is_fork and _is_in_memory(db.connections[alias]):
+                continue
+            tables = db.connections[alias].introspection.table_names()
+            kinds = [kind for kind in models() if kind._meta.db_table in tables and not kind._meta.proxy]
+            rows = (row for kind in kinds for row in kind._base_manager.using(alias).iterator())
+            saved[alias] = import_module("django.core.serializers").serialize("json", rows), kinds
+
+    def restore() -> None:
+        with blocker.unblock():
+            for alias, (text, kinds) in saved.items():
+                call_command = import_module("django.core.management").call_command
+                call_command(
+                    "flush", verbosity=0, interactive=False, database=alias, inhibit_post_migrate=True
+                )
+                db.connections[alias].creation.deserialize_db_from_string(text)
+                with db.connections[alias].cursor() as cursor:
+                    style = import_module("django.core.management.color").no_style()
+                    for statement in db.connections[alias].ops.sequence_reset_sql(style, kinds):
+                        cursor.execute(statement)
+
+    return restore
+
+
+def _flushes(item: Any) -> bool:
+    test, mark = import_module("django.test"), item.get_closest_marker("django_db")
+    if (kind := getattr(item, "cls", None)) and issubclass(kind, test.TransactionTestCase):
+        return not issubclass(kind, test.TestCase)
+    fixtures = {"transactional_db", "live_server", "django_db_reset_sequences"}
+    is_marked = mark and (
+        any(mark.args[:2]) or mark.kwargs.get("transaction") or mark.kwargs.get("reset_sequences")
+    )
+    return bool(is_marked or fixtures.intersection(getattr(item, "fixturenames", ())))
+
+
+def _is_in_memory(connection: Any) -> bool:
+    return bool(getattr(connection, "is_in_memory_db", lambda: False)())

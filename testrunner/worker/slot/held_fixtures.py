@@ -78,6 +78,7 @@ class HeldFixtures:
         """`on_misfit` is told why a fixture that it has begun to supply does not suit the case, and must raise."""
         self.held: list[Held] = []  # in the order of their set-up
         self.databases: list[list[str]] = []  # those that the present job needs
+        self.cases: list[pytest.Item] = []  # those of the present job
         self.on_missing: Callable[[pytest.FixtureRequest, Any, str], None] = lambda *_: None
         self._config, self._preloaded, self._on_misfit = config, preloaded, on_misfit
         self._hides = True  # a fixture's effects last only while it is supplied
@@ -141,9 +142,12 @@ class HeldFixtures:
             request.addfinalizer(partial(self._withdraw, held))
             for each in held.effects.warnings:
                 warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
-        if held.databases:
+        if held.databases and self.databases:
             blocker = request.getfixturevalue("django_db_blocker")
             request.addfinalizer(django_databases.add_tables(held.models, self.databases[0], blocker))
+            request.addfinalizer(
+                django_databases.keep_rows(self.cases, self.databases[0], blocker, is_fork=self._is_fork)
+            )
 
     def _withdraw(self, held: Held) -> None:
         if self._hides:

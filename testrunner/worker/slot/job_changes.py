@@ -44,7 +44,8 @@ class JobChanges:
         """Returns False if the job has made a change that cannot be added to those of other jobs."""
         start = real.clock()
         try:
-            data = pickle.dumps([_addition(edit) for edit in (*self._edits, *self._objects.edits())])
+            edits, attributes = (*self._edits, *self._objects.edits()), self._objects.attributes
+            data = pickle.dumps([_addition(edit, id(edit.holder) in attributes) for edit in edits])
         except Exception:  # pickling may raise anything
             return False
         finally:
@@ -65,7 +66,7 @@ class JobChanges:
             os.unlink(self._path)
 
 
-def _addition(edit: Edit) -> tuple[int, object, object]:
+def _addition(edit: Edit, is_attribute: bool) -> tuple[int, object, object]:
     """The identity of what has changed, the key, and what to add there."""
     is_cell = type(edit.holder) is CellType
     if not (is_cell or isinstance(edit.holder, dict | type)):
@@ -73,7 +74,7 @@ def _addition(edit: Edit) -> tuple[int, object, object]:
     old, new = (*edit.old, *edit.new) if is_cell else (edit.old, edit.new)
     if type(old) in (int, float) and type(new) in (int, float):
         return id(edit.holder), edit.key, _Increase(new - old)
-    if new is ABSENT or not (old is ABSENT or type(new) is bool):
+    if new is ABSENT or not ((old is ABSENT and not is_attribute) or type(new) is bool):
         raise ValueError("the next job would replace the same value")
     return id(edit.holder), edit.key, new
 

@@ -29,6 +29,7 @@ class Needs:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Ask ahead for what the cases are sure to need. Any other fixture is asked for when it is requested."""
+        self._fixtures.cases = session.items
         self._fixtures.databases = django_databases.wanted_by(session.items)
         if any(held.lacks(self._fixtures.databases) for held in self._fixtures.held):
             self._job.start_again(RENEW, "the slot lacks a database that the module needs")
@@ -110,6 +111,10 @@ class Needs:
         for held in self._fixtures.held:
             if held.definition is definition and all(held.params.get(n) is v for n, v in values.items()):
                 return
+        for argument in sorted(set(definition.argnames) - {"request", definition.argname}):
+            yield from self._wants(
+                item, pytest_session.definitions(item, argument)
+            )  # so each is judged by itself
         earlier = item.fixturenames[: [*item.fixturenames, definition.argname].index(definition.argname)]
         after = [
             name

@@ -176,11 +176,12 @@ class SlotSession:
         with changes.aside(self._end_hooks.roots()):
             self._end_hooks.keep_the_jobs()
         fixtures.serve_a_fork(lambda held: changes.aside(held.roots))
-        if (
+        shares = (
             self._has_own_conftests
             or self._start.by_project
             or not all(each.is_trivial for each in fixtures.held)
-        ):
+        )
+        if shares and order.slot.confirms_failures:
             job.hidden.doubt = job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
         if is_spoiled:
             job.start_again(RENEW, "an earlier job has closed a connection or a fixture of the slot")

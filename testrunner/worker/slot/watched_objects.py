@@ -90,6 +90,7 @@ class WatchedObjects:
 
     def __init__(self, roots: Iterable[object] = ()) -> None:
         self.holders: dict[int, Any] = {}
+        self.attributes: set[int] = set()  # those holders whose entries are an object's attributes
         self._files: list[Any] = []
         self._copies: dict[int, Any] = {}
         self._namespaces: dict[int, bool] = {}  # of modules and classes: whether each is a library's
@@ -147,6 +148,7 @@ class WatchedObjects:
             is_library = _is_librarys(value) if is_class else origins.is_library(origins.file_in(value))
             self._namespaces[id(holder)] = is_library
             self._watch(holder)
+            self.attributes.add(id(holder))
             if not any(value is each for each in (sys, warnings)) and not (is_library and is_class):
                 namespaces.append((_entries(holder), set(), is_library))
             return value.__bases__ if is_class and not is_library else ()
@@ -158,7 +160,8 @@ class WatchedObjects:
                 self._watch(value)
             return items
         if kind is SimpleNamespace or _collects(kind) or not _is_librarys(kind):
-            return origins.namespace_of(value), kind
+            self.attributes.add(id(namespace := origins.namespace_of(value)))
+            return namespace, kind
         return ()
 
     def _read(

@@ -361,7 +361,7 @@ def pid():
         "test_pid.py": "import os\ndef test_it(pid): assert pid == os.getpid()",
         "test_wrong.py": "def test_it(pid): assert not pid",
     }
-    done = run(project, conftest, files)
+    done = run(project, conftest, files, "--bring-to-front", "test_pid")
     assert failures(done) == {"test_flaky.py::test_it": "failed", "test_wrong.py::test_it": "failed"}
     assert "cold" in done.cases["test_flaky.py::test_it"].reason
     assert [note.split()[0] for note in done.record.notes] == ["test_pid.py::test_it"]
