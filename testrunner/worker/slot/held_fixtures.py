@@ -173,6 +173,10 @@ class HeldFixtures:
                 for call in held.finalizers:
                     request.addfinalizer(call)
                 self._withdraw(held)
+                if (
+                    not definition.cached_result
+                ):  # pytest would then skip its finalizers, and trip over them later
+                    pytest_session.supply(definition, request, None)
                 return
             held.value = definition.cached_result[0]
             held.params |= {held.name: request.param} if hasattr(request, "param") else {}

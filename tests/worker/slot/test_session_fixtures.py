@@ -382,3 +382,13 @@ def test_whatever_a_teardown_cleans_up_is_cleaned_up(project, fixture):
     case = "import os\ndef test_it(remove):\n    os.mkdir(path := f'made-{__name__}')\n    remove(path)"
     done = run(project, conftest, modules(case))
     assert done.code == 0 and not list(project.root.glob("made-*")), done.output
+
+
+def test_a_fixture_that_reads_the_cases_gets_those_of_each_module(project):
+    conftest = "@pytest.fixture(scope='session', autouse=True)\ndef cases(request): return [*request.session.items]\n"
+    done = run(
+        project,
+        conftest + DATABASE,
+        modules("def test_it(request, cases, database): assert cases == [request.node]"),
+    )
+    assert done.code == 0 and events(project) == ["up", "down"], done.output
