@@ -2,6 +2,7 @@
 
 import random
 
+from testrunner.execution import scheduler
 from testrunner.execution.scheduler import Holder, place
 from testrunner.execution.tasks import Machine, Slot, Task
 from testrunner.model import Job, Settings
@@ -66,3 +67,10 @@ def test_random_tasks_all_run_and_never_share_a_core_or_a_gpu():
             running.pop(draw.randrange(len(running)))
         held = [part for each in running for part in (*each.slot.lanes, *each.slot.gpus)]
         assert len(held) == len(set(held))
+
+
+def test_no_more_slots_start_than_pay_for_their_set_up():
+    assert scheduler.slots_that_pay([(30.0, 0.1)] * 60, 64) == 9
+    assert scheduler.slots_that_pay([(2.5, 0.3)] * 24, 2) == 2
+    assert scheduler.slots_that_pay([(30.0, 0.01)] * 24, 2) == 1
+    assert scheduler.slots_that_pay([(0.1, 0.001)] * 24, 8) >= 8

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from testrunner.errors import UsageError
 from testrunner.model import Job, Piece, Settings, Source, Timing, Timings
+from testrunner.planning import sharding
 from testrunner.planning.ci_shard import from_environment
 from testrunner.planning.estimates import estimate
 from testrunner.planning.sharding import duration, fewest_shards, fingerprint, partition
@@ -168,3 +169,9 @@ def test_each_service_names_the_second_of_three_shards(environ):
 def test_an_unclear_environment_is_refused(environ):
     with pytest.raises(UsageError, match="--shard"):
         from_environment(environ)
+
+
+def test_a_shard_counts_its_slots_set_up_once():
+    jobs = [Job(f"test_{number}.py", estimate=1.0) for number in range(8)]
+    timings = Timings({job.key: Timing(1.0, setup=10.0) for job in jobs})
+    assert sharding.duration(jobs, timings, cores=2) == 14.0

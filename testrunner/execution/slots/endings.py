@@ -30,7 +30,7 @@ class SlotEndings:
     def close(self, slot: SlotProcess, stop: Stop, is_quiet: bool) -> None:
         """With `is_quiet`, how it ends is no news, since its job will run into the same."""
         state, journal, was_alive = slot.state, slot.journal, slot.is_alive
-        has_work = state.is_exclusive or state.unforkable or self._observes or is_quiet
+        has_work = state.is_exclusive or self._observes or is_quiet
         slot.close(stop if has_work else Stop(urgent=True))
         if self._observes:
             _charge_traces(slot)
@@ -70,7 +70,7 @@ class SlotEndings:
                 " and others" if len(modules) > _MOST_NAMES else ""
             )
             notes.append(
-                f"{names} ran one after another in a shared process, because {reason} and is slow. "
+                f"{names} ran one after another in a shared process, because {reason}, and is slow. "
                 'isolation = "fork" forbids that.'
             )
         if self.unshared:

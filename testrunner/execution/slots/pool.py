@@ -180,7 +180,7 @@ class SlotPool:
         if (wants or leaves) and not slot.state.unforkable:
             is_done = slot.prepare(Prepare(folder, wants), start.on_slow, start.stop)
             sharing.refused |= slot.state.refused
-            if is_done and slot.state.is_in_vain and not (slot.state.is_exclusive or slot.state.unforkable):
+            if is_done and slot.state.is_in_vain and not slot.state.is_exclusive:
                 # Each job then sets them up exactly as it would alone, in a slot that has not seen them.
                 sharing.refused |= dict.fromkeys(slot.state.fixtures, QUICK)
                 self._drop(place)
@@ -263,7 +263,7 @@ class SlotPool:
             thread = threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
             self._closing.append(thread)
             thread.start()
-            if slot.state.is_exclusive or slot.state.unforkable or is_quiet:
+            if slot.state.is_exclusive or is_quiet:
                 thread.join()
 
     def _release_idle(self) -> None:
@@ -271,11 +271,7 @@ class SlotPool:
             for place in list(self._places.values()):
                 if place.lock.acquire(blocking=False):
                     state = place.slot.state if place.slot else None
-                    if (
-                        state
-                        and (state.is_exclusive or state.runs_jobs)
-                        and time.monotonic() - place.idle_since > _IDLE
-                    ):
+                    if state and state.is_exclusive and time.monotonic() - place.idle_since > _IDLE:
                         threading.Thread(target=self._drop_and_unlock, args=[place]).start()
                     else:
                         place.lock.release()

@@ -51,7 +51,7 @@ class Footprint:
 @contextmanager
 def tracking() -> Iterator[Footprint]:
     footprint = Footprint()
-    files, had_children = fork_hazards.open_files(), system.has_children()
+    files, children = fork_hazards.open_files(), _children()
     started_by_library = False
     left: list[Any] = []  # the temporary paths and the bound sockets of libraries
 
@@ -76,14 +76,19 @@ def tracking() -> Iterator[Footprint]:
         patch.setattr(fork_hazards, "listener", hear)
         patch.setattr(random, "seed", seed)
         yield footprint
-    has_new_child = system.has_children() and not had_children
+    has_new_child = bool(_children() - children)
     for each in left:
         if isinstance(each, str) and os.path.isdir(each) and not os.listdir(each):
             footprint.empty_folders.append(each)
         elif each.fileno() >= 0 if isinstance(each, socket.socket) else os.path.exists(each):
             footprint.left_by_library = True
     footprint.left_by_library |= started_by_library and has_new_child
+    footprint.by_project |= has_new_child and not started_by_library  # multiprocessing raises no audit event
     footprint.is_shared |= has_new_child or bool(fork_hazards.open_files() - files)
+
+
+def _children() -> set[int]:
+    return set(system.children() if system.has_children() else ())
 
 
 def _is_routine(args: tuple[Any, ...]) -> bool:

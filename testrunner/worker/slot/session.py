@@ -125,7 +125,8 @@ class SlotSession:
             fixtures=[each.name for each in held],
             packages=sorted({each.package for each in held} - {""}),
             seconds=self._start_seconds + sum(each.seconds for each in held),
-            is_exclusive=self._start.by_project
+            is_exclusive=bool(prepared.unforkable)
+            or self._start.by_project
             or bool(self._end_hooks.roots())
             or any(each.is_exclusive for each in held),
             is_in_vain=all(each.is_quick_value for each in held)

@@ -307,6 +307,29 @@ def test_a_costly_fixture_that_cannot_be_forked_shares_a_process(project):
     assert "the session fixture server starts a thread" in done.stdout.replace("\n", " ")
 
 
+def test_a_costly_start_that_cannot_be_forked_ends_before_a_module_runs_alone(project):
+    conftest = """
+def pytest_sessionstart(session):
+    if hasattr(session.config, "workerinput"):
+        time.sleep(1)
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        pytest.lock = socket.socket(socket.AF_UNIX)
+        socket.socket.__base__.bind(pytest.lock, "\\0" + os.environ["ROOT"][-90:])
+"""
+    done = run(
+        project,
+        conftest,
+        {**modules("def test_it(): pass", 2), "test_z.py": "def test_it(): assert 0"},
+        "--bring-to-front",
+        "test_0",
+        "test_1",
+    )
+    assert (
+        failures(done) == {"test_z.py::test_it": "failed"}
+        and "the start of the session" in done.record.notes[0]
+    )
+
+
 def test_a_failure_in_a_shared_process_is_confirmed_alone(project):
     leaky = USES_SERVER + "\n    import sys; assert not hasattr(sys, 'mark'); sys.mark = 1"
     files = {**modules(leaky, 2), "test_crash.py": "import os\ndef test_it(server): os._exit(1)"}
