@@ -21,7 +21,8 @@ STANDARD = """
     time types uuid warnings weakref zlib
 """
 QUIET = {"library": 0.35, "app": 0.15, "conftest": 0.4, "test": 0.4}
-# What a shared fixture does with these is among the stated limits.
+# A slot runs a conftest and a session fixture once, so what these would show is among the stated limits.
+ONCE_FOR_EACH_SLOT = {"conftest": r"getpid|os\.mkdir", "fixture": r"getpid|os\.mkdir|atexit|class Kind"}
 NOT_WHEN_SHARED = {"exit-hooks", "seeds", "loaded-modules", "unique-names"}
 HOOKS = ["pytest_configure(config)", "pytest_sessionstart()", "pytest_collection_modifyitems()"]
 
@@ -149,6 +150,8 @@ class Generator:
         if kind == "library":  # Libraries know nothing of the project, and import each other in one order.
             banned = [r"(import|from) (app|\$library)", *(each.not_in_libraries for each in self.ingredients)]
             pieces = [piece for piece in pieces if not re.search("|".join(banned), piece)]
+        if kind in ("conftest", "fixture"):
+            pieces = [piece for piece in pieces if not re.search(ONCE_FOR_EACH_SLOT[kind], piece)]
         pieces += ["$import", guarded]
         chosen = self.random.choices(pieces, k=self.random.randint(most // 3, most))
         return "".join(self.fill(piece, importable) for piece in chosen)
@@ -185,7 +188,7 @@ class Generator:
         """One that observes and changes things as it is set up. Its chances leave the rest of the project as it is."""
         usual, self.random = self.random, random.Random(f"{self.seed} {self.tags}")
         importable = self.libraries + self.apps
-        body = "SEEN = {}\n" + (self.steps("conftest", importable, 3) if self.chance(0.7) else "")
+        body = "SEEN = {}\n" + (self.steps("fixture", importable, 3) if self.chance(0.7) else "")
         # Slots share one that has a teardown, and repeat the others.
         body += (
             "yield SEEN\n" if NOT_WHEN_SHARED.isdisjoint(self.names) and self.chance(0.8) else "return SEEN\n"
