@@ -59,6 +59,12 @@ def tear_down(session: Any) -> None:
     session._setupstate.teardown_exact(None)
 
 
+def forget_failures(session: pytest.Session) -> None:
+    vars(session).update(
+        testsfailed=0, _shouldfail=False, _shouldstop=False, shouldfail=False, shouldstop=False
+    )
+
+
 def supply(definition: Any, request: pytest.FixtureRequest, value: object) -> None:
     """Make `value` the fixture's value, as setting it up would."""
     definition.cached_result = (value, definition.cache_key(request), None)

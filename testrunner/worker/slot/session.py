@@ -220,6 +220,7 @@ class SlotSession:
             config.hook.pytest_runtestloop(session=session)
         except StartAgain:
             pytest_session.tear_down(session)
+            pytest_session.forget_failures(session)
             self._ran_all = False
         except (Exception, pytest.fail.Exception) as error:
             job.start_again(ALONE, f"it raised {type(error).__name__} in a process that other modules share")

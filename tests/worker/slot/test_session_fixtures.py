@@ -335,7 +335,7 @@ def test_a_failure_in_a_shared_process_is_confirmed_alone(project):
     files = {**modules(leaky, 2), "test_crash.py": "import os\ndef test_it(server): os._exit(1)"}
     done = run(project, THREADED.format(seconds=0.3), files)
     assert failures(done) == {"test_crash.py::test_it": "crashed"}
-    assert "passed alone" in " ".join(done.record.notes)
+    assert "passed alone" in " ".join(done.record.notes) and not done.record.problems
 
 
 @pytest.mark.parametrize(("seconds", "flags"), [(0, []), (0.3, ["--isolation", "fork"])])
