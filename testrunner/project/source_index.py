@@ -20,15 +20,20 @@ if TYPE_CHECKING:
     from testrunner.project.file_tree import Tree
     from testrunner.project.scanning import References
 
-_VERSION = 5
+_VERSION = 6
 _REFERENCES = "imports-1.msgpack"  # the number is the version of `References` and of the patterns
 _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000
 
 
+_Entry = tuple[
+    int, int, Source, bool
+]  # the time of the last change, the size, the facts, and if those are all
+
+
 class _Stored(Value, frozen=True):
     version: int
-    files: dict[str, tuple[int, int, Source]]  # path -> time of the last change, size and facts
+    files: dict[str, _Entry]  # by path
 
 
 class SourceIndex(Mapping[str, Source]):
@@ -38,7 +43,7 @@ class SourceIndex(Mapping[str, Source]):
         self._root = root
         self._cache = cache
         self._path = cache / "sources.json"
-        self._stored: dict[str, tuple[int, int, Source]] = {}
+        self._stored: dict[str, _Entry] = {}
         self._known = dict(known or {})
         self._changed = False
         if stored := read_cache(self._path, _Stored):
@@ -63,16 +68,15 @@ class SourceIndex(Mapping[str, Source]):
         if not path.endswith(".py") or status.st_size > _LARGEST_FILE:
             return Source(cases=1)
         stamp = (status.st_ctime_ns, status.st_size)
-        if self._stored.get(path, ())[:2] != stamp:
+        known = self._stored.get(path)
+        if not known or known[:2] != stamp or not (only_marks or known[3]):
             from testrunner.project import parsing
 
             with open(file, "rb") as stream:
-                text = stream.read()
-            if only_marks:
-                return parsing.read_marks(text)
-            self._stored[path] = (*stamp, parsing.read(text))
+                read = parsing.read_marks if only_marks else parsing.read
+                self._stored[path] = known = (*stamp, read(stream.read()), not only_marks)
             self._changed = True
-        return self._stored[path][2]
+        return known[2]
 
     def references(self, tree: "Tree", further: Iterable[str] = ()) -> dict[str, "References"]:
         """Scan every Python file in the repository, plus `further`. Keys are paths from its top."""
