@@ -130,7 +130,8 @@ class LocalExecutor:
                     Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False)
                 )
 
-            report = self._suspects.filtering(job, report, partial(slots.passed_alone, recipe))
+            unfiltered = report
+            report = self._suspects.filtering(job, unfiltered, partial(slots.passed_alone, recipe))
             start = Start(
                 job, order, settings, needs, recipe, avoid, say_slow, stop, self._suspects.should_confirm(job)
             )
@@ -153,8 +154,12 @@ class LocalExecutor:
                     task, avoid=task.avoid | _to_avoid(stale), restarts=task.restarts + 1
                 )
 
-            if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
+            results = [] if supervisor.must_restart else supervisor.conclude(job.module)
+            if results:
                 report(Finished(tuple(results)))
+            is_last = state.finished and not supervisor.must_restart and task.purpose != "help"
+            if is_last and (results := self._suspects.unsettled(job)):
+                unfiltered(Finished(tuple(results)))
             for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
@@ -182,9 +187,8 @@ class LocalExecutor:
     def _learn(self, task: Task, supervisor: Supervisor, fork: Fork | None, slot_setup: float) -> None:
         state = supervisor.states[0]
         if stale := supervisor.stale:
-            if (
-                state.collections and stale.step not in SLOT_LABELS
-            ):  # remember the step, so that later runs avoid it from the start
+            # Remember the step, so that later runs avoid it from the start.
+            if state.collections and stale.step not in SLOT_LABELS:
                 self.hints.learn_unwanted(task.job, stale.step, stale.reason)
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)

@@ -34,6 +34,10 @@ class Suspects:
             self._once[job.id][failure.id] = blame.combine([failure])
         return first is not None
 
+    def unsettled(self, job: Job) -> list[CaseResult]:
+        """The failures whose cases did not run again, as when an id changes with each collection. They stand."""
+        return list(self._once.pop(job.id, {}).values())
+
     def filtering(
         self, job: Job, report: Callable[[Progress], None], passed_alone: Callable[[CaseResult], None]
     ) -> Callable[[Progress], None]:

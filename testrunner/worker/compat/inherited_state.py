@@ -14,9 +14,8 @@ def empty_pools() -> None:
     if kind := getattr(sys.modules.get("sqlalchemy.pool"), "QueuePool", None):
         gc.unfreeze()
         for pool in [each for each in gc.get_objects() if type(each) is kind]:
-            if (
-                getattr(getattr(pool, "_dialect", None), "name", "sqlite") != "sqlite"
-            ):  # which may be in memory
+            # A SQLite database may live in the memory of its connection.
+            if getattr(getattr(pool, "_dialect", None), "name", "sqlite") != "sqlite":
                 pool.dispose()
 
 

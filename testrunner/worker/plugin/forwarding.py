@@ -72,9 +72,8 @@ class Forwarding:
         self._has_collected = True
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        if (
-            self._sends_import_warnings and not self._has_collected
-        ):  # only the job's first attempt counts them
+        # Only the job's first attempt counts them.
+        if self._sends_import_warnings and not self._has_collected:
             self._deselected += len(items)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:

@@ -45,9 +45,8 @@ class Folders:
         manager = self._session.config.pluginmanager
         plugins, modules = set(map(id, manager.get_plugins())), dict(sys.modules)
         roots: list[object] = []
-        with suppress(
-            OSError, SyntaxError, ValueError
-        ):  # the folder has no conftest, or pytest will report it
+        # The folder may have no conftest, and pytest will report one that is broken.
+        with suppress(OSError, SyntaxError, ValueError):
             roots.append(compile((path := Path(folder, "conftest.py")).read_bytes(), path, "exec"))
         recorder = EffectRecorder(roots, self._preloaded)
         vars(node)["collect"] = list

@@ -173,9 +173,8 @@ class HeldFixtures:
                 for call in held.finalizers:
                     request.addfinalizer(call)
                 self._withdraw(held)
-                if (
-                    not definition.cached_result
-                ):  # pytest would then skip its finalizers, and trip over them later
+                # Without a result pytest would skip the fixture's finalizers, and trip over them later.
+                if not definition.cached_result:
                     pytest_session.supply(definition, request, None)
                 return
             held.value = definition.cached_result[0]
@@ -221,11 +220,12 @@ class HeldFixtures:
                 held.effects.apply()
 
     def tear_down(
-        self, leaving: Iterable[Held], before: Callable[[], None] = lambda: None
+        self, leaving: Iterable[Held], before: Callable[[], None]
     ) -> list[tuple[str, BaseException]]:
         """Tear these down, the newest first, and return the names and errors of those that fail.
 
-        `before` is called with all effects in place."""
+        `before` is called with all effects in place.
+        """
         leaving, errors = list(leaving), list[tuple[str, BaseException]]()
         for held in self.held:
             pytest_session.supply(held.definition, held.request, held.value)
@@ -235,7 +235,7 @@ class HeldFixtures:
             for finalizer in reversed(held.finalizers):
                 try:
                     finalizer()
-                except (Exception, pytest.fail.Exception) as error:
+                except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
                     errors.append((held.name, error))
         for held in reversed(self.held):
             held.definition.cached_result = None

@@ -111,10 +111,9 @@ class Needs:
         for held in self._fixtures.held:
             if held.definition is definition and all(held.params.get(n) is v for n, v in values.items()):
                 return
+        # Its arguments come first, so that the slot judges each of them by itself.
         for argument in sorted(set(definition.argnames) - {"request", definition.argname}):
-            yield from self._wants(
-                item, pytest_session.definitions(item, argument)
-            )  # so each is judged by itself
+            yield from self._wants(item, pytest_session.definitions(item, argument))
         earlier = item.fixturenames[: [*item.fixturenames, definition.argname].index(definition.argname)]
         after = [
             name

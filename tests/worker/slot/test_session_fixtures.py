@@ -382,10 +382,16 @@ def pid():
     files = {
         "test_flaky.py": "import os\ndef test_it(pid):\n    assert os.path.exists('warm') or os.mkdir('warm'), 'cold'",
         "test_pid.py": "import os\ndef test_it(pid): assert pid == os.getpid()",
+        "test_unstable.py": """
+            import os, pytest
+            @pytest.mark.parametrize("name", [os.getpid()])
+            def test_it(pid, name): assert os.path.exists("hot") or os.mkdir("hot")
+        """,
         "test_wrong.py": "def test_it(pid): assert not pid",
     }
-    done = run(project, conftest, files, "--bring-to-front", "test_pid")
-    assert failures(done) == {"test_flaky.py::test_it": "failed", "test_wrong.py::test_it": "failed"}
+    done = run(project, conftest, files, "--bring-to-front", "test_pid", "test_flaky", "test_unstable")
+    failed = {name.partition(".")[0] for name, outcome in done.outcomes.items() if outcome == "failed"}
+    assert failed == {"test_flaky", "test_unstable", "test_wrong"}
     assert "cold" in done.cases["test_flaky.py::test_it"].reason
     assert [note.split()[0] for note in done.record.notes] == ["test_pid.py::test_it"]
 
