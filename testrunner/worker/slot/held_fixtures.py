@@ -186,12 +186,13 @@ class HeldFixtures:
             self._active[held.name] = held
             request.addfinalizer(partial(self._withdraw, held))
 
+        arguments = list(map(getfixturevalue, definition.argnames))
         vars(request)["getfixturevalue"] = getfixturevalue
         stack.push(keep)
         held.footprint = stack.enter_context(footprint.tracking())
         stack.enter_context(held.footprint.keeping_calls_of(self._config, "add_cleanup"))
         if self._hides:
-            roots = [definition.func, *map(plain, definition.argnames)]
+            roots = [definition.func, *arguments]
             self._recorders.append(recorder := EffectRecorder(roots, self._preloaded))
             stack.callback(self._recorders.pop)
             stack.enter_context(recorder.recording())
