@@ -70,8 +70,8 @@ def storm(root: Path, seed: int, modules: int, cases: int) -> tuple[Counter, lis
     broken += [f"exit {runner.returncode}"] * (runner.returncode != 1)
     for module in (f"test_{number}.py" for number in range(modules)):
         for case in (f"{module}::test_it[{n}]" for n in range(cases)):
-            # A module starts again alone to confirm its failure, which repeats the cases up to that one.
-            if completed[case] > 1 + (int(case[:-1].rpartition("[")[2]) <= 7):
+            # A module starts again twice to confirm its failure, which repeats the cases up to that one.
+            if completed[case] > 1 + 2 * (int(case[:-1].rpartition("[")[2]) <= 7):
                 broken.append(f"{case} ran twice")
             if outcomes.get(case) == "errored":
                 broken.append(f"{case} has seen another module's fixture")

@@ -85,6 +85,7 @@ class HeldFixtures:
         self._is_fork = False
         self._may_keep: Callable[[pytest.FixtureRequest, Any], bool] = lambda request, definition: True
         self._changing: Callable[[Held], AbstractContextManager[None]] = lambda _: nullcontext()
+        self._recording: dict[int, Held] = {}  # by the identity of the request
         self._recorders: list[EffectRecorder] = []
         self._active: dict[str, Held] = {}  # the latest of each name
         self._supplied: dict[int, Held] = {}  # by the identity of a request that the inner hook is to answer
@@ -117,6 +118,18 @@ class HeldFixtures:
             pytest_session.supply(fixturedef, request, held.value)
             return _SUPPLIED
         return None
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_fixture_setup")
+    def pytest_fixture_setup_inside(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        """Take the fixture's own finalizers before other plugins wrap them for the present case, as allure does."""
+        if (held := self._recording.pop(id(request), None)) is None:
+            return (yield)
+        earlier = pytest_session.finalizers_of(fixturedef, request)
+        value = yield
+        held.finalizers = pytest_session.take_finalizers(fixturedef, request, keep=earlier)
+        return value
 
     def _look_up(self, definition: Any, request: pytest.FixtureRequest) -> tuple[Held | None, str]:
         """The value that setting the fixture up would give now. If there is none, why those that are held differ."""
@@ -157,7 +170,7 @@ class HeldFixtures:
     def _record(self, held: Held, stack: ExitStack) -> None:
         """Watch the set-up until `stack` closes, and keep the fixture if the set-up has worked."""
         definition, request = held.definition, held.request
-        plain, earlier = request.getfixturevalue, pytest_session.finalizers_of(definition, request)
+        plain, self._recording[id(request)] = request.getfixturevalue, held
 
         def getfixturevalue(name: str) -> object:
             value = plain(name)
@@ -168,7 +181,8 @@ class HeldFixtures:
 
         def keep(error: object, *_: object) -> None:
             del vars(request)["getfixturevalue"]
-            held.finalizers = held.footprint.last_calls[:]
+            self._recording.pop(id(request), None)
+            held.finalizers[:0] = held.footprint.last_calls
             if error or not definition.cached_result:
                 for call in held.finalizers:
                     request.addfinalizer(call)
@@ -179,7 +193,6 @@ class HeldFixtures:
                 return
             held.value = definition.cached_result[0]
             held.params |= {held.name: request.param} if hasattr(request, "param") else {}
-            held.finalizers += pytest_session.take_finalizers(definition, request, keep=earlier)
             if django_databases.is_plugins_own(definition):
                 held.databases, held.models = self.databases, django_databases.models()
             self.held.append(held)
