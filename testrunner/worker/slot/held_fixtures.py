@@ -61,11 +61,9 @@ class Held:
         return self.seconds < _QUICK_SECONDS and not (self.is_exclusive or self.footprint.by_project)
 
     @property
-    def is_trivial(self) -> bool:
-        """Whether it only makes a value, and is a plugin's. Many plugins have such a fixture for every case."""
-        return not (self.finalizers or self.footprint.by_project) and origins.is_library(
-            pytest_session.file_of(self.definition.func)
-        )
+    def is_plugins(self) -> bool:
+        """Whether an installed plugin defines it. Many have one that every case uses."""
+        return origins.is_library(pytest_session.file_of(self.definition.func))
 
     @property
     def is_exclusive(self) -> bool:

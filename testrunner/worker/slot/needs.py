@@ -66,7 +66,9 @@ class Needs:
         """The job is about to set up a session fixture by itself."""
         name, item = definition.argname, pytest_session.case_of(request)
         wants = list(self._wants(item, [definition])) if self._may_ask else []
-        if self._is_urgent(wants):
+        # Plugins often request a small fixture as a case runs, which is not worth breaking that case off.
+        is_plugins = origins.is_library(pytest_session.file_of(definition.func))
+        if self._is_urgent(wants) and (name in self._plan.elsewhere or not is_plugins):
             self._ask(wants)
         if any(held.definition is definition and held.is_exclusive for held in self._fixtures.held):
             self._job.start_again(ALONE, f"the session fixture {name} {difference}")

@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 import pytest
@@ -130,7 +130,7 @@ class SlotSession:
             or bool(self._end_hooks.roots())
             or any(each.is_exclusive for each in held),
             is_in_vain=all(each.is_quick_value for each in held)
-            and not all(each.is_trivial for each in held),
+            and not all(each.is_plugins for each in held),
             refused=prepared.refused,
             unforkable=prepared.unforkable,
             runs_jobs=prepared.runs_jobs,
@@ -176,20 +176,28 @@ class SlotSession:
         changes = JobChanges(self._order.folder)
         with changes.aside(self._end_hooks.roots()):
             self._end_hooks.keep_the_jobs()
-        fixtures.serve_a_fork(lambda held: changes.aside(held.roots))
-        shares = (
+        fixtures.serve_a_fork(partial(self._changing, changes))
+        if (
             self._has_own_conftests
             or self._start.by_project
-            or not all(each.is_trivial for each in fixtures.held)
-        )
-        if shares and order.slot.confirms_failures:
-            job.hidden.doubt = job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
+            or not all(each.is_plugins for each in fixtures.held)
+        ):
+            self._doubt_failures()
         if is_spoiled:
             job.start_again(RENEW, "an earlier job has closed a connection or a fixture of the slot")
         self._start_job(may_ask=True)
         if fixtures.held or self._end_hooks.are_the_slots:
             pytest_shortcuts.register_without_fixtures(self._config, changes)
             self._config.add_cleanup(partial(self._save, changes))
+
+    def _changing(self, changes: JobChanges, held: Held) -> AbstractContextManager[None]:
+        if held.databases or held.footprint.is_shared:
+            self._doubt_failures()
+        return changes.aside(held.roots)
+
+    def _doubt_failures(self) -> None:
+        if self._job.order.slot.confirms_failures:
+            self._job.hidden.doubt = self._job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
 
     def _start_job(self, *, may_ask: bool) -> list[object]:
         needs = Needs(self._job, self._fixtures, may_ask=may_ask)
