@@ -49,6 +49,12 @@ def serve(
 
             session.start_and_serve(requests, request, boot, instruments, preloaded)
         else:
+            if (
+                preloaded.conftests and request.steps
+            ):  # several jobs are coming, and each slot would need this
+                import testrunner.worker.slot.session  # noqa: F401
+
+                preloaded.modules.hide()
             loaded = Extending(request, preloaded, requests).run()
 
 
