@@ -111,10 +111,6 @@ def _sum(present: Any, value: Any) -> Any:
         return value
     if isinstance(value, dict):
         return present | {key: _sum(present.get(key), each) for key, each in value.items()}
-    return (
-        present + value
-        if type(value) in (list, int, float)
-        else present | value
-        if type(value) is set
-        else value
-    )
+    if type(value) is set:
+        return present | value
+    return present + value if type(value) in (list, int, float) else value

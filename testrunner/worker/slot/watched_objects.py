@@ -35,9 +35,8 @@ _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _ALWAYS_CALLED = ("__init__", "__new__", "__call__", "__post_init__", "__enter__", "__exit__")
 
 
-_Namespace = tuple[
-    Any, set[str], bool
-]  # its entries, the names that have been followed, and if it is a library's
+# A module's or class's entries, the names that have been followed, and whether it is a library's.
+_Namespace = tuple[Any, set[str], bool]
 
 
 class Edit(NamedTuple):
