@@ -174,7 +174,8 @@ class SlotSession:
         self._folders.show(os.path.commonpath(job.conftest_folders))
         self._folders.drop_others()
         changes = JobChanges(self._order.folder)
-        with changes.aside(self._end_hooks.roots()):
+        hook_roots = self._end_hooks.roots()  # they cannot be found once the hooks are dropped
+        with changes.aside(hook_roots):
             self._end_hooks.keep_the_jobs()
         fixtures.serve_a_fork(partial(self._changing, changes))
         if (
@@ -188,7 +189,7 @@ class SlotSession:
         self._start_job(may_ask=True)
         if fixtures.held or self._end_hooks.are_the_slots:
             pytest_shortcuts.register_without_fixtures(self._config, changes)
-            self._config.add_cleanup(partial(self._save, changes))
+            self._config.add_cleanup(partial(self._save, changes, hook_roots))
 
     def _changing(self, changes: JobChanges, held: Held) -> AbstractContextManager[None]:
         if held.databases or held.footprint.is_shared:
@@ -204,9 +205,9 @@ class SlotSession:
         pytest_shortcuts.register_without_fixtures(self._config, needs)
         return [needs, *self._equip()]
 
-    def _save(self, changes: JobChanges) -> None:
+    def _save(self, changes: JobChanges, hook_roots: list[object]) -> None:
         """If the teardown needs something that only this job has, the job runs it, and the slot is replaced."""
-        self._fixtures.flush_files(self._end_hooks.roots())
+        self._fixtures.flush_files(hook_roots)
         if not changes.save() and not os.path.exists(self._torn_down):
             os.mkdir(self._torn_down)
             changes.withdraw()

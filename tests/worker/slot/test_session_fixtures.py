@@ -421,3 +421,15 @@ def test_a_fixture_that_reads_the_cases_gets_those_of_each_module(project):
         modules("def test_it(request, cases, database): assert cases == [request.node]"),
     )
     assert done.code == 0 and events(project) == ["up", "down"], done.output
+
+
+def test_what_cases_write_to_a_hooks_file_is_not_lost(project):
+    conftest = """
+def pytest_sessionstart(session):
+    global rows
+    rows = open("rows.txt", "a")
+def pytest_runtest_call(item): rows.write("row ")
+def pytest_unconfigure(config): rows.close()
+"""
+    assert run(project, conftest, modules("def test_it(): pass", 3)).code == 0
+    assert (project.root / "rows.txt").read_text() == "row row row "
