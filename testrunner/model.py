@@ -169,8 +169,9 @@ class Source(Value, frozen=True):
     ordered: bool = False  # it mentions a mark that orders cases
     links: Links | None = None
     uses_dynamo: bool = False  # its cases make torch import its compiler
+    spawns: bool = False  # it starts children with multiprocessing's spawn method
+    databases: tuple[str, ...] = ()  # the Django databases that its cases name, or `__all__`
     uses_process_tree: bool = False  # it asks for a process's parent, children or group
-    names_job_variable: bool = False  # such as RANK
 
 
 class Hardware(Value, frozen=True):

@@ -71,6 +71,12 @@ class LocalExecutor:
                 for recipe, own in by_recipe.items()
             }
         )
+        spawning = self.hints.of_children([job for own in by_recipe.values() for job in own])
+        if spawning and self.host.cores > 1 and not self.invocation.observes:
+            job, libraries = spawning
+            recipe = self._recipe(Task(job, job.settings))
+            variables = {**self.host.environ, **dict(recipe.env)}
+            self.host.warm_spawn.foresee(libraries, variables, self.host.root / recipe.cwd)
 
     def would_wait(self, task: Task) -> bool:
         preloader = self.host.servers.find(self._recipe(task))
@@ -90,7 +96,7 @@ class LocalExecutor:
             recipe: [self.hints.needs(job) for job in own if not job.settings.distributed]
             for recipe, own in self._by_recipe(jobs).items()
         }
-        self._slots.expect(needs, stop)
+        self._slots.expect(needs, self.hints.databases(jobs), stop)
         return self._slots
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:

@@ -59,6 +59,8 @@ def positionals(host: Host, invocation: Invocation) -> tuple[str, ...] | None:
 
 
 def hardware(host: Host, invocation: Invocation) -> Hardware:
+    if preloader := host.servers.find(host.recipe(invocation.defaults, invocation)):
+        preloader.await_library("torch")
     answer, failure = _ask(host, Order("probe", ""), invocation.defaults, invocation)
     if not isinstance(answer, TorchSupport):
         raise RunnerError(f"cannot ask torch for its backends and GPUs:\n{failure}")

@@ -13,17 +13,16 @@ from testrunner.model import Source
 from testrunner.project import linking_marks
 from testrunner.protocol.case_ids import ORDERING_MARKS
 from testrunner.protocol.imports import imports_of
-from testrunner.protocol.requests import JOB_VARIABLES
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _USES_DYNAMO = re.compile(rb"\boptim\.[A-Z]|torch\.optim import|torch\.compile\b|utils\.checkpoint\b")
+_SPAWNS = re.compile(rb"""\b(?:mp|multiprocessing)\.spawn\(|(?:context|method)\(["']spawn""")
 _FIXED_PORT = re.compile(rb"""(?:MASTER_PORT["']\]? *[=,:] *(?:str\()?["']?|tcp://[\w.]+:)(\d{4,5})\b""")
 _ORDERING_MARK = re.compile(rb"mark\.(?:%s)\b" % "|".join(ORDERING_MARKS).encode())
 _PROCESS_TREE_WORDS = (
     *(b"getppid", b"os.wait", b"psutil", b"killpg", b"getpg", b"setpg", b"getsid"),
     *(b"SIGCHLD", b"RUSAGE_CHILDREN", b"PDEATHSIG"),
 )
-_QUOTED_JOB_VARIABLES = [f"{quote}{name}{quote}".encode() for name in JOB_VARIABLES for quote in "'\""]
 _CHAIN = re.compile(rb"(?<![\w.])\w++(?:\.\w++)+")
 _ALIAS = re.compile(rb"(?m)^import ([\w.]+) as (\w+)")
 
@@ -62,8 +61,19 @@ def read(text: bytes) -> Source:
         links=linking_marks.read(text, tree),
         uses_dynamo=b"torch" in text and bool(_USES_DYNAMO.search(text)),
         uses_process_tree=any(word in text for word in _PROCESS_TREE_WORDS),
-        names_job_variable=any(word in text for word in _QUOTED_JOB_VARIABLES),
+        spawns=b"spawn" in text and bool(_SPAWNS.search(text)),
+        databases=_databases(tree) if b"databases" in text else (),
     )
+
+
+def _databases(tree: ast.Module) -> tuple[str, ...]:
+    """The aliases in a class's `databases = {...}` and in a mark's `databases=[...]`."""
+    values: list[ast.expr] = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Name("databases")], value) | ast.keyword("databases", value):
+                values += getattr(value, "elts", [value])
+    return tuple(sorted({str(value.value) for value in values if isinstance(value, ast.Constant)}))
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from testrunner.project.file_tree import Tree
     from testrunner.project.scanning import References
 
-_VERSION = 6
+_VERSION = 7
 _REFERENCES = "imports-1.msgpack"  # the number is the version of `References` and of the patterns
 _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000

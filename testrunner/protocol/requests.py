@@ -173,6 +173,7 @@ class Extension:
     kind: PreloadKind
     steps: list[str]
     home: str = ""
+    doubtful: list[str] = field(default_factory=list)  # steps that may be refused, so it answers before them
     questions: list[str] = field(default_factory=list)  # imports whose state `Loaded` should report
     varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
     assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set

@@ -37,6 +37,7 @@ class Prepare:
 
     folder: str
     wants: list[Want] = field(default_factory=list)
+    databases: list[str] = field(default_factory=list)  # further ones, which the run's modules seem to need
 
 
 @message

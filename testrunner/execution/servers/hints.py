@@ -12,6 +12,8 @@ from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
+from testrunner.execution.attempt import launch_modes
+from testrunner.execution.servers import library_imports
 from testrunner.execution.servers.tree import HEAVY, Demand, Needs, PendingJob
 from testrunner.files import read_cache, write_cache
 from testrunner.model import Framework, Job, Source, Value
@@ -74,6 +76,12 @@ class PreloadHints:
                 )
             files = [self.sources[path] for path in self._files(job)]
             ranked = job.settings.distributed or any(source.ranked for source in files)
+            if ranked:
+                imports = library_imports.follow(
+                    needs.libraries, library_imports.installed_file, self.sources
+                )
+                needs = replace(needs, libraries=tuple(dict.fromkeys([*imports.libraries, *needs.libraries])))
+                demand.doubtful |= imports.doubtful
             # Expect a second process to list the cases for a selector, or to help with a long module.
             again = job.select or job.deselect or (job.splittable and job.estimate > fair_share)
             late = {**by_pytest, **self.learned(job.module)}
@@ -86,6 +94,17 @@ class PreloadHints:
             if ranked or job.settings.gpus:
                 demand.varying = (*JOB_VARIABLES, *SLOT_VARIABLES)
         return demand
+
+    def of_children(self, jobs: Sequence[Job]) -> tuple[Job, tuple[str, ...]] | None:
+        """The first job that is likely to spawn children, and the libraries that they would import."""
+        for job in jobs:
+            starts_its_ranks = job.settings.distributed and not launch_modes.launched_ranks(job.settings)
+            if starts_its_ranks or self.sources[job.module].spawns:
+                return job, self._imports.libraries([job.module])
+        return None
+
+    def databases(self, jobs: Sequence[Job]) -> set[str]:
+        return {alias for job in jobs for path in self._files(job) for alias in self.sources[path].databases}
 
     def needs(self, job: Job) -> Needs:
         each = [self._of_module(module, job.settings.framework) for module in job.modules]

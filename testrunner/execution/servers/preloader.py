@@ -17,7 +17,7 @@ from testrunner.execution.servers.tree import (
     plan,
     with_unusual_libraries,
 )
-from testrunner.protocol.imports import package_of
+from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.requests import Extension, Loaded, Preload
 
 _MOST_SERVERS = 100
@@ -106,6 +106,7 @@ class Preloader:
         request = Extension(
             "libraries" if work.libraries else "project",
             list(work.libraries),
+            doubtful=sorted(demand.doubtful.intersection(work.libraries)),
             questions=list(work.questions),
             varying=sorted(demand.varying),
             assume={} if branch.before_pytest else demand.assume,
@@ -127,6 +128,8 @@ class Preloader:
 
     def _hear_refusal(self, work: Work, loaded: Loaded) -> None:
         branch = work.branch
+        if self._demand.is_guess:  # the survey may show that the slots should import this library
+            self._demand = Demand(timeout=self._demand.timeout, is_guess=True)
         is_library = loaded.stale.startswith("libraries ")
         if work.child and is_library and branch.remake_without(work.child, loaded.stale):
             return
@@ -139,7 +142,7 @@ class Preloader:
             branch.refused.update(
                 s
                 for s in work.libraries
-                if s == step.name or (is_hopeless and package_of(s) == package_of(step.name))
+                if step.name in (s, *lineage(s)) or (is_hopeless and package_of(s) == package_of(step.name))
             )
             branch.asked.update(work.questions)
         branch.rescued.update(dict.fromkeys(loaded.instead))
@@ -181,6 +184,18 @@ class Preloader:
                     elif server.labels.isdisjoint(avoid):
                         return server, branch, note
         raise AssertionError("the first server has taken no step")
+
+    def await_library(self, name: str) -> None:
+        """Wait while the server for a question may be about to import this library."""
+
+        def is_coming() -> bool:
+            branch, work = self._root.way_of(None)[-1], self._queue[0] if self._queue else None
+            if not work or work.child or work.branch is not branch:
+                return work in self._start
+            return name in work.libraries or not work.libraries
+
+        with self._changed:
+            self._changed.wait_for(lambda: not is_coming())
 
     def learn(self, branch: Branch, needs: Needs, imports: Mapping[str, int], seconds: float) -> None:
         """Record which libraries a finished job imported late, and how long it took to collect.

@@ -120,6 +120,7 @@ class Demand:
     jobs: dict[str, PendingJob] = field(default_factory=dict)  # by id, the earliest first
     varying: Collection[str] = SLOT_VARIABLES  # the variables that differ between them
     assume: dict[str, str] = field(default_factory=dict)  # the variables that pytest's hooks will set
+    doubtful: set[str] = field(default_factory=set)  # as in `Extension`
     timeout: float = 0.0
     is_guess: bool = False  # the survey has not named the modules yet
 

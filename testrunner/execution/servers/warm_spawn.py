@@ -4,20 +4,23 @@ All jobs share these servers. One serves a child only if it has imported nothing
 and saw the same value in every variable that it read.
 """
 
+import getpass
 import os
 import socket
+import sys
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from testrunner import system
 from testrunner.execution.scratch import Scratch
-from testrunner.execution.servers import child_imports
+from testrunner.execution.servers import library_imports
 from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.pool import ServerPool
 from testrunner.model import Source
-from testrunner.protocol import messages, origins, spawn_requests
+from testrunner.protocol import messages, spawn_requests
 from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Boot, Extension, Preload
 from testrunner.protocol.spawn_requests import SpawnRequest
 
@@ -43,10 +46,12 @@ class WarmSpawn:
     def __init__(self, root: Path, scratch: Scratch, pool: ServerPool) -> None:
         """No interpreter starts until a job asks. Call `close` when done."""
         self.sources: Mapping[str, Source] = {}  # the run in progress sets it
+        self._lock = threading.Lock()
         self._root, self._scratch, self._pool = root, scratch, pool
         self._open: dict[_Start, Interpreter] = {}  # the least recently used first
         self._started: list[Interpreter] = []
         self._unsafe: dict[str, list[str]] = {}  # a module that is left out -> those to try in its place
+        self._foreseeing: list[threading.Thread] = []
         self._deaths = 0
         self._closed = not system.CAN_FORK_WARM
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -63,17 +68,37 @@ class WarmSpawn:
             while True:
                 with self._listener.accept()[0] as caller, suppress(OSError):
                     request = messages.receive(caller)
-                    if (
-                        request
-                        and (server := self._server_for(request))
-                        and not server.interpreter.hand_over(server, caller)
-                    ):
-                        self._died(server.interpreter)
+                    with self._lock:
+                        server = self._server_for(request, request.files.get) if request else None
+                        if server and not server.interpreter.hand_over(server, caller):
+                            self._died(server.interpreter)
 
-    def _server_for(self, request: SpawnRequest) -> Server | None:
-        wanted, environment = child_imports.libraries(request, self.sources), request.environment
+    def foresee(self, libraries: Sequence[str], environment: dict[str, str], cwd: Path) -> None:
+        """Begin the server for a job's children now, beside the job's own imports."""
+        with suppress(
+            OSError, KeyError
+        ):  # torch reads this, and sets it in the job for the children to inherit
+            usual = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+            environment = {"TORCHINDUCTOR_CACHE_DIR": usual} | environment
+        request = SpawnRequest(list(libraries), {}, [], sys.path, environment, str(cwd))
+
+        def prepare() -> None:
+            with self._lock, suppress(OSError):
+                self._server_for(request, library_imports.installed_file)
+
+        self._foreseeing.append(threading.Thread(target=prepare, daemon=True))
+        self._foreseeing[-1].start()
+
+    def _server_for(self, request: SpawnRequest, file_of: Callable[[str], str | None]) -> Server | None:
+        imports, environment = (
+            library_imports.follow(request.needed, file_of, self.sources),
+            request.environment,
+        )
+        # A warm child has another parent and process group than a real one, which code like `getppid` sees.
+        if any(self.sources[path].uses_process_tree for path in (*request.callers, *imports.project_files)):
+            return None
         while (
-            (steps := self._safe(wanted))
+            (steps := self._safe(imports.libraries))
             and len(self._unsafe) + self._deaths < _MOST_HAZARDS
             and not self._closed
         ):
@@ -89,7 +114,12 @@ class WarmSpawn:
             if not (lacking := [step for label, step in labels.items() if label not in server.labels]):
                 return server
             extension = Extension(
-                "spawned", lacking, varying=_VARYING, environment=environment, cwd=request.cwd
+                "spawned",
+                lacking,
+                doubtful=sorted(imports.doubtful),
+                varying=_VARYING,
+                environment=environment,
+                cwd=request.cwd,
             )
             match interpreter.extend(server, extension, _LONGEST_IMPORT):
                 case None:
@@ -109,7 +139,7 @@ class WarmSpawn:
 
     def _interpreter_for(self, request: SpawnRequest) -> Interpreter:
         variables = sorted(item for item in request.environment.items() if item[0].startswith(_READ_AT_START))
-        folders = [folder for folder in request.path if origins.is_library(folder + os.sep)]
+        folders = [folder for folder in request.path if folder.endswith("-packages")]
         start = (tuple(variables), tuple(folders))
         while sum(len(each.servers) for each in self._open.values()) > _MOST_SERVERS:
             self._open.pop(next(iter(self._open))).retire()
@@ -138,3 +168,7 @@ class WarmSpawn:
             with suppress(OSError):
                 self._listener.shutdown(socket.SHUT_RDWR)
             self._thread.join()
+        for thread in self._foreseeing:
+            for interpreter in list(self._started):
+                interpreter.kill()
+            thread.join()

@@ -1,6 +1,7 @@
-"""Which slot process a job starts from, and when such a process is replaced. Each slot number has at most one.
+"""Which slot process a job starts from, and when such a process is replaced.
 
-That is because plugins derive names from the number, as pytest-django does for its database.
+Each slot number has at most one that holds anything, because plugins derive names from the number, as
+pytest-django does for its database.
 """
 
 import os
@@ -24,6 +25,7 @@ from testrunner.execution.slots.sharing import (
     Start,
     fits,
     is_an_argument,
+    is_blank,
     is_outdated,
     parting_steps,
 )
@@ -46,6 +48,7 @@ from testrunner.protocol.slot_requests import (
 )
 
 _MOST_TRIES = 5  # each of which has ruled out a server or a fixture
+_MOST_SPARES = 3
 _IDLE = 1.0  # seconds after which a slot without a job lets go of its fixtures, as another may wait for them
 
 
@@ -55,6 +58,9 @@ class _Place:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     slot: SlotProcess | None = None
+    spares: list[SlotProcess] = field(
+        default_factory=list
+    )  # earlier ones that hold nothing, the oldest first
     idle_since: float = 0.0
     later: list[Want] = field(default_factory=list)  # fixtures that the last job has set up by itself
     is_inside: bool = False  # the present job runs in the slot's own process
@@ -72,11 +78,11 @@ class SlotPool:
         self._asked: dict[str, Counter[str]] = defaultdict(Counter)  # by job: how often for each fixture
         self._closing: list[threading.Thread] = []
         self._is_over = threading.Event()
-        self._stop = Stop()
+        self._stop, self._databases = Stop(), set[str]()
 
-    def expect(self, needs: Mapping[Recipe, list[Needs]], stop: Stop) -> None:
-        """A slot pays only where some slot will have a second job."""
-        self._stop = stop
+    def expect(self, needs: Mapping[Recipe, list[Needs]], databases: set[str], stop: Stop) -> None:
+        """A slot pays only where some slot will have a second job. `databases` are as in `Prepare`."""
+        self._stop, self._databases = stop, databases
         for recipe, each in needs.items():
             if len(each) > self._host.cores and recipe.framework == "pytest" and not recipe.interactive:
                 self._sharing[recipe] = Sharing(
@@ -125,18 +131,34 @@ class SlotPool:
         return None, fork
 
     def _ready(self, place: _Place, start: Start, sharing: Sharing, fork: Fork) -> SlotProcess | None:
-        """The slot's process, started anew if the present one does not suit the job. None to try again."""
-        if slot := place.slot:
-            if fits(slot, start, sharing, fork) and not is_outdated(
+        """The slot's process, started anew if none suits the job. None to try again."""
+
+        def suits(slot: SlotProcess) -> bool:
+            return fits(slot, start, sharing, fork) and not is_outdated(
                 slot, fork, sharing.left / self._host.cores
-            ):
+            )
+
+        if slot := place.slot:
+            if suits(slot):
                 return slot
+            if is_blank(slot) and slot.is_alive:
+                place.spares.append(slot)
+                place.slot = None
             self._drop(place)
             if slot.recipe == start.recipe and slot.state.seconds > COSTLY_SECONDS:
                 parting = parting_steps(slot.fork.branch, fork.branch) - sharing.avoid
                 sharing.avoid |= parting
                 if parting:
                     return None
+        if spare := next(filter(suits, reversed(place.spares)), None):
+            place.spares.remove(spare)
+            place.slot = spare
+            return spare
+        if len(place.spares) > _MOST_SPARES:
+            self._end(place.spares.pop(0))
+        return self._start_slot(place, start, sharing, fork)
+
+    def _start_slot(self, place: _Place, start: Start, sharing: Sharing, fork: Fork) -> SlotProcess | None:
         folder = self._host.scratch.new_path()
         folder.mkdir()
         conftests = sharing.conftests | fork.branch.conftests
@@ -178,7 +200,7 @@ class SlotPool:
             self._drop(place)
             return None
         if (wants or leaves) and not slot.state.unforkable:
-            is_done = slot.prepare(Prepare(folder, wants), start.on_slow, start.stop)
+            is_done = slot.prepare(Prepare(folder, wants, sorted(self._databases)), start.on_slow, start.stop)
             sharing.refused |= slot.state.refused
             if is_done and slot.state.is_in_vain and not slot.state.is_exclusive:
                 # Each job then sets them up exactly as it would alone, in a slot that has not seen them.
@@ -257,14 +279,17 @@ class SlotPool:
             self._drop(place)
 
     def _drop(self, place: _Place, *, is_quiet: bool = False) -> None:
-        """End the slot's process. Only one that holds something exclusive is waited for."""
         slot, place.slot = place.slot, None
         if slot:
-            thread = threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
-            self._closing.append(thread)
-            thread.start()
-            if slot.state.is_exclusive or is_quiet:
-                thread.join()
+            self._end(slot, is_quiet=is_quiet)
+
+    def _end(self, slot: SlotProcess, *, is_quiet: bool = False) -> None:
+        """Only a process that holds something exclusive is waited for."""
+        thread = threading.Thread(target=self.endings.close, args=(slot, self._stop, is_quiet))
+        self._closing.append(thread)
+        thread.start()
+        if slot.state.is_exclusive or is_quiet:
+            thread.join()
 
     def _release_idle(self) -> None:
         while not self._is_over.wait(_IDLE / 4):
@@ -288,6 +313,8 @@ class SlotPool:
         places = list(self._places.values())
         for place in places:
             place.lock.acquire()
+            while place.spares:
+                self._end(place.spares.pop())
             threading.Thread(target=self._drop_and_unlock, args=[place]).start()
         for place in places:
             with place.lock:

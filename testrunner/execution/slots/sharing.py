@@ -88,11 +88,16 @@ _LEAST_GAIN = 0.5  # seconds that a better server must save, to be worth setting
 _MOST_MISFITS = 2
 
 
+def is_blank(slot: SlotProcess) -> bool:
+    """Whether the slot is quick to replace, and another with its number may run beside it."""
+    return not slot.state.is_exclusive and slot.state.seconds < COSTLY_SECONDS / 2
+
+
 def is_outdated(slot: SlotProcess, fork: Fork, jobs: float) -> bool:
     """Whether a server that has imported more would save the slot's further `jobs` more than a new slot costs."""
     state = slot.state
     has_set_up = state.fixtures or state.is_exclusive
-    if not has_set_up and state.seconds < COSTLY_SECONDS / 2 and fork.branch is not slot.fork.branch:
+    if is_blank(slot) and not state.fixtures and fork.branch is not slot.fork.branch:
         return True
     gain = (fork.server.seconds - slot.fork.server.seconds) * jobs / 2  # not every job makes those imports
     return not state.runs_jobs and gain > 2 * state.seconds + (_LEAST_GAIN if has_set_up else _LEAST_GAIN / 5)

@@ -25,6 +25,15 @@ def wanted_by(items: Sequence[pytest.Item]) -> list[list[str]]:
         return []
 
 
+def widened(databases: list[list[str]], named: list[str]) -> list[list[str]]:
+    """Add the databases that other modules name, as a slot would have to start again to create them later."""
+    if not any(databases):
+        return databases
+    configured = set(sys.modules["django.conf"].settings.DATABASES)
+    further = configured if "__all__" in named else configured.intersection(named)
+    return [sorted(further.union(databases[0])), *databases[1:]]
+
+
 def implied_by(item: pytest.Item) -> list[str]:
     """The fixture that the plugin will request for this case as it runs, if any."""
     return [FIXTURE] if any(wanted_by([item])) else []
@@ -62,14 +71,17 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
         return lambda: None
     migrate = import_module("django.core.management.commands.migrate")
     labels = import_module("django.db.migrations.loader").MigrationLoader(None).unmigrated_apps
-    earlier = {}
+    signal, earlier = sys.modules["django.db.models.signals"].post_migrate, {}
+    configs = sys.modules["django.apps"].apps.get_app_configs()
+    apps = [app for app in configs if app.models_module and not added.isdisjoint(app.get_models())]
     with blocker.unblock():
         for alias in aliases:
             earlier[alias] = set(db.connections[alias].introspection.table_names())
             # These are the two steps of `migrate --run-syncdb` that concern new models, and far quicker.
             (command := migrate.Command()).verbosity = 0
             command.sync_apps(db.connections[alias], labels)
-            migrate.emit_post_migrate_signal(0, False, alias)
+            for app in apps:
+                signal.send(sender=app, app_config=app, verbosity=0, interactive=False, using=alias)
 
     def drop() -> None:
         with blocker.unblock():

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Container, Generator, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pytest
@@ -37,6 +37,35 @@ class QuickFixtureSearch:
         finally:
             for module in self._fixtures:
                 del vars(module)["__dir__"]
+
+
+def speed_up_fixtures() -> None:
+    """Answer at once, for plain functions, two questions that pytest asks many times for each case."""
+    fixtures: Any = sys.modules["_pytest.fixtures"]
+    if arguments := getattr(fixtures, "getfuncargnames", None):
+
+        def arguments_of(function: Any, *others: Any, **keywords: Any) -> Any:
+            # pytest 9 makes such a function each time that a fixture asks for `request`.
+            if _is_plain(function) and not (
+                function.__code__.co_argcount or function.__code__.co_kwonlyargcount
+            ):
+                return ()
+            return arguments(function, *others, **keywords)
+
+        fixtures.getfuncargnames = arguments_of
+    if check := getattr(fixtures.FixtureManager, "_check_for_wrapped_fixture", None):
+
+        def check_unless_plain(*given: Any, **keywords: Any) -> Any:
+            return None if _is_plain(given[-1]) else check(*given, **keywords)
+
+        fixtures.FixtureManager._check_for_wrapped_fixture = check_unless_plain
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether it is a function that wraps nothing and has no signature but that of its code."""
+    return type(function) is FunctionType and not (
+        hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
+    )
 
 
 def _replace(patch: pytest.MonkeyPatch, module: str, name: str, value: object) -> None:

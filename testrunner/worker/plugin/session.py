@@ -63,6 +63,7 @@ def start_and_serve(
     def fork_job(config: pytest.Config) -> JobProcess:
         extending.watch.__exit__()
         config.pluginmanager.register(QuickFixtureSearch(config))
+        pytest_shortcuts.speed_up_fixtures()
         order = serve.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
         return JobProcess(order, boot, instruments, preloaded)
 

@@ -133,7 +133,10 @@ class Snapshot:
                 copy[key] = live[key]
 
     def _changed_settings(self) -> Iterator[tuple[Any, Any, str]]:
-        """Yield the changed scalars of the module and its classes, except a class's integers (counters)."""
+        """Yield the changed scalars of the module and its classes, except a class's integers (counters).
+
+        Neither is a private flag that was None, such as `_is_installed`, which is worked out at its first use.
+        """
         for holder, live, copy, _ in self._copies:
             is_class = isinstance(holder, type)
             if (is_class or holder is self._namespace) and not _equal(live, copy):
@@ -141,7 +144,8 @@ class Snapshot:
                     is_setting = (
                         type(old) in _SCALARS and key[:2] != "__" and not (is_class and type(old) is int)
                     )
-                    if is_setting and not _equal([live.get(key)], [old]):
+                    is_first_answer = old is None and key[:1] == "_" and type(live.get(key)) is bool
+                    if is_setting and not is_first_answer and not _equal([live.get(key)], [old]):
                         yield live, copy, key
 
     def _matters(self, change: Change) -> bool:
@@ -182,7 +186,8 @@ def _is_ours(value: object) -> bool:
 
 
 def _file_of(value: object) -> str:
-    """Where a function or class was defined."""
+    """Where a function, property or class was defined."""
+    value = value.fget if type(value) is property else value
     if type(value) is FunctionType:
         return value.__code__.co_filename
     return origins.file_of(str(vars(value).get("__module__"))) if issubclass(type(value), type) else ""

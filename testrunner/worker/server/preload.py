@@ -104,6 +104,8 @@ class Extending:
         with self.watch:
             for step in self._request.steps:
                 if not _is_imported(step, modules):
+                    if self._done and step in self._request.doubtful:
+                        break
                     seeded = seeds.seeded(modules.find)
                     self._record(Step(self._preload().label))
                     if seeds.seeded(modules.find) != seeded:
@@ -184,7 +186,8 @@ class Extending:
         tainted = culprits or {package_of(name)}
         if self._request.before_pytest:  # otherwise each module of each plugin would be tried, and refused
             tainted = tainted | _plugin_packages()
-        new = [module for module in reversed(list(sys.modules)) if module not in self._before]
+        earlier = self._before | (self._modules.records.keys() - set(self._preloaded.recorder.new))
+        new = [module for module in reversed(list(sys.modules)) if module not in earlier]
         instead = [module for module in new if module != name and _is_candidate(module, tainted)]
         self._end(Loaded(self._done, hazard=f"{step.subject} {hazard}", instead=instead, expected=not hazard))
 

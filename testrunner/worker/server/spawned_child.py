@@ -30,6 +30,7 @@ _TRAITS = spawn_requests.traits()
 def extend(channel: socket.socket, request: Extension, preloaded: Preloaded) -> Loaded:
     """Import under the variables and in the folder of the child that is waiting."""
     _adopt(request.environment, request.cwd, preloaded)
+    preloaded.modules.excused.update(JOB_VARIABLES, SLOT_VARIABLES)
     loaded = Extending(request, preloaded, channel).run()
     preloaded.native_variables |= spawn_requests.real_environment().items() - os.environ.items()
     sys.stdout.flush()
@@ -49,7 +50,6 @@ def run(caller: socket.socket, setup: ChildSetup, preloaded: Preloaded) -> NoRet
     if sys.stdout.isatty():
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     hidden.on_stale = lambda *_: _start_over(setup)
-    hidden.excused.update(JOB_VARIABLES, SLOT_VARIABLES)
 
     def import_needed() -> None:
         for name in setup.needed:

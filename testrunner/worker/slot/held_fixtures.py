@@ -212,8 +212,10 @@ class HeldFixtures:
         stack.callback(lambda: setattr(held, "seconds", real.clock() - start))
 
     def flush_files(self, further_roots: Iterable[object]) -> None:
-        roots = (root for held in self.held if held.footprint.is_shared for root in (held.value, *held.roots))
-        WatchedObjects([*roots, *further_roots]).flush_files()
+        """In a slot this also reads the code of the teardowns, once for all its jobs."""
+        values = (held.value for held in self.held if held.footprint.is_shared)
+        roots = (root for held in self.held for root in held.roots)
+        WatchedObjects([*values, *roots, *further_roots]).flush_files()
 
     def serve_a_fork(self, changing: Callable[[Held], AbstractContextManager[None]]) -> None:
         """Keep no further fixture. `changing` is entered while the effects of one are applied or undone."""

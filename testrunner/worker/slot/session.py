@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -160,7 +161,10 @@ class SlotSession:
                 if self._requests.fork_twin():
                     return
                 job.instruments.enter(self._order)
-                prepared.set_up(want, may_run_jobs=self._order.slot.may_run_jobs)
+                databases = django_databases.widened(want.databases, request.databases)
+                prepared.set_up(
+                    replace(want, databases=databases), may_run_jobs=self._order.slot.may_run_jobs
+                )
                 self._requests.keep_twin(bool(prepared.unforkable))
 
     def _become_job(self, order: Order) -> None:

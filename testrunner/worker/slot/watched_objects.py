@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from operator import is_
 from types import (
     CellType,
@@ -122,16 +122,7 @@ class WatchedObjects:
         if kind is CodeType:
             return self._read(value, {}, ())
         if kind is GeneratorType and (frame := value.gi_frame):
-            rest = [step.argval for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti]
-            words = [word for each in rest for word in (each if type(each) is tuple else [each])]
-            names = {word for word in words if type(word) is str}
-            names.update(
-                name
-                for word in words
-                if type(word) is CodeType
-                for each in nested(word)
-                for name in each.co_names
-            )
+            names = _names_after(frame.f_code, frame.f_lasti)
             return self._read(frame.f_code, frame.f_globals, _still_used(value, frame, names), only=names)
         if kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             self._files.append(value)
@@ -237,6 +228,15 @@ class WatchedObjects:
         if is_import or is_our_patch(edit.old, edit.new) or (is_internal and str(edit.key).startswith("__")):
             return False
         return not (is_library and (is_first_use or is_internal))
+
+
+@cache
+def _names_after(code: CodeType, offset: int) -> set[str]:
+    """The names and texts in the code after this offset."""
+    rest = [step.argval for step in dis.get_instructions(code) if step.offset > offset]
+    words = [word for each in rest for word in (each if type(each) is tuple else [each])]
+    inner = (each for word in words if type(word) is CodeType for each in nested(word))
+    return {word for word in words if type(word) is str}.union(*(each.co_names for each in inner))
 
 
 def _entries(holder: Any) -> Any:
