@@ -71,7 +71,15 @@ def _listing(path: str) -> list[int]:
 
 
 def children() -> list[int]:
-    return [pid for pid in _listing("") if parent_of(pid) == os.getpid()]
+    """Those that are still running."""
+    return [pid for pid in _listing("") if _is_running_child(pid)]
+
+
+def _is_running_child(pid: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
 
 
 def parent_of(pid: int) -> int:

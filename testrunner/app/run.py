@@ -37,7 +37,7 @@ from testrunner.planning import linked_modules, workload
 from testrunner.planning.admission import Admission
 from testrunner.planning.workload import Preferences, Workload
 from testrunner.project import git, implicit_submodules
-from testrunner.reporting import folder, github
+from testrunner.reporting import folder, github, isolation_notes
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal
 
@@ -109,7 +109,11 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     host.servers.kill()
 
     notes, checkout = (
-        [*implicit_submodules.notes(dispatcher.borrowed), *slots.endings.notes],
+        [
+            *implicit_submodules.notes(dispatcher.borrowed),
+            *isolation_notes.shared_processes(slots.endings.shared),
+            *slots.endings.notes,
+        ],
         workspace.checkout,
     )
     record = RunRecord(

@@ -110,70 +110,84 @@ class LocalExecutor:
         self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop, began: float
     ) -> Ending | Task:
         """Returns the task to try at once if its slot was not ready for it, and nothing has been reported."""
-        host, job, settings, slots = self.host, task.job, self.invocation.timed(task.settings), self._slots
+        host, job = self.host, task.job
         with host.scratch.folder() as folder, ExitStack() as held:
             if failure := self._prerequisites.check(task.settings, folder, stop):
                 report(Finished((msgspec.structs.replace(failure, id=job.module),)))
                 return Ending(stopped=failure.reason)
-            env = slot.variables | gpus.gpu_variables(slot.gpus, host.environ)
-            if settings.distributed:
-                port = held.enter_context(rendezvous.reserved_port())
-                env |= launch_modes.distributed_variables(settings, folder, port)
-            needs, recipe = self.hints.needs(job), self._recipe(task)
-            avoid = {**self.hints.unwanted_by(job), **task.avoid}
-            order = replace(self._order(task, slot, folder), env=env, thaw=FREEZING in avoid)
-
-            def find_server() -> Fork | None:
-                if not launch_modes.may_fork(settings) or task.restarts >= _MOST_RESTARTS or stop.requested:
-                    return None
-                variables = launch_modes.rank_variables(order, settings)
-                return host.servers.fork_for(
-                    recipe, job.id, needs, variables, [*avoid, *slots.avoided(recipe)]
-                )
-
-            def say_slow(seconds: float) -> None:
-                report(
-                    Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False)
-                )
-
-            unfiltered = report
-            report = self._suspects.filtering(job, unfiltered, partial(slots.passed_alone, recipe))
-            start = Start(
-                job, order, settings, needs, recipe, avoid, say_slow, stop, self._suspects.should_confirm(job)
-            )
-            process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
-            for remark in host.servers.take_remarks():
-                report(Remark(remark))
-            slot_setup = slots.setup_seconds(slot.number) if process else 0.0
-            if process:
-                supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
-                supervisor.watch()
-                self._doubt(job, supervisor.states[0])
-                slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))
-            else:
-                supervisor = host.start(order, settings, recipe, fork, report, stop)
-                host.watch(supervisor, fork)
+            port = held.enter_context(rendezvous.reserved_port()) if task.settings.distributed else 0
+            start = self._describe(task, slot, folder, port, report, stop)
+            filtered = self._suspects.filtering(job, report, partial(self._slots.passed_alone, start.recipe))
+            supervisor, fork, slot_setup = self._watch(task, slot, start, filtered)
             state, stale = supervisor.states[0], supervisor.stale
-            host.scratch.remove_tmp_paths(order.temp_name)
+            host.scratch.remove_tmp_paths(start.order.temp_name)
             if stale and stale.step in SLOT_LABELS and not (state.collections or stop.requested):
                 return msgspec.structs.replace(
                     task, avoid=task.avoid | _to_avoid(stale), restarts=task.restarts + 1
                 )
 
-            results = [] if supervisor.must_restart else supervisor.conclude(job.module)
-            if results:
-                report(Finished(tuple(results)))
+            if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
+                filtered(Finished(tuple(results)))
             is_last = state.finished and not supervisor.must_restart and task.purpose != "help"
             if is_last and (results := self._suspects.unsettled(job)):
-                unfiltered(Finished(tuple(results)))
+                report(Finished(tuple(results)))
             for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
+            ending = _ending(supervisor, fork, self._why_cold(task, fork), began)
             self._learn(task, supervisor, fork, slot_setup)
-            reasons = (reason for reason in avoid.values() if reason != FAILED_IN_SLOT)
-            note = next(reasons, fork.note if fork else host.servers.trouble)
-            ending = _ending(supervisor, fork, note if launch_modes.may_fork(settings) else "", began)
             return msgspec.structs.replace(ending, slot_setup=slot_setup)
+
+    def _describe(
+        self, task: Task, slot: Slot, folder: str, port: int, report: Callable[[Progress], None], stop: Stop
+    ) -> Start:
+        job, settings, avoid = task.job, self.invocation.timed(task.settings), self._avoided(task)
+        env = slot.variables | gpus.gpu_variables(slot.gpus, self.host.environ)
+        if settings.distributed:
+            env |= launch_modes.distributed_variables(settings, folder, port)
+        order = replace(self._order(task, slot, folder), env=env, thaw=FREEZING in avoid)
+
+        def say_slow(seconds: float) -> None:
+            report(Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False))
+
+        needs, confirms = self.hints.needs(job), self._suspects.should_confirm(job)
+        return Start(job, order, settings, needs, self._recipe(task), avoid, say_slow, stop, confirms)
+
+    def _watch(
+        self, task: Task, slot: Slot, start: Start, report: Callable[[Progress], None]
+    ) -> tuple[Supervisor, Fork | None, float]:
+        """Run the attempt's processes to their end. Also returns their server, and what their slot's set-up took."""
+        host, slots, order, settings, stop = self.host, self._slots, start.order, start.settings, start.stop
+
+        def find_server() -> Fork | None:
+            if not launch_modes.may_fork(settings) or task.restarts >= _MOST_RESTARTS or stop.requested:
+                return None
+            variables = launch_modes.rank_variables(order, settings)
+            avoid = [*start.avoid, *slots.avoided(start.recipe)]
+            return host.servers.fork_for(start.recipe, task.job.id, start.needs, variables, avoid)
+
+        process, fork = slots.start(slot.number, start, find_server, may_share=not settings.distributed)
+        for remark in host.servers.take_remarks():
+            report(Remark(remark))
+        if not process:
+            supervisor = host.start(order, settings, start.recipe, fork, report, stop)
+            host.watch(supervisor, fork)
+            return supervisor, fork, 0.0
+        setup = slots.setup_seconds(slot.number)
+        supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
+        supervisor.watch()
+        self._doubt(task.job, supervisor.states[0])
+        slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))
+        return supervisor, fork, setup
+
+    def _avoided(self, task: Task) -> dict[str, str]:
+        """The preload steps that the task must do without, each with the reason."""
+        return {**self.hints.unwanted_by(task.job), **task.avoid}
+
+    def _why_cold(self, task: Task, fork: Fork | None) -> str:
+        reasons = (reason for reason in self._avoided(task).values() if reason != FAILED_IN_SLOT)
+        note = next(reasons, fork.note if fork else self.host.servers.trouble)
+        return note if launch_modes.may_fork(task.settings) else ""
 
     def _doubt(self, job: Job, state: ProcessState) -> None:
         """A case's first failure in a slot makes its module start again there, and not yet alone."""

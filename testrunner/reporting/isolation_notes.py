@@ -1,6 +1,6 @@
-"""Notes that name a run's split and batched modules, whose results may differ from plain pytest's."""
+"""Notes that name a run's modules that were split or shared a process, whose results may differ from plain pytest's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from testrunner.model import RunRecord
 from testrunner.reporting.text import plural
@@ -20,6 +20,15 @@ def notes(record: RunRecord) -> list[str]:
     if batched:
         found.append(f"Batched {_listed(batched)}. The modules of a batch share one process.")
     return found
+
+
+def shared_processes(modules: Mapping[str, Iterable[str]]) -> list[str]:
+    """`modules` are those that ran in their slot's own process, by the reason for that."""
+    return [
+        f"Ran {_listed(names)} one after another in a shared process, because {reason}, and is slow. "
+        'isolation = "fork" forbids that.'
+        for reason, names in modules.items()
+    ]
 
 
 def _listed(names: Iterable[str]) -> str:

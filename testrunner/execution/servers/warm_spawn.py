@@ -1,6 +1,6 @@
 """Finding, or making, the server for each child that a test starts through multiprocessing's spawn method.
 
-All jobs share these servers. One serves a child only if it has imported nothing that the child would not,
+All jobs share these servers. One serves a child only if it has imported no package that the child would not,
 and saw the same value in every variable that it read.
 """
 
@@ -107,10 +107,10 @@ class WarmSpawn:
             suitable = (
                 server
                 for server in interpreter.servers
-                if server.labels <= labels.keys()
+                if {label.partition(".")[0] for label in server.labels} <= labels.keys()
                 and all(environment.get(k) == v for k, v in server.reads.items())
             )
-            server = max(suitable, key=lambda server: len(server.labels))
+            server = max(suitable, key=lambda server: len(server.labels & labels.keys()))
             if not (lacking := [step for label, step in labels.items() if label not in server.labels]):
                 return server
             extension = Extension(

@@ -7,13 +7,11 @@ from pathlib import Path
 from testrunner.execution.attempt.verdicts import describe_status
 from testrunner.execution.slots.process import SlotProcess
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Job
+from testrunner.model import CaseResult
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.controller_inbox import AttemptOver, CaseOver, Message
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.slot_requests import FAILS, QUICK
-
-_MOST_NAMES = 3
 
 
 class SlotEndings:
@@ -24,7 +22,7 @@ class SlotEndings:
         self.refused: dict[str, str] = {}  # as in `SlotState`
         self.unshared = ""  # why there were no slots
         self._observes = observes
-        self._shared: dict[str, set[str]] = defaultdict(set)  # the modules that shared a process, by reason
+        self.shared: dict[str, set[str]] = defaultdict(set)  # the modules that shared a process, by reason
         self._notes: dict[str, None] = {}
 
     def close(self, slot: SlotProcess, stop: Stop, is_quiet: bool) -> None:
@@ -55,9 +53,6 @@ class SlotEndings:
             elif state.fixtures and not journal.finished:
                 self._notes["A slot's process was killed, so its session fixtures were not torn down."] = None
 
-    def shared(self, job: Job, reason: str) -> None:
-        self._shared[reason].update(job.modules)
-
     def passed_alone(self, failure: CaseResult) -> None:
         note = f"{failure.id} passed alone, after it had failed twice on shared session fixtures: {failure.reason}"
         self._notes[note] = None
@@ -65,14 +60,6 @@ class SlotEndings:
     @property
     def notes(self) -> list[str]:
         notes = list(self._notes)
-        for reason, modules in self._shared.items():
-            names = ", ".join(sorted(modules)[:_MOST_NAMES]) + (
-                " and others" if len(modules) > _MOST_NAMES else ""
-            )
-            notes.append(
-                f"{names} ran one after another in a shared process, because {reason}, and is slow. "
-                'isolation = "fork" forbids that.'
-            )
         if self.unshared:
             notes.append(f"Each module started a session of its own, because {self.unshared}.")
         for name, reason in self.refused.items():

@@ -237,7 +237,7 @@ class SlotPool:
             may_ask=not state.unforkable and sharing.is_worth_asking,
         )
         if place.is_inside:
-            self.endings.shared(job, state.unforkable)
+            self.endings.shared[state.unforkable].update(job.modules)
         return slot.start_job(replace(start.order, slot=plan), inside=place.is_inside)
 
     def passed_alone(self, recipe: Recipe, failure: CaseResult) -> None:

@@ -99,5 +99,6 @@ def is_outdated(slot: SlotProcess, fork: Fork, jobs: float) -> bool:
     has_set_up = state.fixtures or state.is_exclusive
     if is_blank(slot) and not state.fixtures and fork.branch is not slot.fork.branch:
         return True
-    gain = (fork.server.seconds - slot.fork.server.seconds) * jobs / 2  # not every job makes those imports
+    # The start of the slot's session may have made the same imports, and not every job makes them.
+    gain = (fork.server.seconds - slot.fork.server.seconds - (0 if has_set_up else state.seconds)) * jobs / 2
     return not state.runs_jobs and gain > 2 * state.seconds + (_LEAST_GAIN if has_set_up else _LEAST_GAIN / 5)

@@ -26,7 +26,7 @@ class JobChanges:
 
     def __init__(self, folder: str) -> None:
         """`folder` is the slot's."""
-        self._path = os.path.join(folder, f"{real.clock():020.6f}{_SUFFIX}")
+        self.path = os.path.join(folder, f"{real.clock():020.6f}{_SUFFIX}")
         self._saved = pickle.dumps([])
         self._next_save = 0.0
         self._objects = WatchedObjects()
@@ -41,29 +41,23 @@ class JobChanges:
         self._objects.add(roots)
 
     def save(self) -> bool:
-        """Returns False if the job has made a change that cannot be added to those of other jobs."""
-        start = real.clock()
-        try:
-            edits, attributes = (*self._edits, *self._objects.edits()), self._objects.attributes
-            data = pickle.dumps([_addition(edit, id(edit.holder) in attributes) for edit in edits])
-        except Exception:  # pickling may raise anything
-            return False
-        finally:
-            self._next_save = real.clock() + _RESTING * (real.clock() - start)
-        if data != self._saved:
+        """Returns False if the job has made a change that cannot be added to those of other jobs. That is left out."""
+        start, additions = real.clock(), []
+        edits = (*self._edits, *self._objects.edits())
+        for edit in edits:
+            with suppress(Exception):  # pickling may raise anything
+                additions.append(pickle.dumps(_addition(edit, id(edit.holder) in self._objects.attributes)))
+        self._next_save = real.clock() + _RESTING * (real.clock() - start)
+        if (data := pickle.dumps(additions)) != self._saved:
             self._saved = data
-            Journal.append(draft := f"{self._path}.draft", data)
-            real.replace(draft, self._path)
-        return True
+            Journal.append(draft := f"{self.path}.draft", data)
+            real.replace(draft, self.path)
+        return len(additions) == len(edits)
 
     def pytest_runtest_logfinish(self) -> None:
         """A later case may crash."""
         if self._objects.holders and real.clock() >= self._next_save:
             self.save()
-
-    def withdraw(self) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self._path)
 
 
 def _addition(edit: Edit, is_attribute: bool) -> tuple[int, object, object]:
@@ -83,11 +77,12 @@ class _Increase(NamedTuple):
     amount: float
 
 
-def merge(folder: str, roots: Iterable[object], done: set[tuple[str, int]]) -> None:
-    """Make the jobs' changes to what `roots` can reach. `done` has those already made."""
+def merge(folder: str, roots: Iterable[object], done: set[tuple[str, int]], own_file: str = "") -> None:
+    """Make the jobs' changes to what `roots` can reach. `done` has those already made, as has `own_file`."""
     holders = WatchedObjects(roots).holders
-    for path in sorted(Path(folder).glob(f"*{_SUFFIX}")):
-        for place, (identity, key, value) in enumerate(pickle.loads(path.read_bytes())):
+    for path in sorted(set(Path(folder).glob(f"*{_SUFFIX}")) - {Path(own_file)}):
+        for place, addition in enumerate(pickle.loads(path.read_bytes())):
+            identity, key, value = pickle.loads(addition)
             if identity in holders and (path.name, place) not in done:
                 done.add((path.name, place))
                 _add(holders[identity], key, value)

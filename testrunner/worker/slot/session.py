@@ -155,17 +155,21 @@ class SlotSession:
                 preload.import_prefix(self._preloaded)  # as each job will, before its first fixture
             job.hidden.keep_revealed()
         job.hidden.disturbed = True
+        needs_twin = True
         for want in request.wants:
             if want.name not in prepared.refused and not prepared.unforkable:
-                self._before_forks()
-                if self._requests.fork_twin():
-                    return
-                job.instruments.enter(self._order)
+                if needs_twin:
+                    self._requests.keep_twin(False)
+                    self._before_forks()
+                    if self._requests.fork_twin():
+                        return
+                    job.instruments.enter(self._order)
                 databases = django_databases.widened(want.databases, request.databases)
                 prepared.set_up(
                     replace(want, databases=databases), may_run_jobs=self._order.slot.may_run_jobs
                 )
-                self._requests.keep_twin(bool(prepared.unforkable))
+                needs_twin = not all(each.is_quick_value for each in prepared.latest)
+        self._requests.keep_twin(bool(prepared.unforkable))
 
     def _become_job(self, order: Order) -> None:
         job, fixtures = self._job, self._fixtures
@@ -214,8 +218,7 @@ class SlotSession:
         self._fixtures.flush_files(hook_roots)
         if not changes.save() and not os.path.exists(self._torn_down):
             os.mkdir(self._torn_down)
-            changes.withdraw()
-            self._tear_down(self._fixtures.held)
+            self._tear_down(self._fixtures.held, own_changes=changes.path)
 
     def _run_here(self, order: Order) -> None:
         """Run a job in the slot's own process, after those before it."""
@@ -248,13 +251,15 @@ class SlotSession:
             self._job.take_up(self._order, is_fork=False)
             self._equip()
 
-    def _tear_down(self, leaving: list[Held], further_roots: Sequence[object] = ()) -> None:
+    def _tear_down(
+        self, leaving: list[Held], further_roots: Sequence[object] = (), own_changes: str = ""
+    ) -> None:
         roots = [*further_roots, *(root for each in leaving for root in each.roots)]
         if not (roots or leaving):
             return
         with collection_streams.as_in_a_case(self._config):
             errors = self._fixtures.tear_down(
-                leaving, partial(job_changes.merge, self._order.folder, roots, self._merged)
+                leaving, partial(job_changes.merge, self._order.folder, roots, self._merged, own_changes)
             )
         for name, error in errors:
             reason = first_line(f"{type(error).__name__}: {error}")

@@ -9,6 +9,7 @@ import rank_faults
 from support import Project, wait_for
 
 from testrunner import system
+from testrunner.execution.servers import library_imports
 
 pytestmark = pytest.mark.skipif(not system.CAN_FORK_WARM, reason="children are always really spawned here")
 
@@ -351,3 +352,21 @@ def test_torch_spawns_ranks_that_form_a_group_and_report_their_errors(project):
     run = project.write({"test_a.py": test}).run("-j", 1, "-k", "not MultiProcessTestCase")
     assert list(run.outcomes.values()) == ["passed", "passed", "failed", "passed"], run.output
     assert "the real failure" in run.cases["test_a.py::TestRanks::test_fails"].detail
+
+
+def test_the_imports_of_a_library_that_reads_the_rank_are_listed_before_it(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    Project(folder).write(
+        {
+            "ranked/__init__.py": "",
+            "ranked/main.py": "import os, missing\nfrom . import heavy\nRANK = os.environ['RANK']",
+            "ranked/heavy.py": "import ranked.unlisted",
+            "ranked/unlisted.py": "",
+        }
+    )
+    monkeypatch.syspath_prepend(folder)
+    imports = library_imports.follow(["ranked.main:RANK"], library_imports.installed_file, {})
+    assert (imports.libraries, imports.doubtful) == (
+        ["ranked", "ranked.heavy", "ranked.main"],
+        {"ranked.main"},
+    )

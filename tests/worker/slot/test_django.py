@@ -1,5 +1,7 @@
 """A slot creates pytest-django's databases once, and each module finds them as it would alone."""
 
+import pytest
+
 FILES = {
     "pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = settings\npythonpath = .\naddopts = -p pytest_django.plugin",
     "settings.py": """
@@ -30,7 +32,10 @@ class Town(models.Model):
     country = models.ForeignKey(Country, models.CASCADE)
     class Meta: app_label = "shop"
 
-def test_town(db): Town.objects.create(country=Country.objects.get())
+def test_town(db):
+    from django.contrib.auth.models import Permission
+    Town.objects.create(country=Country.objects.get())
+    assert Permission.objects.filter(codename="add_town").count() == 1
 """
 
 
@@ -42,10 +47,16 @@ def test_flushes_and_models_of_one_module_do_not_reach_the_next(project):
     assert (project.root / "seeded").read_text() == "." and not list(project.root.glob("*.db*"))
 
 
-def test_a_module_gets_the_further_database_that_it_needs(project):
-    other = (
-        "@pytest.mark.django_db(databases='__all__')\ndef test_it(): Country.objects.using('other').create()"
-    )
+@pytest.mark.parametrize(
+    ("databases", "setups"), [("'__all__'", 1), ("['default', 'other']", 1), ("BOTH", 2)]
+)
+def test_a_module_gets_the_further_database_that_it_needs(project, databases, setups):
+    other = f"""
+BOTH = ["default", "other"]
+@pytest.mark.django_db(databases={databases})
+def test_it(): Country.objects.using("other").create()
+"""
     project.write({**FILES, "test_0.py": HEAD + SEEDED, "test_1.py": HEAD + other})
     run = project.run("-j", 1, "--bring-to-front", "test_0")
     assert run.code == 0 and not run.record.notes, run.output
+    assert len((project.root / "seeded").read_text()) == setups

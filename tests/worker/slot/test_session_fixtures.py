@@ -433,3 +433,29 @@ def pytest_unconfigure(config): rows.close()
 """
     assert run(project, conftest, modules("def test_it(): pass", 3)).code == 0
     assert (project.root / "rows.txt").read_text() == "row row row "
+
+
+def test_a_job_that_runs_a_teardown_still_reports_to_the_slots_hooks(project):
+    conftest = """
+ran = []
+def pytest_sessionstart(session): note("start")
+def pytest_runtest_call(item): ran.append(item.name)
+def pytest_sessionfinish(session): note(f"ran-{len(ran)}")
+
+@pytest.fixture(scope="session")
+def close_later():
+    files = []
+    yield files.append
+    [file.close() for file in files]
+"""
+    done = run(project, conftest, modules("def test_it(close_later): close_later(open(__file__))", 3))
+    counts = [int(each[4:]) for each in events(project) if each.startswith("ran-")]
+    assert done.code == 0 and sum(counts) == 3, (counts, done.output)
+
+
+def test_jobs_that_alternate_between_servers_reuse_their_slots(project):
+    slow = "import select\nselect.select([], [], [], 0.4)"
+    case = "import os, psutil\ndef test_it(): os.makedirs(f'slots/{psutil.Process().parent().ppid()}', exist_ok=True)"
+    files = {f"test_{n:02}.py": f"import {'ab'[n % 2]}\n{case}" for n in range(20)}
+    done = run(project, "", {"a.py": slow, "b.py": slow, **files})
+    assert done.code == 0 and 2 <= len(list(project.root.glob("slots/*"))) <= 6, done.output
