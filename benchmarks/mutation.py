@@ -9,9 +9,12 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 
+import msgspec
+
 from benchmarks import mutants, suites
 from benchmarks.mutants import Mutant
 from benchmarks.selecting import WORK, Copy, Steps, copy_of, cpu_seconds, traces_in
+from testrunner.impact.outlines.parts import Outline, Role
 from testrunner.impact.reasons import likelihood
 from testrunner.project.file_tree import digest
 
@@ -61,7 +64,11 @@ class Trial:
         recording, reached = traces.recordings[0], {}
         for path, ran in recording.ran.items():
             if not re.search(r"(^|/)tests?/|conftest", path):
-                reached[path] = {traces.outlines[recording.outline_key(path)][index].name for index in ran}
+                reached[path] = {
+                    part.full_name
+                    for part in msgspec.json.decode(traces.outlines[recording.files[path]], type=Outline)
+                    if part.role is Role.BODY and part.line in ran
+                }
         read = [access.removeprefix("read:") for access in recording.touched if access.startswith("read:")]
         data = [path for path in read if path in recording.files and "/" in path and not path.endswith(".py")]
         self.mutants = mutants.choose(self.copy.root, reached, data, COUNTS[name], seed)

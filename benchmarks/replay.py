@@ -4,31 +4,30 @@ import argparse
 import ast
 import fnmatch
 import json
-import re
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from benchmarks import suites
+from benchmarks import ablation, suites
+from benchmarks.carrying import Carrier
 from benchmarks.selecting import WORK, Copy, Steps, traces_in
 from testrunner.impact import changed_files
 from testrunner.impact.decisions import Decider
-from testrunner.impact.lint_settings import essence
-from testrunner.impact.outlines.outline import outline
+from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.traces.stored_form import Knowledge, Outline, Recording, Role, Traces
+from testrunner.impact.traces.stored_form import Knowledge, Traces
 from testrunner.model import Job
 from testrunner.project import implicit_submodules
-from testrunner.project.file_tree import Tree, state_of
-from testrunner.project.import_resolver import ImportResolver
+from testrunner.project.file_tree import Tree
 from testrunner.project.source_index import SourceIndex
 
-MODULES_IN_A_STEP = 10
+MODULES_IN_A_STEP = 100
+FLOOR = (Ground.OWN, Ground.RAN)
 METHOD = """\
 A code commit is a first-parent commit that changes more than comments and docstrings in a Python file
 under {folders}. The suite was recorded {recordings} time(s): at the newest of every {every} such commits.
@@ -47,6 +46,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--head", default="HEAD", help="the newest commit")
     parser.add_argument("--commits", type=int, default=100, help="how many code commits")
     parser.add_argument("--record-every", type=int, default=25, metavar="N", help="1 approximates least")
+    parser.add_argument("--without-each-rule", action="store_true", help="what each narrowing rule saves")
+    parser.add_argument("--revert", type=int, metavar="N", help="instead: take back the source of N commits")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each commit")
     options = parser.parse_args(argv)
     name = options.name or options.repository.resolve().name
@@ -57,40 +58,90 @@ def main(argv: list[str]) -> None:
     commits = replay.steps.get(
         f"{options.commits} commits to {head}", lambda: replay.code_commits(head, folders, options.commits)
     )
-    rows = []
+    if options.revert:
+        check_reverts(replay, commits, options.revert)
+        return
+    rows, builds, without = [], [], defaultdict(list)
     for start in range(0, len(commits), options.record_every):
         traces = replay.record(commits[start] if start else head)
         for commit in commits[start : start + options.record_every]:
-            rows.append(shares := replay.measure(commit, traces))
+            case = replay.ask(commit, traces)
+            (builds if case.changes_the_build() else rows).append(shares := case.shares())
+            for rule in ablation.RULES if options.without_each_rule and not case.changes_the_build() else ():
+                with ablation.without(rule):
+                    without[rule].append(case.shares())
             if options.verbose:
-                print(f"{sum(shares.values()):4.0%} {copy.git('log', '-1', '--format=%h %s', commit)[:70]}")
-                print(f"       {replay.costliest[:300]}", flush=True)
+                title = copy.git("log", "-1", "--format=%h %s", commit)[:70]
+                print(f"{shares.total():4.0%} for {share([shares], FLOOR):4.0%} {title}")
+                beyond = Counter({why: part for why, part in shares.items() if not why.startswith(FLOOR)})
+                for why, part in beyond.most_common(2):
+                    print(f"    {part:4.0%} {why[:300]}", flush=True)
     recordings = len(range(0, len(commits), options.record_every))
     print(
         METHOD.format(folders=", ".join(folders), recordings=recordings, every=options.record_every),
         end="\n\n",
     )
-    report(name, rows)
+    report(
+        {name: rows, "with a build file": builds, **{f"without {rule}": without[rule] for rule in without}}
+    )
 
 
-def report(name: str, rows: list[dict[Ground, float]]) -> None:
-    def mean(grounds) -> str:
-        return f"{statistics.mean(sum(row.get(ground, 0) for ground in grounds) for row in rows):.1%}"
+def share(rows: list[Counter], grounds: tuple[str, ...] = ("",)) -> float:
+    return statistics.mean(sum(part for why, part in row.items() if why.startswith(grounds)) for row in rows)
 
-    totals = [sum(row.values()) for row in rows]
+
+def report(groups: dict[str, list[Counter]]) -> None:
     suites.print_table(
+        ["", "commits", "suite time selected, mean", "median", "changed or ran a changed function", "ratio"],
         [
-            "repository",
-            "commits",
-            "suite time selected, mean",
-            "median",
-            "its own file changed or it ran changed code",
+            [
+                *(
+                    name,
+                    len(rows),
+                    f"{share(rows):.1%}",
+                    f"{statistics.median(map(Counter.total, rows)):.1%}",
+                ),
+                *(f"{share(rows, FLOOR):.1%}", f"{share(rows) / (share(rows, FLOOR) or 1e-9):.2f}x"),
+            ]
+            for name, rows in groups.items()
+            if rows
         ],
-        [[name, len(rows), mean(Ground), f"{statistics.median(totals):.1%}", mean([Ground.OWN, Ground.RAN])]],
     )
-    suites.print_table(
-        ["ground", "mean share"], [[g, mean([g])] for g in Ground if any(g in row for row in rows)]
-    )
+    rows = next(iter(groups.values()))
+    suites.print_table(["ground", "mean share"], [[each, f"{share(rows, (each,)):.1%}"] for each in Ground])
+
+
+def check_reverts(replay: "Replay", commits: list[str], count: int) -> None:
+    tried = ((commit, outcome) for commit in commits if (outcome := replay.revert(commit)))
+    rows = [
+        [commit[:10], len(failed), len(selected), " ".join(sorted(failed - selected))]
+        for commit, (failed, selected) in islice(tried, count)
+    ]
+    suites.print_table(["commit", "modules that fail", "selected", "missed"], rows)
+
+
+@dataclass
+class Case:
+    question: Question
+    knowledge: Knowledge
+    seconds: dict[str, float]  # of each module
+
+    def changes_the_build(self) -> bool:
+        return any(self.question.kind(p) in (Kind.CONFIGURATION, Kind.NATIVE) for p in self.question.changed)
+
+    def shares(self) -> Counter[str]:
+        """The share of suite time that is selected for each reason."""
+        decider, shares = Decider(self.question, self.knowledge), Counter()
+        everything = decider.why_everything()
+        for module, decision in decider.decisions().items():
+            # Where everything runs, the jobs that ran the changed code are still counted as such.
+            is_direct = decision.reason.startswith(FLOOR)
+            reason = (
+                Ground.EVERYTHING.because(everything) if everything and not is_direct else decision.reason
+            )
+            if everything or decision.runs:
+                shares[reason] += self.seconds[module] / sum(self.seconds.values())
+        return shares
 
 
 class Replay:
@@ -99,9 +150,9 @@ class Replay:
         if not self.copy.root.exists():
             subprocess.run(["git", "clone", "-q", "--shared", repository, self.copy.root], check=True)
             (self.copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
-        self.costliest = ""  # the reason behind most of the last commit's selection
-        self._outlines: dict[str, tuple] = {}
+        self._carrier = Carrier()
         self._seconds: dict[str, float] = {}  # of each module in the last recording
+        self._failed: set[str] = set()
 
     def _switch(self, commit: str) -> Tree:
         self.copy.git("checkout", "-q", "-f", "--detach", commit)
@@ -136,23 +187,24 @@ class Replay:
             f"list {commit}", lambda: self.copy.runner(*self.copy.paths, "--dry-run", "--json").stdout
         )
         modules = sorted(job["module"] for job in json.loads(listed)["jobs"])
-        self._seconds = {}
+        self._seconds, self._failed = {}, set()
         for start in range(0, len(modules), MODULES_IN_A_STEP):
             some = modules[start : start + MODULES_IN_A_STEP]
             results = self.steps.get(
                 f"record {commit} {start}",
-                lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error", "-j", 1),
+                lambda some=some: self.copy.run(*some, *key, "--record", "--continue-through-error"),
             )
             self._seconds |= {module: seconds for module, (_, seconds) in results.items()}
+            self._failed |= {module for module, (has_failed, _) in results.items() if has_failed}
         if not any(self._seconds.values()):
             sys.exit(f"No test could be collected at {commit}. Give a --python that has its dependencies.")
         return traces_in(self.copy, commit)
 
-    def measure(self, commit: str, traces: Traces) -> dict[Ground, float]:
-        """The share of suite time that is selected on each ground."""
+    def ask(self, commit: str, traces: Traces) -> "Case":
+        """Check the commit out, with traces as of its parent."""
         parent = self._switch(f"{commit}^")
-        carried = tuple(self._carry(recording, traces, parent) for recording in traces.recordings)
-        outlines = {r.outline_key(path): self._outlines[r.files[path]] for r in carried for path in r.loaded}
+        jobs = map(Job, self._seconds.keys() & parent.tracked.keys())
+        carried = self._carrier.carry(traces, parent, implicit_submodules.imported_by(jobs, self._sources()))
         tree, base = self._switch(commit), self.copy.git("rev-parse", f"{commit}^")
         seconds = dict(self._seconds)
         typical, homes = statistics.median(seconds.values()), {module.partition("/")[0] for module in seconds}
@@ -163,98 +215,27 @@ class Replay:
         )
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
-        jobs = list(map(Job, seconds))
-        question = Question(tree, jobs, self._sources(), changed_files.since(tree, base), base)
-        decider = Decider(question, Knowledge(Traces(recordings=carried, outlines=outlines)))
-        everything = decider.why_everything()
-        grounds, reasons = defaultdict(float), defaultdict(float)
-        for module, verdict in decider.decisions().items():
-            # Where everything runs, the jobs that ran the changed code are still counted as such.
-            direct = verdict.reason.startswith((Ground.OWN, Ground.RAN))
-            reason = Ground.EVERYTHING.because(everything) if everything and not direct else verdict.reason
-            if everything or verdict.runs:
-                share = seconds[module] / sum(seconds.values())
-                grounds[next(ground for ground in Ground if reason.startswith(ground))] += share
-                reasons[reason] += share
-        self.costliest = max(reasons, key=reasons.get, default="")
-        return grounds
-
-    def _carry(self, recording: Recording, traces: Traces, tree: Tree) -> Recording:
-        files = tree.tracked
-        loaded = {path: jobs for path, jobs in recording.loaded.items() if path in files}
-        runners: dict[tuple[str, int], int] = {}  # of each part of each file
-        unseen = defaultdict(list)
-        for path in loaded:
-            if files[path] not in self._outlines:
-                self._outlines[files[path]] = outline(tree.read(path)) or ()
-            then = traces.outlines[recording.outline_key(path)]
-            by_name, anything = {part.name: 0 for part in then if part.role is Role.BODY}, 0
-            masks = {index: int(jobs, 16) for index, jobs in recording.ran.get(path, {}).items()}
-            for index, jobs in masks.items():
-                by_name[then[index].name] |= jobs
-                anything |= jobs
-            for index, part in enumerate(self._outlines[files[path]]):
-                if part.role is not Role.BODY:
-                    runners[path, index] = int(loaded[path], 16)
-                elif files[path] == recording.files[path]:
-                    runners[path, index] = masks.get(index, 0)
-                else:
-                    runners[path, index] = by_name.get(part.name, anything)
-                    if part.name not in by_name and "." not in part.name and "test" not in path:
-                        unseen[part.name].append((path, index))
-        callers, tops = dict.fromkeys(unseen, 0), ImportResolver(tree.sources).tops
-        for (path, index), jobs in runners.items():
-            part = self._outlines[files[path]][index]
-            for name in callers.keys() & _names(part.uses, tops) if callers else ():
-                callers[name] |= jobs
-        runners |= {place: callers[name] for name, places in unseen.items() for place in places}
-        ran = defaultdict(dict)
-        for (path, index), jobs in runners.items():
-            if jobs and self._outlines[files[path]][index].role is Role.BODY:
-                ran[path][index] = f"{jobs:x}"
-        nested = {
-            path: _carry_layers(
-                traces.outlines[recording.outline_key(path)],
-                self._outlines[files[path]],
-                recording.nested.get(path, {}),
-                bodies,
-            )
-            for path, bodies in ran.items()
-        }
-        lent = implicit_submodules.imported_by(map(Job, self._seconds.keys() & files.keys()), self._sources())
-        borrowed = {name: jobs for name, jobs in recording.borrowed.items() if name in lent}
-        essences = {path: essence(tree, path) for path in recording.essences}
-        later = recording.files.keys() - files.keys()  # nothing can have led a job to these yet
-        touched = {
-            access: (state_of(tree, access, ()), jobs)
-            for access, (_, jobs) in recording.touched.items()
-            if access.partition(":")[2] not in later
-        }
-        return replace(
-            recording,
-            files=dict(files),
-            loaded=loaded,
-            ran=dict(ran),
-            nested=nested,
-            touched=touched,
-            essences=essences,
-            borrowed=borrowed,
+        question = Question(
+            tree, list(map(Job, seconds)), self._sources(), changed_files.since(tree, base), base
         )
+        return Case(question, Knowledge(carried), seconds)
 
-
-def _names(uses: str, tops: set[str]) -> list[str]:
-    """Those that may be the project's, whose packages are `tops`."""
-    return [name for top, name in re.findall(r"(?:(\w+):)?(\w+)", uses) if not top or top in tops]
-
-
-def _carry_layers(then: Outline, now: Outline, nested: dict[int, str], ran: dict[int, str]) -> dict[int, str]:
-    """Nested functions go by their position. Where their number differs, they count as what holds them."""
-    earlier, carried = {part.name: part.layers for part in then if part.layers}, {}
-    for index, jobs in ran.items():
-        layers, old = now[index].layers, earlier.get(now[index].name, ())
-        for position, (line, _) in enumerate(layers[1:], 1):
-            carried[line] = nested.get(old[position][0], "0") if len(old) == len(layers) else jobs
-    return carried
+    def revert(self, commit: str) -> tuple[set[str], set[str]] | None:
+        """Record the commit and take back its source, but not its tests. Returns what fails, and what is selected."""
+        self._switch(commit)
+        listing = self.copy.git(
+            "diff", "--name-only", "--no-renames", "--diff-filter=M", f"{commit}^", commit
+        )
+        source = [path for path in listing.splitlines() if path.endswith(".py") and "test" not in path]
+        if not source or "test" not in listing:
+            return None
+        self.record(commit)
+        self.copy.git("checkout", "-q", f"{commit}^", "--", *source)
+        selected = self.copy.select(commit, "--history-key", commit)
+        results = self.steps.get(f"revert {commit}", lambda: self.copy.run(*self.copy.paths, "--keep-going"))
+        return {module for module, (has_failed, _) in results.items() if has_failed} - self._failed, set(
+            selected
+        )
 
 
 def _code(source: bytes) -> str:

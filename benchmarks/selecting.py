@@ -110,7 +110,7 @@ def traces_in(copy: Copy, history_key: str | None = None) -> stored_form.Traces:
     """Valid for any environment."""
     workspace = Workspace(copy.root, Config(history_key=history_key))
     traces = stored_form.join(stored_traces.StoredTraces(workspace.local_store, workspace, print).sets)
-    recordings = fuse(replace(each, packages="", switches={}) for each in traces.recordings)
+    recordings = fuse(replace(each, packages="") for each in traces.recordings)
     return replace(traces, recordings=tuple(recordings))
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,7 +53,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     shard = make_plan.which_shard(options)
     masker = secrets.masker(workspace, options, host.scratch.path)
     quarantined = quarantine.load(workspace, options, masker)
-    changed, remembered = _changed_files(workspace), run_history.recall(workspace, options)
+    changed, remembered = workspace.changed_files, run_history.recall(workspace, options)
     graph = _start_extras(workspace, options, started)
 
     startup.guess_libraries(workspace, options, started)
@@ -147,7 +147,9 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     if graph:
         from testrunner.app.steps import stored_traces
 
-        notes += stored_traces.store(workspace, options, record, found, dispatcher.borrowed, graph)
+        notes += stored_traces.store(
+            workspace, options, record, found, dispatcher.borrowed, graph, started.watch
+        )
 
     if shard is None:  # a shard keeps its selectors as they are: `merge` checks them against the plan's id
         record = secrets.hide_in_jobs(record, masker)
@@ -235,21 +237,6 @@ def _conclude(
 
         notes += select_by_change.audit(plan, record)
     return record
-
-
-def _changed_files(workspace: Workspace) -> set[str]:
-    """Return the files changed since the base branch, relative to the project's root. Empty without git."""
-    root = workspace.root
-    if workspace.checkout.commit and workspace.base:
-        with suppress(git.GitError):
-            prefix = git.ask(root, "rev-parse", "--show-prefix")
-            fork_point = git.run(root, "merge-base", "HEAD", workspace.base).decode().strip()
-            return {
-                path.removeprefix(prefix)
-                for path in git.changed_since(root, fork_point)
-                if path.startswith(prefix)
-            }
-    return set()
 
 
 def _any_untracked(workspace: Workspace, jobs: Sequence[Job]) -> bool:

@@ -87,6 +87,21 @@ class Workspace:
         return self.config.base or git.default_base(self.root)
 
     @cached_property
+    def changed_files(self) -> set[str]:
+        """The files changed since the base branch, relative to the project's root. Empty without git."""
+        root = self.root
+        if self.checkout.commit and self.base:
+            with suppress(git.GitError):
+                prefix = git.ask(root, "rev-parse", "--show-prefix")
+                fork_point = git.run(root, "merge-base", "HEAD", self.base).decode().strip()
+                return {
+                    path.removeprefix(prefix)
+                    for path in git.changed_since(root, fork_point)
+                    if path.startswith(prefix)
+                }
+        return set()
+
+    @cached_property
     def feeds_history(self) -> bool:
         """Whether runs upload to the shared store, which takes a clean checkout of the history branch."""
         branch = self.config.history_branch or self.base.removeprefix("origin/")

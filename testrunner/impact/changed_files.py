@@ -84,7 +84,7 @@ def merge_base(tree: Tree, ref: str) -> str:
 def since(tree: Tree, base: str) -> list[str]:
     if not git.ask(tree.top, "rev-parse", "--verify", f"{base}^{{commit}}"):
         raise GitError(f"this checkout lacks {base[:12]}, the merge base that the shards share. {_DEEPEN}")
-    return git.changed_since(tree.top, base)
+    return sorted({*git.changed_since(tree.top, base), *tree.overlooked()})
 
 
 def contents_at(tree: Tree, commit: str, paths: Iterable[str]) -> dict[str, bytes]:

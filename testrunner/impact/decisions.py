@@ -8,7 +8,7 @@ from testrunner.impact.by_imports.rules import ImportRules
 from testrunner.impact.by_traces.edits import Versions
 from testrunner.impact.by_traces.reach import Reach
 from testrunner.impact.by_traces.rules import TraceRules
-from testrunner.impact.file_kinds import Kind, example_folder, is_housekeeping
+from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.combining import fuse
@@ -35,7 +35,7 @@ class Decider:
     def __init__(self, question: Question, knowledge: Knowledge) -> None:
         self._question, self._knowledge = question, knowledge
         self._changed = [path for path in question.changed if not question.ignores(path)]
-        self._static = ImportRules(question, self._changed)
+        self._static = ImportRules(question, self._changed, knowledge.outside)
         versions = Versions(question.tree, knowledge.traces.outlines)
         self._recordings = [
             TraceRules(question, each, versions) for each in fuse(knowledge.traces.recordings)
@@ -58,12 +58,8 @@ class Decider:
             is_linting = any(traced.differs_in_linting(path) for traced in self._recordings)
             if not is_linting and (reason := self._unknown(path)):
                 return reason
-        untraced = (
-            path
-            for path in self._changed
-            if self._question.kind(path) is Kind.PYTHON and not self._is_traced(path)
-        )
-        return next(filter(None, map(self._static.unknown, untraced)), "")
+        python = (path for path in self._changed if self._question.kind(path) is Kind.PYTHON)
+        return next(filter(None, map(self._static.unknown, filterfalse(self._is_traced, python))), "")
 
     def decisions(self) -> dict[str, Decision]:
         """Decide for each job whether it runs. The result is keyed by `Job.key`."""
@@ -144,14 +140,14 @@ class Decider:
         if kind in (Kind.PYTHON, Kind.DOCUMENTATION) or question.is_declared(path):
             return ""
         is_folder = (question.tree.top / path).is_dir()  # a submodule, or a link
-        is_minor = self._recordings and (is_housekeeping(path) or example_folder(path, question.tree.prefix))
-        if kind is Kind.NATIVE or is_folder or not (is_minor or self._is_traced(path)):
+        if kind is Kind.NATIVE or is_folder or not self._is_traced(path):
             return f"{path} changed, and nothing shows which tests depend on it"
         user = question.configuration_naming(path)
         return f"{path} changed, and {user} may use it" if user else ""
 
     def _is_traced(self, path: str) -> bool:
-        return any(traced.explains(path) for traced in self._recordings)
+        explaining = [traced.explains(path) for traced in self._recordings if traced.recording.files]
+        return bool(explaining) and (any if path.endswith(".py") else all)(explaining)
 
     def _reaches(self) -> dict[TraceRules, Reach]:
         """Search each recording for affected jobs. A flawed trace can select its job, but not skip it."""

@@ -24,7 +24,7 @@ _CONFIGURATION = re.compile(
       | Pipfile | [^/]*[.-]lock(\.\w+)? | pylock[^/]*\.toml | \.python-version
       | \.gitattributes | \.gitmodules | \.env
       | (GNU)?[Mm]akefile | CMakeLists\.txt | [^/]*\.(cmake|bazel|bzl|pth) | BUILD | WORKSPACE | meson\.build
-      | Cargo\.toml | Dockerfile[^/]* | (site|user)customize\.py
+      | Cargo\.toml | Dockerfile[^/]* | (docker-)?compose[^/]*\.ya?ml | (site|user)customize\.py
     )$""",
     re.VERBOSE,
 )
@@ -37,18 +37,12 @@ _DOCUMENT_NAME = re.compile(
     r"(\.(md|rst|txt|cff|bib))?",
     re.IGNORECASE,
 )
-# Files that only repository tools read, such as pre-commit or GitHub. No test run reads them.
+# The files beside the workflows that are no part of CI.
 _HOUSEKEEPING = re.compile(
-    r"""^(
-        \.pre-commit-config\.ya?ml | \.?readthedocs\.ya?ml | \.?codecov\.ya?ml | \.editorconfig | \.mailmap
-      | \.git-blame-ignore-revs | (\.github/)?CODEOWNERS
-      | \.github/((ISSUE|PULL_REQUEST)_TEMPLATE/.* | [^/]*\.md | (dependabot|FUNDING)\.ya?ml)
-    )$""",
-    re.VERBOSE,
+    r"^\.github/((ISSUE|PULL_REQUEST)_TEMPLATE/.*|CODEOWNERS|[^/]*\.md|(dependabot|FUNDING)\.ya?ml)$"
 )
 _PROSE = (".md", ".markdown", ".rst", ".adoc", ".ipynb")
 _DOCUMENT_FOLDERS = ("doc/", "docs/")
-_EXAMPLE_FOLDERS = ("examples/", "tutorials/", "notebooks/", "demos/")
 
 
 def builds_the_manual(path: str, prefix: str) -> bool:
@@ -56,20 +50,10 @@ def builds_the_manual(path: str, prefix: str) -> bool:
     return path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS) or bool(_CONFIGURATION.search(path))
 
 
-def example_folder(path: str, prefix: str) -> str:
-    """The folder of examples at the project's root that holds this file, if one does."""
-    folders = (prefix + name for name in _EXAMPLE_FOLDERS)
-    return next(filter(path.startswith, folders), "")
-
-
-def is_housekeeping(path: str) -> bool:
-    return bool(_HOUSEKEEPING.search(path))
-
-
 def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
-    """Classify a path. `prefix` is the project's folder. Prose in a package or test folder counts as data."""
+    """Classify a path. `prefix` is the project's folder. Prose in most folders may be a template, and so is data."""
     in_manual = not beside_code and path.removeprefix(prefix).startswith(_DOCUMENT_FOLDERS)
-    if is_housekeeping(path):
+    if _HOUSEKEEPING.search(path):
         return Kind.DATA
     if _CONFIGURATION.search(path) and (not in_manual or basename(path) == PYPROJECT):
         return Kind.CONFIGURATION
@@ -77,6 +61,7 @@ def kind_of(path: str, prefix: str, beside_code: bool) -> Kind:
         return Kind.PYTHON
     if _NATIVE.search(path):
         return Kind.NATIVE
-    if in_manual or _DOCUMENT_NAME.fullmatch(basename(path)) or (path.endswith(_PROSE) and not beside_code):
+    is_at_the_top = "/" not in path.removeprefix(prefix) and not beside_code
+    if in_manual or _DOCUMENT_NAME.fullmatch(basename(path)) or (path.endswith(_PROSE) and is_at_the_top):
         return Kind.DOCUMENTATION
     return Kind.DATA

@@ -14,12 +14,16 @@ _LINTERS = {
 
 def essence(tree: Tree, path: str) -> str:
     """A digest of a `pyproject.toml` without its linter tables. "" for other files and for invalid TOML."""
+    return digest(text) if (text := without_linters(tree, path)) else ""
+
+
+def without_linters(tree: Tree, path: str) -> bytes:
     if basename(path) != PYPROJECT or path not in tree.tracked:
-        return ""
+        return b""
     try:
         document = tomllib.loads(tree.read(path).decode("utf-8-sig"))
     except (ValueError, RecursionError):
-        return ""
+        return b""
     if isinstance(tools := document.pop("tool", {}), dict):
         tools = {name: table for name, table in tools.items() if name not in _LINTERS}
-    return digest(repr((document, tools)).encode())
+    return repr((document, tools)).encode()

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.file_kinds import Kind, kind_of
+from testrunner.impact.lint_settings import without_linters
 from testrunner.model import Job
 from testrunner.project import globs, implicit_submodules
 from testrunner.project.file_tree import Tree, is_within
@@ -50,6 +51,9 @@ class Question:
         in_package = any(folder + INIT in self.tree.sources for folder in folders_above(path)[1:])
         return kind_of(path, self.tree.prefix, in_package or bool(_TEST_FOLDER.search(path)))
 
+    def is_test_file(self, path: str) -> bool:
+        return path in self.test_modules or bool(_TEST_FILE.search(path) and self.is_among_tests(path))
+
     def is_among_tests(self, path: str) -> bool:
         folder, name = posixpath.split(path)
         in_test_folder = _TEST_FOLDER.search(path.removeprefix(self.tree.prefix))
@@ -62,7 +66,10 @@ class Question:
     def configuration_naming(self, path: str) -> str:
         """A build or CI file that mentions `path`, and so may make something of it before the tests run."""
         name = re.compile(rb"(?<![\w.-])%b\b" % re.escape(posixpath.basename(path).encode(errors="replace")))
-        return next((file for file, text in self.configuration.items() if name.search(text)), "")
+        files = (file for file, text in self.configuration.items() if name.search(text))
+        return next(
+            (f for f in files if name.search(without_linters(self.tree, f) or self.configuration[f])), ""
+        )
 
     @cached_property
     def configuration(self) -> dict[str, bytes]:

@@ -17,6 +17,7 @@ class Ground(StrEnum):
     USES = "it uses a changed name"
     LOADS = "it loads changed code"
     IMPORTS = "its imports reach a change"
+    UNSURE = "nothing shows that it is unaffected"
     CANARY = "it checks that a changed module still imports"
     ALWAYS = "a rule says always-run"
     EVERYTHING = "everything runs"

@@ -44,6 +44,8 @@ class Tree:
         self.top = Path(top or root).resolve()
         self.prefix = "".join(f"{step}/" for step in root.resolve().relative_to(self.top).parts)
         self._submodules: list[str] = []
+        self._links: list[str] = []
+        self._overlooked: dict[str, str] = {}  # the files that git assumes unchanged, with its fingerprints
         self._digests: dict[str, str] = {}
 
     def path_of(self, module: str) -> str:
@@ -63,10 +65,26 @@ class Tree:
             files[path] = (
                 blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE) if is_vouched else self.content(path)
             )
+            if tag != "H" and mode != _LINK_MODE:
+                self._overlooked[path] = blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE)
+            self._links += [path] * (mode == _LINK_MODE)
             self._submodules += [path] * (mode == _SUBMODULE_MODE)
         for path in git.paths(self.top, "ls-files", "--modified"):
             files[path] = self.content(path)
         return {path: value for path, value in files.items() if value != ABSENT}
+
+    def overlooked(self) -> list[str]:
+        """The files that differ from git's index, although they are marked `assume-unchanged` or the like."""
+        files = self.tracked
+        return [path for path, value in self._overlooked.items() if files.get(path, value) != value]
+
+    def through_links(self, paths: Collection[str]) -> list[str]:
+        """The other names that these files have by way of symbolic links."""
+        names = []
+        for link in self._links if self.tracked else ():
+            target = Path(os.path.relpath(os.path.realpath(self.top / link), self.top)).as_posix()
+            names += [link + path.removeprefix(target) for path in paths if is_within(path, [target])]
+        return names
 
     def unignored(self) -> dict[str, str]:
         """Return fingerprints of the files that git does not ignore, in submodules too, without modes."""
@@ -92,12 +110,17 @@ class Tree:
         return {path: value.removesuffix(PROGRAM) for path, value in files.items()}
 
     @cached_property
+    def untracked(self) -> list[str]:
+        """The files that git would track. Installed packages are left out."""
+        found = git.paths(self.top, *_UNTRACKED) if self.in_git else []
+        return [path for path in found if "/site-packages/" not in path and not is_clutter(path)]
+
+    @cached_property
     def sources(self) -> dict[str, str]:
         """Fingerprints of the Python files that git tracks or would track."""
-        untracked = git.paths(self.top, *_UNTRACKED, "--", "*.py") if self.in_git else []
         return {
             **{path: value for path, value in self.tracked.items() if path.endswith(".py")},
-            **{path: self.content(path) for path in untracked if "/site-packages/" not in path},
+            **{path: self.content(path) for path in self.untracked if path.endswith(".py")},
         }
 
     def fingerprint(self, path: str) -> str:
@@ -150,12 +173,3 @@ class Tree:
             start = Path(folder).relative_to(self.top)
             found += [(start / name).as_posix() for name in names]
         return [path for path in found if not is_clutter(path)]
-
-
-def state_of(tree: Tree, access: str, outputs: Collection[str]) -> str:
-    """Return the fingerprint of an access such as `read:data.csv`. Listings ignore the `outputs`."""
-    how, _, path = access.partition(":")
-    if how == "listed":
-        return tree.listing(path, outputs)
-    # A `stat` of a data file depends on its content: it may ask the size, or precede a read in native code.
-    return tree.presence(path) if how == "looked" and path.endswith(".py") else tree.fingerprint(path)

@@ -87,6 +87,15 @@ def default_base(folder: Path) -> str:
 
 def changed_since(folder: Path, commit: str) -> list[str]:
     """Paths from the repository's top that differ from `commit`, uncommitted and untracked ones included."""
-    tracked = paths(folder, "diff", "--name-only", "--no-renames", "--no-relative", commit, "--")
+    tracked = paths(
+        folder,
+        "diff",
+        "--name-only",
+        "--no-renames",
+        "--no-relative",
+        "--ignore-submodules=none",
+        commit,
+        "--",
+    )
     untracked = paths(folder, "ls-files", "--others", "--exclude-standard", "--full-name", "--", ":/")
     return sorted({*tracked, *untracked})

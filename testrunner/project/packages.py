@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from testrunner.files import read_cache
 from testrunner.project.file_tree import digest
+from testrunner.protocol import origins
 
 
 class _Package(NamedTuple):
@@ -38,6 +40,23 @@ def fingerprint(top: Path) -> str:
         if not package.comes_from(top)
     }
     return digest(repr((sys.version_info[:3], sorted(found))).encode())
+
+
+def working_copies(top: Path) -> list[str]:
+    """The top-level modules that come from a folder outside the checkout, by PYTHONPATH or `pip install -e`."""
+    folders = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    for package in _installed(each for each in sys.path if each.endswith("-packages")):
+        if package.origin.get("dir_info", {}).get("editable"):
+            source = Path(unquote(urlsplit(str(package.origin.get("url"))).path))
+            folders += [source, source / "src"]
+    outside = (
+        f
+        for f in folders
+        if f.is_dir() and not (f.resolve().is_relative_to(top) or origins.is_library(f"{f}/"))
+    )
+    return sorted(
+        {name.removesuffix(".py") for folder in outside for name in os.listdir(folder)} - {"testrunner"}
+    )
 
 
 def versions(top: Path, environ: Mapping[str, str]) -> dict[str, str]:

@@ -17,6 +17,8 @@ class References(Struct, frozen=True, array_like=True):
     imports: str  # dotted names, perhaps relative, each of which may be a module or a name in one
     prefixes: str  # computed imports: `pkg.*` for any module whose name starts so, `*` for any at all
     strings: str  # literals without spaces, any of which may name a file
+    packages: str  # the top-level names in its import statements
+    browses: bool  # it lists folders or reads source, so it may read any file
 
 
 _NAME = rb"[\w.\x80-\xff]"
@@ -53,11 +55,25 @@ _CALLS_ANYTHING = (
         b"pytester",
         b"script_runner",
     ),
+    *(b"logging.config", b"dictConfig", b"fileConfig", b".discover(", b"loadTestsFromName", b"torch.hub"),
     *(b"pickle.load", b"torch.load(", b"joblib.load(", b"hydra.", b"doctest.test"),
 )
 _EXEC = re.compile(rb"exec\((?<![\w.]exec\()")
 _LAZY = (b"\ndef __getattr__", b"lazy_loader", b"LazyModule", b"LazyLoader")
 _NAMES_MODULES = (b"pytest_plugins", b"sys.modules")
+
+
+_STATEMENT = re.compile(rb"\n[ \t]*(?:from +(\w+)[\w.]* +import|import +(\w[\w., ]*))|importorskip\(.(\w+)")
+_BROWSES = (
+    b"glob(",
+    b"listdir(",
+    b"scandir(",
+    b"iterdir(",
+    b".walk(",
+    b"getsource",
+    b"ast.parse",
+    b"tokenize",
+)
 
 
 def scan(text: bytes) -> References:
@@ -79,7 +95,18 @@ def scan(text: bytes) -> References:
     for word in words:
         if (plain_words_count or "." in word or ":" in word) and (path := _MODULE_PATH.fullmatch(word)):
             imports.add(path[1])  # as in mock.patch("pkg.mod.name"), or a table of lazy attributes
-    return References(" ".join(sorted(imports)), " ".join(sorted(prefixes)), " ".join(words))
+    return References(
+        imports=" ".join(sorted(imports)),
+        prefixes=" ".join(sorted(prefixes)),
+        strings=" ".join(words),
+        packages=" ".join(sorted(_packages(text))),
+        browses=any(sign in text for sign in _BROWSES),
+    )
+
+
+def _packages(text: bytes) -> set[str]:
+    items = (item for found in _STATEMENT.findall(b"\n" + text) for item in b"".join(found).split(b","))
+    return {item.split()[0].partition(b".")[0].decode() for item in items if item.strip()}
 
 
 def _starts_processes(imports: set[str]) -> bool:

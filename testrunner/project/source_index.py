@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from testrunner.project.scanning import References
 
 _VERSION = 7
-_REFERENCES = "imports-1.msgpack"  # the number is the version of `References` and of the patterns
+_REFERENCES = "imports-2.msgpack"  # the number is the version of `References` and of the patterns
 _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000
 

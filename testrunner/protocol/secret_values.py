@@ -62,7 +62,7 @@ def held_by(name: str, value: str) -> list[str]:
     """The secrets in one variable or option: its whole value, or a part of a URL, header or connection string."""
     if len(value) < SHORTEST:
         return []
-    found = [value] if _looks_secret(name) else []
+    found = [value] if looks_secret(name) else []
     if "://" in value:
         passwords = [password or token for password, token in _IN_URL.findall(value)]
         found += [*passwords, *map(unquote, passwords)]
@@ -71,7 +71,7 @@ def held_by(name: str, value: str) -> list[str]:
         found += [
             inner.strip("\"'")
             for key, inner in _ASSIGNMENT.findall(value)
-            if _looks_secret(key) or key.upper() == "PWD"
+            if looks_secret(key) or key.upper() == "PWD"
         ]
     return [secret for secret in found if len(secret.strip()) >= SHORTEST]
 
@@ -92,7 +92,7 @@ def _as_variable(name: str) -> str:
     return re.sub(r"\W", "_", name.lstrip("-"))
 
 
-def _looks_secret(name: str) -> bool:
+def looks_secret(name: str) -> bool:
     name = name.lstrip("-").replace("-", "_").upper()
     return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and not _SETTING_NAME.search(name)))
 

@@ -67,7 +67,7 @@ def selector(project, history_key=None):
     """A function from changes to the reasons of the modules that they select. It starts no runner."""
     workspace = Workspace(project.root, Config(history_key=history_key))
     traces = stored_form.join(stored_traces.StoredTraces(workspace.local_store, workspace, print).sets)
-    anywhere = tuple(replace(each, packages="", switches={}) for each in traces.recordings)
+    anywhere = tuple(replace(each, packages="") for each in traces.recordings)
     known = Knowledge(replace(traces, recordings=anywhere))
     jobs = [Job(path) for path in project.git("ls-files", "tests/test_*.py").split()]
     base = project.git("rev-parse", "HEAD")

@@ -1,5 +1,6 @@
 """Selecting jobs by change: reading the traces and changed files, and explaining what `impact/` decides."""
 
+import os
 from collections import Counter
 
 import msgspec
@@ -16,12 +17,19 @@ from testrunner.impact.decisions import Decider, Decision
 from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.traces import stored_form, validity
-from testrunner.impact.traces.stored_form import Knowledge
-from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection
+from testrunner.impact.traces import stored_form
+from testrunner.impact.traces.states import state_of
+from testrunner.impact.traces.stored_form import EarlierTraces, Knowledge, Outside
+from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection, Value
 from testrunner.project import packages
-from testrunner.project.file_tree import is_clutter, is_within, state_of
+from testrunner.project.file_tree import is_clutter, is_within
 from testrunner.project.source_index import SourceIndex
+from testrunner.protocol.machine_variables import describes_the_machine
+from testrunner.protocol.observations import VARIABLE
+
+
+class _EarlierKnowledge(Value, frozen=True):
+    traces: EarlierTraces = EarlierTraces()
 
 
 def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: bool) -> Evidence:
@@ -39,15 +47,22 @@ def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: b
         notes.append(f"Selecting without the shared traces: {error}")
     traces, outputs = stored_form.join(sets), stored_traces.outputs(workspace, options, tree)
     accesses = {access for recording in traces.recordings for access in recording.touched} if shared else ()
-    loose = sorted(access for access in accesses if access.partition(":")[2] not in tree.tracked)
+    loose = sorted(
+        access
+        for access in accesses
+        if access.startswith(VARIABLE) or access.partition(":")[2] not in tree.tracked
+    )
     knowledge = Knowledge(
         stored_form.compact(traces),
         packages.fingerprint(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
-        validity.switches(traces.outlines.values()),
+        Outside(
+            tuple(sorted(name for name in os.environ if name.isupper() and not describes_the_machine(name))),
+            tuple(packages.working_copies(tree.top)),
+        ),
         tuple(notes),
     )
-    return Evidence(base, msgspec.msgpack.encode(knowledge))
+    return Evidence(base, msgspec.json.encode(knowledge))
 
 
 def apply(
@@ -79,7 +94,11 @@ def apply(
 
 def _knowledge(evidence: Evidence) -> Knowledge:
     try:
-        knowledge = msgspec.msgpack.decode(evidence.traces, type=Knowledge)
+        if not evidence.traces.startswith(b"{"):  # a plan or pin of an earlier release
+            return Knowledge(
+                msgspec.msgpack.decode(evidence.traces, type=_EarlierKnowledge).traces.upgraded()
+            )
+        knowledge = msgspec.json.decode(evidence.traces, type=Knowledge)
     except msgspec.DecodeError as error:
         raise RunnerError(
             f"the traces that the shards share cannot be read: {error}. Give all shards the same testrunner."
@@ -105,6 +124,7 @@ def _question(
         for path in paths
         if not is_clutter(path) and (path in tree.tracked or not is_within(path, outputs))
     ]
+    paths += sorted(set(tree.through_links(paths)).difference(paths))
     ignore, arguments = workspace.config.ignore_changes, stored_traces.arguments(options)
     return Question(tree, selection.jobs, sources, paths, base, ignore, arguments, outputs)
 

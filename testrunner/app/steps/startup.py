@@ -4,12 +4,12 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from testrunner import system
 from testrunner.app.options import Options
@@ -26,6 +26,9 @@ from testrunner.model import Settings
 from testrunner.project import test_files
 from testrunner.project.source_index import SourceIndex
 
+if TYPE_CHECKING:
+    from testrunner.impact.traces.open_watch import OpenWatch
+
 FLAGS = ("isolation", "timeout", "retries")
 SETTINGS = (*FLAGS, "split")
 _GUESSED_MODULES = 6
@@ -39,6 +42,7 @@ class Startup:
     sources: SourceIndex
     hints: PreloadHints
     controller: Controller  # only a run starts it
+    watch: "OpenWatch | None"  # for --record
 
 
 @contextmanager
@@ -48,6 +52,7 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
     host = Host(workspace.root, 1 if options.interactive else workspace.config.jobs or system.usable_cores())
     with ExitStack() as cleanup:
         cleanup.callback(host.close)
+        watch = _watch_opens(workspace, cleanup) if options.record and options.cluster is None else None
         host.warm_up(invocation)
         sources = SourceIndex(workspace.root, cache)
         hints = PreloadHints(workspace.root, sources, cache)
@@ -56,12 +61,20 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
         controller = Controller(host, invocation, partial(print, file=sys.stderr))
         cleanup.callback(controller.finish, Stop(requested=True))  # so that its hooks stop what they started
         try:
-            yield Startup(host, invocation, sources, hints, controller)
+            yield Startup(host, invocation, sources, hints, controller, watch)
         except RunnerError as error:
             if full := lack_of_room(host.scratch.path):
                 raise full from None
             error.args = secrets.masker(workspace, options, host.scratch.path).value(error.args)
             raise
+
+
+def _watch_opens(workspace: Workspace, cleanup: ExitStack) -> "OpenWatch":
+    """git is asked its questions first, or the files that it reads would count for the first jobs."""
+    from testrunner.impact.traces.open_watch import OpenWatch
+
+    tree, _ = workspace.tree, workspace.changed_files
+    return cleanup.enter_context(closing(OpenWatch(tree.top, [*tree.tracked, *tree.untracked])))
 
 
 def guess_libraries(workspace: Workspace, options: Options, started: Startup) -> None:

@@ -16,6 +16,7 @@ from testrunner.history import traces as stored
 from testrunner.history.store import Store
 from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.traces import stored_form, validity
+from testrunner.impact.traces.open_watch import OpenWatch
 from testrunner.impact.traces.stored_form import Recording, Trace, Traces
 from testrunner.model import JobResult, RunRecord
 from testrunner.project import implicit_submodules, packages
@@ -52,7 +53,7 @@ class StoredTraces:
         self.sets: list[Traces] = []
         for key, bundle in self._bundles.items():
             try:
-                self.sets.append(stored_form.expand(msgspec.json.decode(bundle.traces, type=Traces)))
+                self.sets.append(stored_form.decode(bundle.traces, bundle.version))
             except (ValueError, RecursionError) as error:
                 note(f"Skipped stored traces: {store.url}/{key} is damaged: {error}.")
 
@@ -63,7 +64,7 @@ class StoredTraces:
 
 def import_graph(workspace: Workspace, sources: SourceIndex) -> "Future[Graph]":
     """Build the import graph in a thread, since a core is idle while the first server imports."""
-    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(Tree(workspace.root))))
+    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(workspace.tree)))
 
 
 def store(
@@ -73,6 +74,7 @@ def store(
     found: Discovered,
     borrowed: set[str],
     graph: "Future[Graph]",
+    watch: OpenWatch | None,
 ) -> list[str]:
     """Store the run's traces, and return notes for the user. A failed upload does not fail the run."""
     from testrunner.impact.traces.recorder import TraceRecorder, read_job
@@ -93,6 +95,9 @@ def store(
         seen = read_job(scratch.artifacts_of(result.job), scratch.artifacts / ARTIFACTS)
         used = sorted(implicit_submodules.named_by(result.job, found.sources) & lent)
         recorder.add(_entry(result, record, ids[result.job.key]), modules, used, seen)
+    if watch:
+        watch.close()
+        recorder.add_native_reads(watch)
     notes: list[str] = []
     places = [StoredTraces(workspace.local_store, workspace, notes.append)]
     try:
@@ -100,10 +105,16 @@ def store(
             places.append(StoredTraces(shared, workspace, notes.append))
     except RunnerError as error:
         notes.append(_NOT_UPLOADED.format(error))
-    head = Recording(record.id, record.started, record.commit, packages.fingerprint(tree.top), {}, ())
-    known = {
-        value: parts for place in places for each in place.sets for value, parts in each.outlines.items()
-    }
+    head = Recording(
+        record.id,
+        record.started,
+        record.commit,
+        packages.fingerprint(tree.top),
+        {},
+        (),
+        saw_all_opens=bool(watch and watch.is_complete),
+    )
+    known = stored_form.join(each for place in places for each in place.sets)
     new = recorder.finish(head, known, record.cores)
     for place in places:
         is_local = place is places[0]

@@ -18,7 +18,7 @@ class Graph:
 
     def __init__(self, facts: Mapping[str, References], gone: Iterable[str] = ()) -> None:
         """`gone` lists deleted files. They get nodes too, because other files may still import them."""
-        self._facts = facts
+        self.facts = facts
         self.modules = ImportResolver([*facts, *gone])
         self.imports = {path: self._targets(path) for path in sorted(self.modules.paths)}
         self._groups: dict[str, list[str]] = {}
@@ -27,12 +27,12 @@ class Graph:
     def _targets(self, path: str) -> set[str]:
         modules = self.modules
         targets = set(modules.packages_above(path))
-        for name in self._facts[path].imports.split() if path in self._facts else ():
+        for name in self.facts[path].imports.split() if path in self.facts else ():
             targets.update(modules.holding(name, path))
             if name.endswith(".*"):  # a package's `__all__` may list submodules
                 for init in modules.exactly(name[:-2] or ".", path):
-                    if init.endswith(INIT) and init in self._facts:
-                        words = filter(str.isidentifier, self._facts[init].strings.split())
+                    if init.endswith(INIT) and init in self.facts:
+                        words = filter(str.isidentifier, self.facts[init].strings.split())
                         targets.update(file for word in words for file in modules.exactly(f".{word}", init))
         return targets
 
@@ -103,7 +103,7 @@ class Graph:
     def _strings(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
         """Two indexes of files: by each string's last path component, and by the globs made from those."""
         names: dict[str, list[str]] = {}
-        for path, facts in self._facts.items():
+        for path, facts in self.facts.items():
             for word in facts.strings.split():
                 names.setdefault(word.rstrip("/").rpartition("/")[2], []).append(path)
         patterns: dict[str, list[str]] = {}

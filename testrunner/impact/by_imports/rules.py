@@ -3,27 +3,30 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from posixpath import basename
 
 from testrunner.impact import changed_files
+from testrunner.impact.by_imports import blind_spots
 from testrunner.impact.file_kinds import Kind, builds_the_manual
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
+from testrunner.impact.traces.stored_form import Outside
 from testrunner.model import Job
 from testrunner.project import git, implicit_submodules
 from testrunner.project.import_resolver import INIT, folders_above, stem
 from testrunner.project.scanning import scan
 from testrunner.protocol.imports import submodules
 
-_PLUGIN = re.compile(r"""(?:(?<![\w-])-p|SETTINGS_MODULE|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
-_ENTRY_POINTS = re.compile(r"pytest11\W*((?:.*=.*\n)+)")
+_PLUGIN = re.compile(r"""(?:(?<![\w-])-p|PYTEST_PLUGINS)[\s"',=]*([\w.,]+)""")
+_DJANGO = re.compile(r"""(?:SETTINGS_MODULE|--ds)[\s"',=]*([\w.]+)""")
+_ENTRY_POINTS = re.compile(r"(?:pytest11|entry-points\.[^\]\n]*|poetry\.plugins[^\]\n]*)\W*((?:.*=.*\n)+)")
 
 
 class ImportRules:
-    def __init__(self, question: Question, changed: Sequence[str]) -> None:
-        self._question = question
+    def __init__(self, question: Question, changed: Sequence[str], outside: Outside) -> None:
+        self._question, self._outside = question, outside
         self._changed = changed
 
     def reason(self, job: Job) -> str:
@@ -32,12 +35,13 @@ class ImportRules:
         for path in own:
             if path in self._really_changed:
                 return Ground.OWN.because(path)
-        chains = [self._chains[root] for root in self._roots(job) if root in self._chains]
-        if not chains:
-            lost = min(self._lost_submodules(job), default="")
-            return lost and Ground.USES.because(f"{lost}, which no test module imports any more")
-        chain = min(chains, key=len)
-        return (Ground.IMPORTS if chain[0] in self._really_changed else Ground.READ).because(*chain)
+        roots = self._roots(job)
+        if chain := _shortest(self._chains, roots):
+            return (Ground.IMPORTS if chain[0] in self._really_changed else Ground.READ).because(*chain)
+        if lost := min(self._lost_submodules(job), default=""):
+            return Ground.USES.because(f"{lost}, which no test module imports any more")
+        chain = self._unimported or _shortest(self._unseen_chains, roots)
+        return Ground.UNSURE.because(*chain) if chain else ""
 
     def unknown(self, path: str) -> str:
         """Why every job must run for a changed Python file that is in no trace, or "" if imports suffice."""
@@ -59,6 +63,42 @@ class ImportRules:
             if user:
                 return f"{path} changed, and {user} may use it"
         return ""
+
+    @cached_property
+    def _unimported(self) -> tuple[str, ...]:
+        """A changed module that no test imports may be loaded in another way, or may generate what tests use."""
+        question, changed = self._question, sorted(self._really_changed - self._imported_by_tests)
+        unclaimed = (
+            path
+            for path in changed
+            if not (question.is_declared(path) or question.is_test_file(path) or path in question.gone)
+            and not builds_the_manual(path, question.tree.prefix)
+        )
+        return next(((f"{path} changed, and no test is known to import it",) for path in unclaimed), ())
+
+    @cached_property
+    def _unseen_chains(self) -> dict[str, tuple[str, ...]]:
+        """As `_chains`, for the ways to a change that no import shows. Even a comment counts here."""
+        question, graph = self._question, self._question.graph
+        starts: dict[str, tuple[str, ...]] = {
+            file: (why, file) for file, why in blind_spots.beyond_the_checkout(question, self._outside)
+        }
+        changed = [
+            path for path in self._changed if not question.is_declared(path) or path in question.test_modules
+        ]
+        code = [p for p in changed if question.kind(p) is Kind.PYTHON and not question.is_test_file(p)]
+        code = [path for path in code if not builds_the_manual(path, question.tree.prefix)]
+        for file, why in blind_spots.within_the_checkout(question) if changed else ():
+            # Other tests and documents are for no library to load, but a test may go through them.
+            if code or (graph.facts[file].browses and question.is_among_tests(file)):
+                starts.setdefault(file, (f"{(code or changed)[0]}, as {why}", file))
+        for file in self._configured if code else ():
+            starts.setdefault(file, (f"{code[0]}, as Django may load it", file))
+        return graph.reaching(starts, computed=False)
+
+    @cached_property
+    def _configured(self) -> list[str]:
+        return self._named_in(_DJANGO.findall(self._settings))
 
     @cached_property
     def _imported_by_tests(self) -> set[str]:
@@ -135,10 +175,19 @@ class ImportRules:
         conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
         packages = [init for path in own for init in self._question.modules.packages_above(path)]
         named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
-        return [*own, *conftests, *packages, *named, *self._plugins]
+        return [*own, *conftests, *packages, *named, *self._plugins, *self._configured]
 
     @cached_property
     def _plugins(self) -> list[str]:
+        question = self._question
+        found = [match for pattern in (_PLUGIN, _ENTRY_POINTS) for match in pattern.findall(self._settings)]
+        values = [re.sub(r"[\w.-]+\s*=", " ", match) for match in found]
+        conftests = filter(question.has_session_hooks, question.tree.sources)
+        return [*self._named_in(re.findall(r"[\w.]+", " ".join(values))), *conftests]
+
+    @cached_property
+    def _settings(self) -> str:
+        """All the text that may tell pytest to load a module."""
         question = self._question
         texts = [
             text.decode(errors="replace")
@@ -153,13 +202,12 @@ class ImportRules:
                 if name.startswith(("PYTEST_PLUGINS", "DJANGO_"))
             ),
         ]
-        found = [
-            match for text in texts for pattern in (_PLUGIN, _ENTRY_POINTS) for match in pattern.findall(text)
-        ]
-        values = [re.sub(r"[\w.-]+\s*=", " ", match) for match in found]
-        conftests = filter(question.has_session_hooks, question.tree.sources)
-        return [*self._named_in(re.findall(r"[\w.]+", " ".join(values))), *conftests]
+        return "\n\n".join(texts)
 
     def _named_in(self, words: Iterable[str]) -> list[str]:
         names = (word.rpartition("=")[2].removesuffix(".py").replace("/", ".").strip(".") for word in words)
         return [path for name in names if name for path in self._question.modules.holding(name, "")]
+
+
+def _shortest(chains: Mapping[str, tuple[str, ...]], roots: Iterable[str]) -> tuple[str, ...]:
+    return min((chains[root] for root in roots if root in chains), key=len, default=())

@@ -3,8 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from functools import cache, cached_property
+from operator import attrgetter
 
-from testrunner.impact.traces.stored_form import Outline, Part, Role, outline_key
+from msgspec import Raw, json
+
+from testrunner.impact.outlines.parts import Outline, Part, Role
 from testrunner.project.file_tree import ABSENT, Tree
 
 DECORATED = (Role.DEFINITION, Role.CLASS)
@@ -23,10 +27,11 @@ class Edit:
 def compare(old: Outline, new: Outline) -> Edit:
     before, after = _bodies(old), _bodies(new)
     bodies = {
-        index: after.get(part.name, [part])[0].line
+        index: after.get(part.full_name, [part])[0].line
         for index, part in enumerate(old)
         if part.role is Role.BODY
-        and [each.digest for each in before[part.name]] != [each.digest for each in after.get(part.name, ())]
+        and [each.digest for each in before[part.full_name]]
+        != [each.digest for each in after.get(part.full_name, ())]
     }
     # What runs on import is compared in order, since a later statement sees the work of earlier ones.
     olds = [index for index, part in enumerate(old) if part.role is not Role.BODY]
@@ -40,7 +45,9 @@ def compare(old: Outline, new: Outline) -> Edit:
         if verb != "equal":
             removed += olds[start:end]
             added += news[new_start:new_end]
-    same_named = ((index, before[old[index].name], after.get(old[index].name, [])) for index in bodies)
+    same_named = (
+        (index, before[old[index].full_name], after.get(old[index].full_name, [])) for index in bodies
+    )
     nested = {index: lines for index, then, now in same_named if (lines := _changed_layers(then, now))}
     return Edit(new, bodies, frozenset(removed), tuple(added), nested)
 
@@ -59,81 +66,88 @@ def _bodies(parts: Outline) -> dict[str, list[Part]]:
     named: dict[str, list[Part]] = {}
     for part in parts:
         if part.role is Role.BODY:
-            named.setdefault(part.name, []).append(part)
+            named.setdefault(part.full_name, []).append(part)
     return named
 
 
 def entries(old: Outline, new: Outline) -> list[Part]:
     """The added or removed definitions that a decorator or base class may register under their name."""
-    before, after = ({p.name: p for p in parts if p.role in DECORATED and p.calls} for parts in (old, new))
+    before, after = (
+        {p.full_name: p for p in parts if p.role in DECORATED and (p.makers or p.bases)}
+        for parts in (old, new)
+    )
     return [(before | after)[name] for name in sorted(before.keys() ^ after.keys())]
 
 
 def makes_alike(parts: Outline, part: Part) -> bool:
     """Whether one of `parts` binds the same name as `part`, with the same origin, decorators or bases."""
-    made = (part.role, part.name, part.calls, part.uses)
-    return any((each.role, each.name, each.calls, each.uses) == made for each in parts)
+    made = attrgetter("role", "names", "owner", "module", "symbol", "makers", "bases", "kind")
+    return any(made(each) == made(part) for each in parts)
 
 
 def built_on(old: Outline, new: Outline, part: Part) -> list[Part]:
     """The unchanged definitions that use `part` in a decorator or base, as `@size.setter` uses `size`."""
-    name, unchanged = part.name.rpartition(".")[2], {each.digest for each in old}
+    name, unchanged = part.name, {each.digest for each in old}
     return [
         each
         for each in new
         if each.role in DECORATED
         and each.digest in unchanged
-        and name in each.uses.split()
-        and (each.name == part.name or name in f"{each.calls} {each.given}".replace("@", "").split())
+        and name in each.uses.variables
+        and (each.full_name == part.full_name or name in (*each.makers, *each.bases, *each.given))
     ]
 
 
 class Versions:
-    """A cache of the recorded and the current outline of each file, and of the edits between them."""
+    """The recorded and the current outline of each file, and the edits between them. Each is made once."""
 
-    def __init__(self, tree: Tree, recorded: Mapping[str, Outline]) -> None:
+    def __init__(self, tree: Tree, recorded: Mapping[str, Raw]) -> None:
         self.tree = tree
-        self.recorded = recorded
-        self._current: dict[str, Outline | None] = {}
+        self._recorded = recorded
+        self._outlines: dict[str, Outline | None] = {}
         self._edits: dict[tuple[str, str], Edit] = {}
-        self._lines: dict[str, list[str]] = {}  # the words of each part
-        self._texts: dict[str, str] = {}
+        self._part_texts = cache(
+            lambda key: [bytes(each) for each in json.decode(recorded[key], type=list[Raw])]
+        )
         self._mentions: dict[str, dict[str, list[int]]] = {}
+
+    def then(self, fingerprint: str) -> Outline | None:
+        if fingerprint not in self._outlines and fingerprint in self._recorded:
+            self._outlines[fingerprint] = json.decode(self._recorded[fingerprint], type=Outline)
+        return self._outlines.get(fingerprint)
 
     def now(self, path: str) -> Outline | None:
         """The file's current outline, or None if the file is gone or does not compile."""
         value = self.tree.fingerprint(path)
-        if (key := outline_key(value)) in self.recorded:
-            return self.recorded[key]
-        if value != ABSENT and value not in self._current:
+        if value != ABSENT and value not in self._recorded and value not in self._outlines:
             from testrunner.impact.outlines.outline import outline
 
-            self._current[value] = outline(self.tree.read(path), check=True)
-        return self._current.get(value)
+            self._outlines[value] = outline(self.tree.read(path), check=True)
+        return self.then(value)
 
-    def edit(self, path: str, old: str) -> Edit | None:
-        """The edit from the outline with the key `old` to the current one, or None if either is missing."""
-        new = self.now(path)
-        if new is None or old not in self.recorded:
+    def edit(self, path: str, fingerprint: str) -> Edit | None:
+        """The edit from that recorded outline to the current one, or None if either is missing."""
+        old, new = self.then(fingerprint), self.now(path)
+        if old is None or new is None:
             return None
-        if (path, old) not in self._edits:
-            self._edits[path, old] = compare(self.recorded[old], new)
-        return self._edits[path, old]
+        if (path, fingerprint) not in self._edits:
+            self._edits[path, fingerprint] = compare(old, new)
+        return self._edits[path, fingerprint]
 
     def mentioning(self, name: str) -> dict[str, list[int]]:
-        """Map each recorded outline's key to the indexes of its parts with a word that ends in `name`."""
-        if not self._texts:
-            self._lines = {value: list(map(_words, parts)) for value, parts in self.recorded.items()}
-            self._texts = {value: "".join(lines) for value, lines in self._lines.items()}
+        """For each recorded outline, the indexes of its parts that have a string that ends in `name`.
+
+        Searching the JSON spares decoding the outlines that a change has nothing to do with.
+        """
         if name not in self._mentions:
-            word = f"{name} "
+            end = f'{name}"'.encode(errors="replace")
             self._mentions[name] = {
-                value: [index for index, line in enumerate(self._lines[value]) if word in line]
-                for value, text in self._texts.items()
-                if word in text
+                key: [index for index, part in enumerate(self._part_texts(key)) if end in part]
+                for key, text in self._texts.items()
+                if end in text
             }
         return self._mentions[name]
 
-
-def _words(part: Part) -> str:
-    return f"{part.name.replace('.', ' ')} {part.uses} {part.calls} {part.needs} "
+    @cached_property
+    def _texts(self) -> dict[str, bytes]:
+        return {key: bytes(text) for key, text in self._recorded.items()}

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from testrunner.impact.by_traces.name_links import NameLinks
 from testrunner.impact.by_traces.program import Program
-from testrunner.impact.traces.stored_form import Part, Role
+from testrunner.impact.outlines.parts import Part, Role
 from testrunner.project.import_resolver import stem
 
 # Importing these has no side effects, so the runner may import them to check that a name exists.
@@ -46,7 +46,12 @@ class ImportOrder:
                 f == path or self._leads_to(f, path) for f in self._loads(origin, part)
             ):
                 break
-            if part.name == name != "*" and part.role not in (Role.DOCSTRING, Role.EXPORT):
+            if (
+                name in part.names
+                and name != "*"
+                and not part.owner
+                and part.role not in (Role.DOCSTRING, Role.EXPORT)
+            ):
                 return part.conditional
         return True
 
@@ -66,26 +71,27 @@ class ImportOrder:
 
     def only_adds_a_name(self, path: str, part: Part) -> bool:
         """Whether the file loads the same modules with and without this import."""
-        program, files, origin = self._program, self._links.origins(path, part), _origin(part)
-        is_lazy = any(each.name == "__getattr__" for file in files for each in program.new(file))
+        program, files, origin = self._program, self._links.origins(path, part), part.module
+        is_lazy = any(each.full_name == "__getattr__" for file in files for each in program.new(file))
         if is_lazy or not (files or origin in _PLAIN_MODULES) or self._links.submodules(path, part):
             return False
         return all(
-            origin in map(_origin, certain_imports(parts)) for parts in (program.old(path), program.new(path))
+            any(each.module == origin for each in certain_imports(parts))
+            for parts in (program.old(path), program.new(path))
         )
 
     def proven_importers(self, part: Part) -> int:
         """The jobs in which this import of a library is known to load nothing new. -1 means all jobs."""
-        origin, _, symbol = part.calls.partition(" ")
+        origin, symbol = part.module, part.symbol
         if origin in _PLAIN_MODULES:
             return -1 if not symbol or hasattr(import_module(origin), symbol) else 0
         may_be_module = symbol.islower()
         jobs = 0
         for site in self._program.mentioning(symbol if may_be_module else origin):
             other = site.part
-            same = other.calls == part.calls or (_origin(other) == origin and not may_be_module)
-            used = other.role is not Role.BODY and f"{origin}:{symbol}" in other.uses.split()
-            if ((same and other.role is Role.IMPORT) or used) and not other.conditional:
+            same = other.module == origin and (other.symbol == symbol or not may_be_module)
+            used = other.role is not Role.BODY and (origin, symbol) in other.uses.imported
+            if (same or used) and not other.conditional:
                 jobs |= self._program.loaders(site.path)
         return jobs
 
@@ -116,7 +122,3 @@ def _closure(files: set[str], imported_by: Callable[[str], set[str]], excluded: 
 
 def certain_imports(parts: Iterable[Part]) -> list[Part]:
     return [part for part in parts if part.role is Role.IMPORT and not part.conditional]
-
-
-def _origin(part: Part) -> str:
-    return part.calls.partition(" ")[0]

@@ -1,11 +1,9 @@
 """How the files of a recorded program use each other's names: by imports, aliases and `import *`."""
 
-import re
-from functools import cached_property
+from functools import cache, cached_property
 
 from testrunner.impact.by_traces.program import Program, Site
-from testrunner.impact.outlines.used_names import GLOBALS, MODULES
-from testrunner.impact.traces.stored_form import Part, Role
+from testrunner.impact.outlines.parts import Part, Role, Sign, Uses
 from testrunner.project.import_resolver import stem
 
 
@@ -13,46 +11,57 @@ class NameLinks:
     def __init__(self, program: Program) -> None:
         self._program, self._modules = program, program.modules
         self._aliases: dict[str, set[str]] = {}
+        self._imported_in = cache(lambda path: {p.name for p in program.old(path) if p.role is Role.IMPORT})
         self._exports: dict[str, set[str]] = {}
 
     def origins(self, path: str, part: Part) -> list[str]:
         """The project's files that an import names."""
-        return self._modules.exactly(part.calls.split()[0], path)
+        return self._modules.exactly(part.module, path)
 
     def submodules(self, path: str, part: Part) -> list[str]:
         """The files that `from package import name` may load as `name`."""
-        origin, _, symbol = part.calls.partition(" ")
-        joint = "" if origin.endswith(".") else "."
-        return self._modules.exactly(f"{origin}{joint}{symbol}", path) if symbol else []
+        joint = "" if part.module.endswith(".") else "."
+        return self._modules.exactly(f"{part.module}{joint}{part.symbol}", path) if part.symbol else []
 
     def targets(self, path: str, part: Part) -> list[str]:
         return [*self.origins(path, part), *self.submodules(path, part)]
 
-    def gets(self, site: Site, words: list[str], path: str, name: str) -> bool:
-        """Whether code with these words reads `name` from `path`, as a variable, attribute or string.
+    def gets(self, site: Site, uses: Uses, path: str, name: str) -> bool:
+        """Whether the code reads `name` from `path`, as a variable, attribute or string.
 
         Code that receives the module as a value does not count. `holders` finds the code that passes it.
         """
-        if site.path == path and name in words:
+        if site.path == path and uses.spells(name):
             return True
-        if not self._program.names_attribute(words, name):
+        if not self._program.has_attribute(uses, name):
             return False
-        words = [word for word in words if not word.startswith("!")]  # a `!` word only repeats another word
-        if GLOBALS in words or ("@" in words and path in self._modules.packages_above(site.path)):
+        is_from_above = Sign.OWN_PACKAGE in uses.signs and path in self._modules.packages_above(site.path)
+        if Sign.OWN_GLOBALS in uses.signs or is_from_above:
             return True
-        if site.part.role is Role.BODY and not any(word.endswith(f":{name}") for word in words):
-            # A module's attribute would be spelled `top:name`, so `items.reverse()` is not `nx.reverse`.
-            imported = {part.name for part in self._program.old(site.path) if part.role is Role.IMPORT}
-            words = [word for word in words if word not in imported]
-        return not self._known_as(path).isdisjoint(re.split(r"[@.:]", word)[-1] for word in words)
+        names = [
+            *uses.attributes,
+            *uses.passed,
+            *uses.modules,
+            *(attribute for _, attribute in uses.imported),
+        ]
+        # `nx.reverse` would be among `imported`. So in `items.reverse()` it does not matter that `nx` is used too.
+        if site.part.role is not Role.BODY or uses.packages_with(name):
+            names += uses.variables
+        else:
+            names += set(uses.variables) - self._imported_in(site.path)
+        return not self._known_as(path).isdisjoint(names)
 
     def holders(self, path: str) -> list[Site]:
         """The parts that may use any name of the file, through `sys.modules` or by passing it on."""
         program = self._program
-        found = [*program.saying(MODULES), *(site for site in program.saying(GLOBALS) if site.path == path)]
-        for file in (path, *self._modules.packages_above(path)):
-            found += [site for alias in sorted(self._known_as(file)) for site in program.saying(f"={alias}")]
-        return found
+        own = (site for site in program.showing(Sign.OWN_GLOBALS) if site.path == path)
+        aliases = {
+            alias for file in (path, *self._modules.packages_above(path)) for alias in self._known_as(file)
+        }
+        passing = (
+            s for alias in sorted(aliases) for s in program.mentioning(alias) if alias in s.part.uses.passed
+        )
+        return [*program.showing(Sign.ANY_MODULE), *own, *passing]
 
     def _known_as(self, path: str) -> set[str]:
         """The variables, in any file, that imports bind to this module."""
@@ -62,8 +71,8 @@ class NameLinks:
                 name = queue.pop()
                 for site in self._program.mentioning(name):
                     part = site.part
-                    is_alias = part.role is Role.IMPORT and re.split(r"[. ]", part.calls)[-1] == name
-                    if is_alias and part.name not in {*names, part.calls.partition(".")[0]}:
+                    is_alias = (part.symbol or part.module.rpartition(".")[2]) == name
+                    if is_alias and part.name not in {*names, part.module.partition(".")[0]}:
                         names.add(part.name)
                         queue.append(part.name)
             self._aliases[path] = names
@@ -73,7 +82,9 @@ class NameLinks:
         """The `import *` statements that would import `name` from this file, before or after the change."""
         if path not in self._exports:
             parts = (*self._program.old(path), *self._program.new(path))
-            computed = any(part.role is not Role.EXPORT and "__all__" in part.uses.split() for part in parts)
+            computed = any(
+                part.role is not Role.EXPORT and "__all__" in part.uses.variables for part in parts
+            )
             self._exports[path] = {"*"} if computed else {p.name for p in parts if p.role is Role.EXPORT}
         listed = self._exports[path]
         is_given = name in listed or "*" in listed if listed else not name.startswith("_")
@@ -82,8 +93,8 @@ class NameLinks:
     @cached_property
     def _stars(self) -> dict[str, list[Site]]:
         stars: dict[str, list[Site]] = {}
-        for site in self._program.mentioning(" *"):
-            for origin in self.origins(site.path, site.part) if site.part.role is Role.IMPORT else ():
+        for site in self._program.mentioning("*"):
+            for origin in self.origins(site.path, site.part) if site.part.symbol == "*" else ():
                 stars.setdefault(origin, []).append(site)
         return stars
 
@@ -101,5 +112,5 @@ class NameLinks:
                 for origin in set(self.origins(path, part)) - seen:
                     names |= self.names_in(origin, public=True, now=now, seen=seen | {path})
             elif part.role not in (Role.EXPORT, Role.DOCSTRING):
-                names.update(name for name in part.name.split() if "." not in name)
+                names.update(() if part.owner else part.names)
         return names

@@ -6,23 +6,26 @@ Throughout, `jobs` is a bit mask of jobs, and a `chain` lists the steps from the
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from posixpath import basename
 from typing import NamedTuple
 
 from testrunner.impact.by_traces import registries
+from testrunner.impact.by_traces.classes import Classes
+from testrunner.impact.by_traces.data_words import DataWords
 from testrunner.impact.by_traces.edits import DECORATED, Edit, built_on, entries, makes_alike
+from testrunner.impact.by_traces.implicit_uses import ImplicitUses
 from testrunner.impact.by_traces.import_order import ImportOrder, certain_imports
+from testrunner.impact.by_traces.members import Members
 from testrunner.impact.by_traces.name_links import NameLinks
-from testrunner.impact.by_traces.program import Program, Site
-from testrunner.impact.outlines.used_names import DOCS
+from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.outlines.parts import Part, Role, Sign
+from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.traces.stored_form import Part, Role, members
-from testrunner.project.import_resolver import INIT, stem
+from testrunner.impact.traces.stored_form import members
+from testrunner.project.import_resolver import stem
 
 Chain = tuple[str, ...]
-_IMPLICITLY_USED = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__"}
 _IMPORT_WATCHES = ("modules", "__import__", "meta_path", "importtime")
 
 
@@ -40,18 +43,23 @@ class ChangedName(NamedTuple):
 class Reach:
     """The search for affected jobs. `reasons` maps a selected job's position in the recording to why."""
 
-    def __init__(self, program: Program, wanted: int, supports_tests: Callable[[str], bool]) -> None:
+    def __init__(
+        self, question: Question, program: Program, wanted: int, of_libraries: Collection[str]
+    ) -> None:
+        """`of_libraries` is as for `Members`."""
         self.reasons: dict[int, str] = {}
         self.disturbed: set[str] = set()  # files whose top-level code changed or uses a changed name
-        self._program, self._links = program, NameLinks(program)
+        self._question, self._program, self._links = question, program, NameLinks(program)
+        self._classes, self._data = Classes(program), DataWords(question.tree, program.recording)
+        self._members = Members(program, self._classes, self._data, of_libraries)
         self._loading = ImportOrder(program, self._links)
+        self._implicit = ImplicitUses(question, program, self._links)
         self._undecided = wanted
-        self._supports_tests = supports_tests
         self._queue: deque[ChangedName] = deque()
         self._done: dict[object, int] = {}
 
-    def follow(self, switches: Iterable[str]) -> None:
-        """Select the jobs affected by the edits, and by the changed environment variables in `switches`."""
+    def follow(self) -> None:
+        """Select the jobs that the edits affect."""
         program = self._program
         for path, edit in program.edits.items():
             for jobs, place in _changed_code(program, path, edit) if edit else ():
@@ -62,9 +70,6 @@ class Reach:
                 self.select(program.loaders(path), Ground.LOADS, chain)
             else:
                 self._follow_edit(path, edit, program.loaders(path))
-        for name in switches:
-            for site in program.saying(f".{name}"):
-                self._follow_use(site, -1, (f"the variable {name}",))
         while self._queue and self._undecided:
             self._follow_name(self._queue.popleft())
 
@@ -93,8 +98,9 @@ class Reach:
                 self._add_import(path, part, jobs, chain)
             self._follow_part(path, part, jobs, chain)
         for part in entries(program.old(path), edit.new):
-            for site in program.saying(f".{part.name.rpartition('.')[2]}"):
-                self._follow_use(site, jobs, (_label(path, part),))
+            for site in program.mentioning(part.name):
+                if part.name in site.part.uses.attributes:  # as a key of the table that it may be in
+                    self._follow_use(site, jobs, (_label(path, part),))
         bound = self._links.names_in(path, public=False) if removed else set()
         exported = {part.name for part in edit.new if part.role is Role.EXPORT}
         for part in removed:
@@ -102,34 +108,48 @@ class Reach:
             if part.role is Role.IMPORT:
                 self._remove_import(path, part, jobs, chain)
             self._follow_part(path, part, jobs, chain)
-            for name in part.name.split() if part.role is not Role.DOCSTRING else ():
-                if name.isidentifier() and name not in (exported if part.role is Role.EXPORT else bound):
+            for name in part.names if part.role is not Role.DOCSTRING else ():
+                if not part.owner and name not in {"*", *(exported if part.role is Role.EXPORT else bound)}:
                     self._queue.append(ChangedName(path, name, True, jobs, chain))
-                elif "." in name and not any(name in each.name.split() for each in edit.new):
-                    for site in program.users(name.rpartition(".")[2]):
+                elif part.owner and not any(name in p.names and p.owner == part.owner for p in edit.new):
+                    for site in program.users(name):
                         if site.part.role is not Role.BODY:
                             self._follow_use(site, jobs, chain, fails=True)
 
     def _follow_part(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         self.disturbed.add(path)
-        if part.calls == "__future__ annotations":
+        if part.role is Role.DOCSTRING:
+            self._follow_docstring(path, part, jobs, chain)
+            return
+        if (part.module, part.symbol) == ("__future__", "annotations"):
             self._reannotate(path, jobs, chain)
         if part.role is Role.IMPORT and not self._loading.only_adds_a_name(path, part):
             self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
-        if part.role is Role.DOCSTRING:
-            owner = part.name.rpartition(".")[2]
-            for site in self._program.saying(DOCS):
-                names_it = bool(owner) and f"{owner} " in f"{site.part.uses} "
-                if site.part.role is Role.BODY or site.path == path or names_it:
-                    self._follow_use(site, jobs, chain)
-        elif basename(path) == INIT and part.role is Role.STATEMENT:
-            self.select(jobs, Ground.LOADS, chain)
-        else:
-            old, new = self._program.old(path), self._program.new(path)
-            swapped = not (makes_alike(old, part) and makes_alike(new, part))
-            for dependent in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
-                self.select(jobs, Ground.LOADS, (*chain, _label(path, dependent)))
-            self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
+        old, new = self._program.old(path), self._program.new(path)
+        swapped = not (makes_alike(old, part) and makes_alike(new, part))
+        for dependent in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
+            self.select(jobs, Ground.LOADS, (*chain, _label(path, dependent)))
+        self._rebind(path, part, jobs, chain, swapped and part.role is Role.IMPORT)
+
+    def _follow_docstring(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
+        """Libraries build schemas and help texts from the docstrings of what they are given."""
+        program, subject = self._program, (stem(path), *part.owner, *part.names)[-1]
+        readers = union(jobs_in(program.recording.documented, name) for name in (subject, *part.owner))
+        readers |= program.inspectors(path, part) if part.names else 0
+        readers |= jobs_in(program.recording.names, "__doc__")
+        self.select(jobs & readers, Ground.USES, (*chain, "code that reads it"))
+        for site in program.showing(Sign.DOCSTRINGS):
+            names_it = subject in site.part.uses.variables or program.has_attribute(site.part.uses, subject)
+            if site.part.role is Role.BODY or site.path == path or names_it:
+                self._follow_use(site, jobs, chain)
+        for each in program.new(path):
+            if (each.role, each.full_name) == (Role.DEFINITION, part.full_name) and each.makers:
+                self._rebind(path, each, jobs, chain, False)
+        for head in self._classes.around(path, part):
+            if not self._classes.is_self_contained(head):
+                self._rebind(path, head.part, jobs, chain, False)
+        if not part.full_name:
+            self.select(jobs & jobs_in(program.recording.exposed, path), Ground.USES, (*chain, "a library"))
 
     def _reannotate(self, path: str, jobs: int, chain: Chain) -> None:
         """Handle an added or removed `from __future__ import annotations`, which changes every annotation."""
@@ -144,58 +164,64 @@ class Reach:
         """The jobs that may check which modules get imported, as a test of start-up time does."""
         program, jobs = self._program, 0
         for name in _IMPORT_WATCHES:
-            jobs |= int(program.recording.names.get(name, "0"), 16)
+            jobs |= jobs_in(program.recording.names, name)
             # `NameLinks.holders` already covers the code that uses `sys.modules`.
             for site in program.mentioning(name) if name != "modules" else ():
-                jobs |= program.runners(site) if self._supports_tests(site.path) else 0
+                jobs |= program.runners(site) if self._question.is_among_tests(site.path) else 0
         return jobs
 
     def _rebind(self, path: str, part: Part, jobs: int, chain: Chain, swapped: bool) -> None:
         """Follow a top-level statement whose result may differ: queue its names, or select all of `jobs`."""
-        used_implicitly = part.role is not Role.EXPORT and not _IMPLICITLY_USED.isdisjoint(part.name.split())
-        if not part.only_binds or used_implicitly or self._supports_tests(path):
+        if not part.only_binds or self._implicit.may_be_used(path, part):
             self.select(jobs, Ground.LOADS, chain)
             return
         if part.role is not Role.IMPORT:
             self.disturbed.add(path)
-        for name in part.name.split():
-            if name != "*":
-                self._queue.append(ChangedName(path, name.partition(".")[0], False, jobs, chain, swapped))
         if part.role is Role.DEFINITION:
-            self._register(part.calls.split(), part.given, jobs, chain)
-        if part.role is Role.CLASS:
-            self._subclass(path, part, jobs, chain)
-        elif "." in part.name:
-            owner = part.name.split()[0].rpartition(".")[0]
-            for head in self._program.new(path):
-                if (head.role, head.name) == (Role.CLASS, owner):
-                    self._subclass(path, head, jobs, chain)
+            self.select(jobs & self._program.inspectors(path, part), Ground.USES, (*chain, "its signature"))
+            self._register(part.makers, part.given, jobs, chain)
+        jobs = self._narrowed(path, part, jobs, chain)
+        self._queue += (ChangedName(path, n, False, jobs, chain, swapped) for n in part.globals if n != "*")
+        for head in [Site(path, -1, part)] if part.role is Role.CLASS else self._classes.around(path, part):
+            self._subclass(head, jobs, chain)
 
-    def _subclass(self, path: str, head: Part, jobs: int, chain: Chain) -> None:
+    def _narrowed(self, path: str, part: Part, jobs: int, chain: Chain) -> int:
+        """Those of the jobs that can tell this part from the rest of its class or function."""
+        is_decorated = part.role is Role.DEFINITION and part.makers
+        if is_decorated or not jobs & self._undecided:
+            return jobs
+        versions = self._program.old(path), self._program.new(path)
+        if part.role is Role.DEFINITION and part.kind and all(makes_alike(each, part) for each in versions):
+            return jobs & self._members.callers(path, part)
+        users = self._members.users(path, part)
+        for heir in self._members.exposed_heirs(path, part) if users != -1 else ():
+            self._follow_use(heir, jobs, chain)
+        return jobs & users
+
+    def _subclass(self, head: Site, jobs: int, chain: Chain) -> None:
         """Follow a changed class to the code that can find it through its bases or decorators."""
-        if not self._first_time((path, head), jobs):
+        if not self._first_time((head.path, head.part), jobs):
             return
-        makers = registries.makers(self._program, path, head)
+        makers = registries.makers(self._program, self._classes, head)
         if makers is None:
             self.select(jobs, Ground.LOADS, (*chain, "a library's base class"))
         else:
-            self._register(makers, head.given, jobs, chain)
+            self._register(makers, head.part.given, jobs, chain)
         for site in self._program.users("__subclasses__"):
             self._follow_use(site, jobs, chain)
 
-    def _register(self, makers: list[str], given: str, jobs: int, chain: Chain) -> None:
+    def _register(self, makers: Collection[str], given: Collection[str], jobs: int, chain: Chain) -> None:
         program = self._program
         for maker in makers:
             if self._first_time(f"@{maker}", jobs) & self._undecided:
-                readers = registries.readers(program, maker, jobs)
+                readers = registries.readers(program, self._classes, maker, jobs)
                 if readers is None:
                     self.select(jobs, Ground.LOADS, (*chain, f"@{maker}"))
                 for table, site in readers or ():
                     self._follow_use(site, jobs, (*chain, f"@{maker}", table))
-        for name in given.split():
+        for name in given:
             for site in program.binding(name) if self._first_time(name, jobs) else ():
-                holder = site.part.name.partition(".")[0]
-                self._queue.append(ChangedName(site.path, holder, False, jobs, (*chain, name)))
+                self._queue.append(ChangedName(site.path, site.part.globals[0], False, jobs, (*chain, name)))
 
     def _add_import(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         program, links = self._program, self._links
@@ -206,7 +232,7 @@ class Reach:
         for target in (*origins, *submodules):
             for file in (*program.modules.packages_above(target), target):
                 self._load(file, jobs, chain)
-        symbol = part.calls.partition(" ")[2]
+        symbol = part.symbol
         if self._loading.closes_a_cycle(path, part):
             self.select(jobs, Ground.LOADS, (*chain, "an import cycle"))
         if symbol and not submodules:
@@ -241,9 +267,10 @@ class Reach:
         if part.name == "*":
             names = {name for origin in targets for name in links.names_in(origin, public=True, now=False)}
             self._queue += (ChangedName(path, name, True, jobs, chain) for name in sorted(names))
-        used = any(part.name in f"{each.uses} {each.needs}".split() for each in program.old(path))
-        for_its_effect = not used or ("." in part.calls.partition(" ")[0] and " " not in part.calls)
-        if not targets and for_its_effect and part.calls not in {each.calls for each in remaining}:
+        used = any(part.name in (*each.uses.variables, *each.needs.variables) for each in program.old(path))
+        for_its_effect = not used or ("." in part.module and not part.symbol)
+        stays = any((each.module, each.symbol) == (part.module, part.symbol) for each in remaining)
+        if not targets and for_its_effect and not stays:
             # The import may have been there for a side effect, such as patching or registering something.
             self.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
 
@@ -252,16 +279,19 @@ class Reach:
         recording = self._program.recording
         if not (jobs := self._first_time((path, name, gone, swapped), change.jobs) & self._undecided):
             return
-        self.select(jobs & int(recording.exposed.get(path, "0"), 16), Ground.USES, (*chain, "a library"))
-        in_strings = self._program.loaders(path) & int(recording.names.get(name, "0"), 16)
+        self.select(jobs & jobs_in(recording.exposed, path), Ground.USES, (*chain, "a library"))
+        in_strings = self._program.loaders(path) & jobs_in(recording.names, name)
         self.select(jobs & in_strings, Ground.USES, (*chain, "code in a string"))
+        self.select(jobs & self._data.readers(name, stem(path)), Ground.USES, (*chain, "a data file"))
         for site in self._program.mentioning(name):
             settled = site.part.role is Role.BODY and not jobs & self._undecided & self._program.runners(site)
             if not settled and self._depends(site, change):
                 self._follow_use(site, jobs, chain, fails=gone, swapped=swapped)
+            elif site.part.role is Role.DEFINITION and self._links.gets(site, site.part.needs, path, name):
+                self._follow_annotation(site, change._replace(jobs=jobs))
         for site in self._links.star_importers(path, name):
             reached = jobs & self._program.loaders(site.path)
-            if self._supports_tests(site.path):
+            if self._implicit.may_be_used(site.path, site.part):
                 self.select(reached, Ground.USES, (*chain, _label(site.path, site.part)))
             self._queue.append(ChangedName(site.path, name, gone, reached, chain, swapped))
         if jobs := self._first_time(("whole", path), jobs):
@@ -271,13 +301,19 @@ class Reach:
     def _depends(self, site: Site, change: ChangedName) -> bool:
         part, (path, name, gone, *_) = site.part, change
         if part.role is Role.IMPORT:
-            return part.calls.endswith(f" {name}") and path in self._links.origins(site.path, part)
+            return part.symbol == name and path in self._links.origins(site.path, part)
         if part.role is Role.EXPORT:
             return gone and (site.path, part.name) == (path, name)
-        if part.role is Role.BODY and (site.path, part.name.partition(".")[0]) == (path, name):
+        if part.role is Role.BODY and (site.path, *part.globals) == (path, name):
             return True  # a job that ran the function or a method depends on it, however it got hold of it
-        needs = part.needs if gone or change.swapped else ""
-        return self._links.gets(site, f"{part.uses} {needs}".split(), path, name)
+        return self._links.gets(site, part.uses, path, name)
+
+    def _follow_annotation(self, site: Site, change: ChangedName) -> None:
+        if change.gone or change.swapped:
+            self._follow_use(site, change.jobs, change.chain, fails=change.gone, swapped=change.swapped)
+        else:
+            inspectors = self._program.inspectors(site.path, site.part)
+            self.select(change.jobs & inspectors, Ground.USES, (*change.chain, _label(site.path, site.part)))
 
     def _follow_use(
         self, site: Site, jobs: int, chain: Chain, fails: bool = False, swapped: bool = False
@@ -290,7 +326,7 @@ class Reach:
             self.select(jobs, Ground.USES, chain)
         elif fails or (swapped and site.part.role is not Role.IMPORT):
             self.select(jobs, Ground.LOADS, chain)
-        elif self._first_time((*site[:2], swapped), jobs):
+        elif self._first_time((site.path, site.part.line, site.position, swapped), jobs):
             self._rebind(site.path, site.part, jobs, chain, swapped)
 
 
@@ -299,13 +335,13 @@ def _changed_code(program: Program, path: str, edit: Edit) -> Iterator[tuple[int
     for index, line in edit.bodies.items():
         site = Site(path, index, program.old(path)[index])
         for then, now in edit.nested.get(index, {}).items():
-            yield program.nested_runners(path, then), f"{path}:{now} a function in {site.part.name}"
+            yield program.runners_at(path, then), f"{path}:{now} a function in {site.part.full_name}"
         if index not in edit.nested:
-            yield program.runners(site), f"{path}:{line} {site.part.name}"
+            yield program.runners(site), f"{path}:{line} {site.part.full_name}"
 
 
 def _label(path: str, part: Part) -> str:
-    name = part.name.rstrip(".") if part.name != "*" else f"from {part.calls.split()[0]} import *"
+    name = part.full_name if part.name != "*" else f"from {part.module} import *"
     return (
         f"{path}:{part.line} {'docstring of ' * (part.role is Role.DOCSTRING and bool(name))}{name}".rstrip()
     )

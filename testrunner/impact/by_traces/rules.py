@@ -1,6 +1,6 @@
 """Deciding which jobs of one recording must run, because something that they ran, loaded or read differs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from posixpath import basename, dirname
 
@@ -8,16 +8,23 @@ from testrunner.impact.by_traces.edits import Versions
 from testrunner.impact.by_traces.name_links import NameLinks
 from testrunner.impact.by_traces.program import Program
 from testrunner.impact.by_traces.reach import Reach
-from testrunner.impact.file_kinds import Kind, example_folder
+from testrunner.impact.file_kinds import Kind
 from testrunner.impact.lint_settings import essence
+from testrunner.impact.outlines.parts import Role
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.traces.stored_form import Knowledge, Recording, Role
-from testrunner.project.file_tree import state_of
+from testrunner.impact.traces.states import KEPT, state_of
+from testrunner.impact.traces.stored_form import Knowledge, Recording
 from testrunner.project.import_resolver import INIT, dotted, stem
+from testrunner.protocol.observations import LISTED, LOOKED, READ, VARIABLE
 
-_VERBS = {"read": "it read", "listed": "it listed", "looked": "it looked for"}
-_LARGEST_SETTINGS = 2**20
+_ACCESSES = {
+    READ: "it read",
+    LISTED: "it listed",
+    LOOKED: "it looked for",
+    KEPT: "it keeps",
+    VARIABLE: "it read the variable",
+}
 
 
 class TraceRules:
@@ -38,15 +45,13 @@ class TraceRules:
         )
 
     def explains(self, path: str) -> bool:
-        """Whether some job was seen to use this file, or to list the folder that it was added to."""
-        touched = self.recording.touched
-        listed = path not in self.recording.files and f"listed:{dirname(path) or '.'}" in touched
-        return (
-            listed
-            or path in self.recording.loaded
-            or f"read:{path}" in touched
-            or f"looked:{path}" in touched
-        )
+        """Whether the traces show all jobs that use this file."""
+        recording = self.recording
+        if path.endswith(".py"):
+            return path in recording.loaded
+        is_new = path not in recording.files
+        seen = (f"{LISTED}:{dirname(path) or '.'}", f"{LOOKED}:{path}") if is_new else (f"{READ}:{path}",)
+        return recording.saw_all_opens or any(access in recording.touched for access in seen)
 
     def differs_in_linting(self, path: str) -> bool:
         """Whether a `pyproject.toml` differs from the recording only in comments or linter settings."""
@@ -65,71 +70,45 @@ class TraceRules:
 
     def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> Reach:
         """Find which of the jobs in the bit mask `wanted` must run, and why."""
-        question, program, pinned = self._question, self._program, knowledge.states
-        reach = Reach(program, wanted, self._supports_tests)
-        reach.follow(sorted(dict(self.recording.switches.items() ^ knowledge.switches.items())))
-        if any(path.endswith(".py") for path in self.differing):
-            for name, jobs in self.recording.borrowed.items():
-                if name not in question.lent:
-                    reach.select(
-                        int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",)
-                    )
-        listed_only = [] if question.merge_base else sorted(set(changed) - {*self.differing})
-        live = {*changed, *(dirname(path) or "." for path in changed)}
-        for access, (then, jobs) in self.recording.touched.items():
-            how, _, path = access.partition(":")
-            now = (
-                pinned[access]
-                if access in pinned and path not in live
-                else state_of(question.tree, access, question.outputs)
-            )
-            if (now != then or (path in listed_only and how == "read")) and not question.ignores(path):
-                reach.select(int(jobs, 16), Ground.READ, (f"{_VERBS[how]} {path}",))
-        for path in listed_only:  # listed as changed, but there is no older version to compare with
-            reach.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
-        for path in sorted(
-            {*self.differing, *listed_only, *(p for p in changed if p not in question.tree.tracked)}
+        question, program, recording = self._question, self._program, self.recording
+        names = (knowledge.traces.looked_for.get(key, "").split() for key in recording.libraries)
+        reach = Reach(question, program, wanted, set(recording.inherited).union(*names))
+        reach.follow()
+        for name, jobs in (
+            recording.borrowed.items() if any(p.endswith(".py") for p in self.differing) else ()
         ):
-            if question.kind(path) is Kind.DATA and not self.explains(path):
-                self._select_example_users(reach, path)
-            if question.kind(path) is not Kind.PYTHON:
-                self._select_jobs_naming(reach, path)
-            elif path not in self.recording.files:
+            if name not in question.lent:
+                reach.select(int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",))
+        listed_only = set() if question.merge_base else set(changed) - {*self.differing}
+        self._select_by_accesses(reach, changed, listed_only, knowledge.states)
+        for path in sorted(listed_only):  # listed as changed, but there is no older version to compare with
+            reach.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
+        untracked = (path for path in changed if path not in question.tree.tracked)
+        for path in sorted({*self.differing, *listed_only, *untracked}):
+            if question.kind(path) is Kind.PYTHON and path not in recording.files:
                 self._select_new_file_importers(reach, path)
+            elif question.kind(path) is not Kind.PYTHON and not (
+                recording.saw_all_opens and path in recording.files
+            ):
+                for file in question.graph.naming(path, loosely=False):  # native code may open it
+                    reach.select(program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
             if question.has_session_hooks(path) and (
-                path not in self.recording.loaded or self.edited_meaning(path)
+                path not in recording.loaded or self.edited_meaning(path)
             ):
                 reach.select(~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",))
         return reach
 
-    def _select_jobs_naming(self, reach: Reach, path: str) -> None:
-        """Select the jobs that load code which names the file. Native code can open it without a trace."""
-        question = self._question
-        near = question.graph.naming(path, loosely=True) if question.kind(path) is Kind.DATA else ()
-        for file in (*question.graph.naming(path, loosely=False), *filter(question.is_among_tests, near)):
-            reach.select(self._program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
-
-    def _select_example_users(self, reach: Reach, path: str) -> None:
-        """For a data file in a folder such as `examples/`, select every job that uses or names the folder."""
-        if not (folder := example_folder(path, self._question.tree.prefix)):
-            return
-        chain = (f"{path}, as it uses {folder}",)
-        naming_files = self._question.graph.naming(path, loosely=True)
-        for file in (*naming_files, *(file for file in self.recording.loaded if file.startswith(folder))):
-            reach.select(self._program.loaders(file), Ground.READ, chain)
-        for access, (_, jobs) in self.recording.touched.items():
-            how, _, file = access.partition(":")
-            if f"{file}/".startswith(folder) or (
-                how == "read" and self._data_has(file, basename(folder[:-1]))
-            ):
-                reach.select(int(jobs, 16), Ground.READ, chain)
-
-    def _data_has(self, path: str, word: str) -> bool:
-        """Whether `path` is a data file, small enough to hold settings, that contains `word`."""
-        tree = self._question.tree
-        file = tree.top / path
-        is_small = path in tree.tracked and file.is_file() and file.stat().st_size < _LARGEST_SETTINGS
-        return is_small and self._question.kind(path) is Kind.DATA and word.encode() in tree.read(path)
+    def _select_by_accesses(
+        self, reach: Reach, changed: Sequence[str], listed_only: set[str], pinned: Mapping[str, str]
+    ) -> None:
+        question, live = self._question, {*changed, *(dirname(path) or "." for path in changed)}
+        for access, (then, jobs) in self.recording.touched.items():
+            how, _, path = access.partition(":")
+            is_pinned = access in pinned and (how == VARIABLE or path not in live)
+            now = pinned[access] if is_pinned else state_of(question.tree, access, question.outputs)
+            differs = now != then or (how == READ and path in listed_only)
+            if differs and (how == VARIABLE or not question.ignores(path)):
+                reach.select(int(jobs, 16), Ground.READ, (f"{_ACCESSES[how]} {path}",))
 
     def _select_new_file_importers(self, reach: Reach, path: str) -> None:
         """Select the jobs in which a new Python file may satisfy an import that failed or found another."""
@@ -145,14 +124,6 @@ class TraceRules:
             if site.part.role is Role.IMPORT:
                 imports_it = path in NameLinks(program).targets(site.path, site.part)
             else:
-                imports_it = f"@{stem(path)}" in site.part.uses.split()
+                imports_it = stem(path) in site.part.uses.modules
             if imports_it:
                 reach.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
-
-    def _supports_tests(self, path: str) -> bool:
-        """Whether the file is a test, conftest or plugin, whose top-level names pytest uses implicitly."""
-        return self._question.is_among_tests(path) or any(
-            part.name.startswith("pytest_")
-            or (part.role is Role.IMPORT and part.calls.split()[0] == "pytest")
-            for part in self._program.new(path)
-        )

@@ -3,26 +3,30 @@
 import ast
 from collections.abc import Sequence
 
-from testrunner.impact.outlines.used_names import DOCS, Aliases, Walk, fingerprint, joined, last_name
-from testrunner.impact.traces.stored_form import Part, Role
+from testrunner.impact.outlines.parts import Part, Role, Sign
+from testrunner.impact.outlines.used_names import Aliases, Walk, fingerprint, last_name
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def body_part(name: str, node: Function, body: Sequence[ast.stmt], aliases: Aliases) -> tuple[Part, bool]:
+def body_part(
+    definition: Part, node: Function, body: Sequence[ast.stmt], aliases: Aliases
+) -> tuple[Part, bool]:
     """Return the body's part and whether it is a generator. Empties the nested functions in `body`."""
-    walk, start = Walk([body], aliases, node.args), _first_line(node)
-    if DOCS in walk.words and not _reads_docs(body):
-        walk.words.discard(DOCS)
+    walk, start = Walk([body], aliases, node.args), first_line(node)
+    if Sign.DOCSTRINGS in walk.signs and not _reads_docs(body):
+        walk.signs.discard(Sign.DOCSTRINGS)
     layers = _unnest(start, body) if "FunctionDef" in walk.shape or "AsyncFunctionDef" in walk.shape else []
     part = Part(
-        *(Role.BODY, name, fingerprint((name, walk.shape)), start, joined(walk.words), node.end_lineno or 0),
+        *(Role.BODY, fingerprint((definition.full_name, walk.shape)), start),
+        *(definition.names, definition.owner, walk.uses),
+        end=node.end_lineno or 0,
         layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
     )
     return part, _yields(layers[0][1] if layers else walk)
 
 
-def _first_line(node: Function) -> int:
+def first_line(node: Function) -> int:
     """The line of the first decorator, or else of the `def`. It equals `co_firstlineno`."""
     return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
 
@@ -37,7 +41,7 @@ def _unnest(line: int, body: Sequence[ast.stmt]) -> list[tuple[int, Walk]]:
     nodes = [node for statement in body for node in ast.walk(statement) if isinstance(node, Function)]
     layers = []
     for node in reversed(nodes):  # the innermost first
-        layers.append((_first_line(node), walk := Walk([node.body], {})))
+        layers.append((first_line(node), walk := Walk([node.body], {})))
         node.body = [*filter(is_text, node.body[:1]), *[ast.Pass()] * _yields(walk)]
     return [(line, Walk([body], {})), *layers]
 
@@ -58,6 +62,6 @@ def _reads_docs(body: Sequence[ast.stmt]) -> bool:
     ]
     copying = {inner for copy in copies if "doc" in last_name(copy.targets[0]) for inner in ast.walk(copy)}
     leaves = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Constant))
-    return any(DOCS in Walk([node], {}).words for node in leaves if node not in copying) or any(
+    return any(Sign.DOCSTRINGS in Walk([node], {}).signs for node in leaves if node not in copying) or any(
         isinstance(node, ast.Call) and last_name(node) == "help" for node in nodes
     )

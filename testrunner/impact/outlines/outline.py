@@ -7,15 +7,16 @@ from collections.abc import Iterable, Sequence
 from inspect import cleandoc
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from testrunner.impact.outlines.function_bodies import Function, body_part, is_text
+from testrunner.impact.outlines.parts import Outline, Part, Role
 from testrunner.impact.outlines.side_effects import KnownNames
-from testrunner.impact.outlines.used_names import Walk, aliases_of, fingerprint, joined, last_name
-from testrunner.impact.traces.stored_form import Outline, Part, Role
+from testrunner.impact.outlines.used_names import Alias, Walk, aliases_of, fingerprint, last_name
 
 _PREDEFINED = {*vars(builtins), "__file__", "__path__", "__qualname__", "__module__", "__builtins__"}
-_WARNING = Part(Role.STATEMENT, "", 0, 1, only_binds=False)
+_WARNING = Part(Role.STATEMENT, 0, 1, only_binds=False)
 
 
 def outline(source: bytes, *, check: bool = False) -> Outline | None:
@@ -32,6 +33,12 @@ def outline(source: bytes, *, check: bool = False) -> Outline | None:
         return None
 
 
+def encoded_outline(source: bytes) -> bytes:
+    """The outline's JSON, or nothing if the source does not parse."""
+    parts = outline(source)
+    return b"" if parts is None else msgspec.json.encode(parts)
+
+
 def same_meaning(old: Outline | None, new: Outline | None) -> bool:
     return old is not None and new is not None and [p.digest for p in old] == [p.digest for p in new]
 
@@ -40,14 +47,13 @@ class _OutlineBuilder:
     def __init__(self, module: ast.Module) -> None:
         self._module = module
         self._parts: list[Part] = []
-        self._aliases: dict[str, tuple[str, str]] = {}
+        self._aliases: dict[str, Alias] = {}
         self._defined = set(_PREDEFINED)
         self._own: set[str] = set()  # the top-level names that no import bound
         self._scope = KnownNames(self._aliases, self._own)
         self._starred = self._lazy_annotations = False
-        self._owner = ""  # the enclosing classes, as `Outer.Inner.`
+        self._owner: tuple[str, ...] = ()  # the enclosing classes
         self._place = 0  # digest of the enclosing statements
-        self._in_built_class = False  # a decorator builds something from the enclosing class's fields
         self._bodies: list[tuple[int, Function, Sequence[ast.stmt]]] = []
         self._exports: list[tuple[int, str, int]] = []
 
@@ -56,19 +62,19 @@ class _OutlineBuilder:
         # Function bodies and `__all__` take effect after the whole file has run, so they need all its names.
         for index, node, body in self._bodies:
             definition = self._parts[index - 1]
-            self._parts[index], is_generator = body_part(definition.name, node, body, self._aliases)
+            self._parts[index], is_generator = body_part(definition, node, body, self._aliases)
             if is_generator:
-                self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
+                self._parts[index - 1] = replace(definition, digest=definition.digest + 1, kind=0)
         for line, name, place in self._exports:
             exists = self._starred or name in self._defined
             self._parts.append(
-                Part(Role.EXPORT, name, fingerprint((name, exists, place)), line, only_binds=exists)
+                Part(Role.EXPORT, fingerprint((name, exists, place)), line, (name,), only_binds=exists)
             )
         return tuple(self._parts)
 
     def _block(self, body: Sequence[ast.stmt], documented: bool = False) -> None:
         if documented and body and is_text(body[0]):
-            self._docstring(self._owner.rstrip("."), body[0])
+            self._docstring((), body[0])
         for node in body:
             match node:
                 case ast.FunctionDef() | ast.AsyncFunctionDef():
@@ -100,37 +106,34 @@ class _OutlineBuilder:
         evaluated: Iterable[ast.AST | None],
         *,
         only_binds: bool,
-        calls: str = "",
-        decorators: Sequence[ast.expr] = (),
-        needs: Iterable[ast.AST | None] = (),
+        makers: Sequence[ast.expr] = (),
         unused: Iterable[Any] = (),
+        **further: Any,
     ) -> None:
         """Add a part. Names in `evaluated` must be defined. `unused` adds to the digest, not to `uses`."""
         walk = Walk(nodes, self._aliases)
         only_binds = only_binds and (
             self._starred or all(_variables(node) <= self._defined for node in evaluated if node)
         )
-        name = " ".join(self._owner + name for name in names) or self._owner
-        digest = fingerprint(
-            (role.value, name, walk.shape, Walk(unused, {}).shape, only_binds, calls, self._place)
-        )
-        given = {last_name(each) for decorator in decorators for each in _arguments(decorator)}
-        needed = Walk(needs, self._aliases).words
+        shapes = walk.shape, Walk(unused, {}).shape
+        digest = fingerprint((role.value, self._owner, names, shapes, only_binds, len(makers), self._place))
         self._parts.append(
             Part(
-                *(role, name, digest, line, joined(walk.words)),
+                *(role, digest, line, tuple(names), self._owner, walk.uses),
                 only_binds=only_binds,
-                calls=calls,
-                given=joined(given),
-                needs=joined({word for word in needed - _PREDEFINED if word[0] != "="}),
                 conditional=bool(self._place),
+                makers=tuple(map(last_name, makers)),
+                given=tuple(sorted({last_name(each) for maker in makers for each in _arguments(maker)})),
+                **further,
             )
         )
         self._defined.update(names)
         self._own.update(() if self._owner or role is Role.IMPORT else names)
 
-    def _docstring(self, owner: str, node: ast.stmt) -> None:
-        self._parts.append(Part(Role.DOCSTRING, owner, fingerprint((owner, _text(node))), node.lineno))
+    def _docstring(self, names: tuple[str, ...], node: Any) -> None:
+        """Its indentation is left out, since formatters may change that."""
+        digest = fingerprint((self._owner, names, cleandoc(node.value.value).strip()))
+        self._parts.append(Part(Role.DOCSTRING, digest, node.lineno, names, self._owner))
 
     def _function(self, node: Function) -> None:
         arguments, body = node.args, node.body
@@ -145,12 +148,8 @@ class _OutlineBuilder:
         defaults = [*arguments.defaults, *arguments.kw_defaults]
         scope = self._scope
         active = [decorator for decorator in node.decorator_list if not scope.only_wraps(decorator)]
-        text = ""
         if is_text(body[0]):
-            # Command lines and schemas are built from the docstrings of plain and decorated functions.
-            if active or not self._owner:
-                text = _text(body[0])
-            self._docstring(self._owner + node.name, body[0])
+            self._docstring((node.name,), body[0])
             body = body[1:]
         strict = [] if self._lazy_annotations or getattr(node, "type_params", None) else annotations
         self._add(
@@ -161,13 +160,13 @@ class _OutlineBuilder:
             [*node.decorator_list, *defaults, *strict],
             only_binds=all(map(scope.has_no_effect, [*defaults, *strict]))
             and all(map(scope.has_harmless_arguments, node.decorator_list)),
-            calls=" ".join(map(last_name, active)),
-            decorators=active,
-            needs=annotations,
-            unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None), text],
+            makers=active,
+            unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None)],
+            needs=Walk(annotations, self._aliases).uses,
+            kind=fingerprint(Walk([node.decorator_list], {}).shape) if type(node) is ast.FunctionDef else 0,
         )
         self._bodies.append((len(self._parts), node, body))
-        self._parts.append(Part(Role.BODY, self._owner + node.name, 0, 0))
+        self._parts.append(Part(Role.BODY, 0, 0))
 
     def _class(self, node: ast.ClassDef) -> None:
         makers = [*node.decorator_list, *(word.value for word in node.keywords if word.arg == "metaclass")]
@@ -182,28 +181,30 @@ class _OutlineBuilder:
             head,
             only_binds=all(map(scope.has_no_effect, [*node.bases, *node.keywords]))
             and all(map(scope.has_harmless_arguments, node.decorator_list)),
-            calls=" ".join([*map(last_name, node.bases), *(f"@{last_name(maker)}" for maker in active)]),
-            decorators=active,
+            makers=active,
+            bases=tuple(map(last_name, node.bases)),
+            kind=fingerprint(Walk([node.decorator_list], {}).shape) if node.decorator_list else 0,
         )
-        outer = self._owner, self._defined, self._in_built_class
-        self._owner, self._defined = f"{self._owner}{node.name}.", self._defined - {node.name}
-        self._in_built_class = bool(node.decorator_list) or "NamedTuple" in map(last_name, node.bases)
+        outer = self._owner, self._defined
+        self._owner, self._defined = (*self._owner, node.name), self._defined - {node.name}
         self._block(node.body, documented=True)
-        self._owner, self._defined, self._in_built_class = outer
+        self._owner, self._defined = outer
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         self._aliases.update(aliases_of(node))
         for alias in node.names:
+            module, symbol = alias.name, ""
             if isinstance(node, ast.ImportFrom):
-                origin, name = (
-                    f"{'.' * node.level}{node.module or ''} {alias.name}",
-                    alias.asname or alias.name,
-                )
-            else:
-                origin, name = alias.name, alias.asname or alias.name.partition(".")[0]
-            self._starred |= name == "*"
-            self._lazy_annotations |= origin == "__future__ annotations"
-            self._add(Role.IMPORT, [name], node.lineno, [], [], only_binds=not self._owner, calls=origin)
+                module, symbol = "." * node.level + (node.module or ""), alias.name
+            self._starred |= symbol == "*"
+            self._lazy_annotations |= (module, symbol) == ("__future__", "annotations")
+            self._add(
+                *(Role.IMPORT, [alias.asname or symbol or module.partition(".")[0]], node.lineno, [], []),
+                only_binds=not self._owner,
+                unused=[module, symbol, getattr(node, "is_lazy", 0)],
+                module=module,
+                symbol=symbol,
+            )
 
     def _statement(self, node: ast.stmt) -> None:
         targets: list[ast.expr] = []
@@ -213,20 +214,10 @@ class _OutlineBuilder:
         elif isinstance(node, ast.AnnAssign):
             targets, values = [node.target], [node.value, None if self._lazy_annotations else node.annotation]
         plain = bool(targets) and all(isinstance(target, ast.Name) for target in targets)
-        only_binds = plain and not self._in_built_class and all(map(self._scope.has_no_effect, values))
+        only_binds = plain and all(map(self._scope.has_no_effect, values))
         names = _bound(targets if plain else [node])
         made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
-        calls = " ".join(map(last_name, made))
-        self._add(
-            Role.STATEMENT,
-            names,
-            node.lineno,
-            [node],
-            values,
-            only_binds=only_binds,
-            calls=calls,
-            decorators=made,
-        )
+        self._add(Role.STATEMENT, names, node.lineno, [node], values, only_binds=only_binds, makers=made)
 
     def _compound(self, node: ast.stmt) -> None:
         """Add an `if`, `try`, loop or the like: a part for its headers, and one for each inner statement."""
@@ -244,11 +235,6 @@ class _OutlineBuilder:
             self._place = fingerprint((head, index))
             self._block(block)
         self._place = outer
-
-
-def _text(docstring: Any) -> str:
-    """A docstring's text without its indentation, which formatters may change."""
-    return cleandoc(docstring.value.value).strip()
 
 
 def _arguments(decorator: ast.expr) -> list[ast.AST]:

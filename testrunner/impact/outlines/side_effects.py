@@ -65,7 +65,7 @@ class KnownNames:
         if name not in names or root in self._bound:
             return False
         if root in self._aliases:
-            return self._aliases[root][0] in _KNOWN_LIBRARIES
+            return self._aliases[root].package in _KNOWN_LIBRARIES
         return root == name and hasattr(builtins, name)
 
 

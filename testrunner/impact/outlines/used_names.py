@@ -1,29 +1,19 @@
-"""One walk over a piece of code, which gives a digest of its meaning and the names that it may use.
-
-The names are words of these forms:
-
-    name        a variable                      .name       an attribute, or a string that spells a name
-    top:name    an attribute of something imported from the package `top`, which may not be the project's
-    =name       an imported thing that is passed on whole: if it is a module, any of its names may be used
-    @name       one component of a module name that the code imports; a bare `@` is a package above its file
-    !word       a word of one of the first three forms, whose object the code changes in place
-    ~name       a variable that the code uses only as in `key in name`
-    ?globals    any name of its own file        ?modules    any name of any module        ?docs   docstrings
-    ?arguments  the code fills one of its arguments in place, as in `table[key] = value`
-"""
+"""One walk over a piece of code, which gives a digest of its meaning and the names that it may use."""
 
 import ast
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-GLOBALS, MODULES, DOCS, ARGUMENTS = "?globals", "?modules", "?docs", "?arguments"
+from testrunner.impact.outlines.parts import Sign, Uses, Write
 
-# Names that give access to all of a file's globals, or to docstrings -> the word that records this.
 _SIGNS = {
-    **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], GLOBALS),
-    **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], DOCS),
+    **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], Sign.OWN_GLOBALS),
+    **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], Sign.DOCSTRINGS),
+    **dict.fromkeys(["__annotations__", "get_annotations", "get_type_hints"], Sign.SIGNATURES),
+    **dict.fromkeys(["__defaults__", "__kwdefaults__"], Sign.SIGNATURES),
+    **dict.fromkeys(["getmembers", "getmembers_static", "classify_class_attrs"], Sign.MEMBERS),
 }
 _IMPORTERS = {
     *("import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"),
@@ -33,11 +23,21 @@ _MUTATOR = re.compile(
     r"(append|add|update|set|insert|extend|register|pop|remove|discard|clear|connect|define)"
 )
 _NAME_PATH = re.compile(r"[^\W\d]\w*(?:[.:,] ?\w+)*|(?:\.\w+)+")
+_WORD = re.compile(r"[^\W\d]\w*")
+_AFFIX = re.compile(r"(?:%s|\{\})?(_\w*[^\W_]|\w*[^\W_]_)(?:%s|\{\})?")
+_LONGEST_NAME = 200
 _MEANINGLESS = {"ctx", "kind", "type_comment"}
 _FIELDS: dict[type, tuple[str, ...]] = {}
 
-# An imported variable -> its top-level package ("" for a relative import) and its name before any `as`.
-Aliases = Mapping[str, tuple[str, str]]
+
+class Alias(NamedTuple):
+    """What an import has bound a variable to."""
+
+    package: str  # the top-level one, or "" for a relative import
+    name: str  # as it was before any `as`
+
+
+Aliases = Mapping[str, Alias]
 
 
 def fingerprint(shape: object) -> int:
@@ -45,16 +45,12 @@ def fingerprint(shape: object) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
 
 
-def joined(words: set[str]) -> str:
-    return " ".join(sorted(words)).encode(errors="replace").decode()
-
-
-def aliases_of(node: ast.Import | ast.ImportFrom) -> dict[str, tuple[str, str]]:
+def aliases_of(node: ast.Import | ast.ImportFrom) -> dict[str, Alias]:
     if isinstance(node, ast.ImportFrom):
         top = "" if node.level else (node.module or "").partition(".")[0]
-        return {alias.asname or alias.name: (top, alias.name) for alias in node.names}
+        return {alias.asname or alias.name: Alias(top, alias.name) for alias in node.names}
     steps = [(alias.asname, alias.name.split(".")) for alias in node.names]
-    return {name or path[0]: (path[0], path[-1] if name else path[0]) for name, path in steps}
+    return {name or path[0]: Alias(path[0], path[-1] if name else path[0]) for name, path in steps}
 
 
 def last_name(node: ast.AST) -> str:
@@ -72,23 +68,47 @@ def root_name(node: ast.AST) -> str:
 
 
 class Walk:
-    """A walk over syntax nodes. `shape` lists their structure, for a digest, and `words` the names used."""
+    """A walk over syntax nodes. `shape` lists their structure, for a digest."""
 
     def __init__(
         self, nodes: Iterable[Any], aliases: Aliases, signature: ast.arguments | None = None
     ) -> None:
         self.shape: list[object] = []
-        self.words: set[str] = set()
+        self.signs: set[Sign] = set()
         self._aliases = aliases
+        self._variables: dict[str, int] = {}  # with how often each is used, other than after `in`
+        self._attributes: set[str] = set()  # this and the next six are as in `Uses`
+        self._words: set[str] = set()
+        self._imported: set[tuple[str, str]] = set()
+        self._passed: set[str] = set()
+        self._modules: set[str] = set()
+        self._affixes: set[str] = set()
+        self._writes: set[Write] = set()
         self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
         self._parameters: set[str] = set()
         self._not_passed_on: set[ast.expr] = set()  # expressions whose value is not passed on
         self._replaced: set[ast.expr] = set()  # the targets of plain assignments
-        self._uses: dict[str, int] = {}  # variable -> how often it is used, other than after `in`
         if signature:
             self._signature(signature)
         self._run(list(nodes)[::-1])
-        self.words.update(f"~{name}" for name, count in self._uses.items() if not count)
+
+    @property
+    def uses(self) -> Uses:
+        builds_names = not self._variables.keys().isdisjoint(("getattr", "hasattr", "setattr"))
+        return Uses(
+            variables=tuple(sorted(self._variables)),
+            attributes=tuple(sorted(self._attributes)),
+            words=tuple(sorted(self._words)),
+            imported=tuple(sorted(self._imported)),
+            passed=tuple(sorted(self._passed)),
+            modules=tuple(sorted(self._modules)),
+            keys_of=tuple(sorted(name for name, count in self._variables.items() if not count)),
+            affixes=tuple(sorted(self._affixes)) if builds_names else (),
+            writes=tuple(sorted(self._writes, key=repr)),
+            signs=tuple(
+                sorted(self.signs | ({Sign.BUILT_NAMES} if builds_names and self._affixes else set()))
+            ),
+        )
 
     def _run(self, stack: list[Any]) -> None:
         note, push, special = self.shape.append, stack.append, self._SPECIAL
@@ -101,7 +121,7 @@ class Walk:
             elif kind is ast.Constant:
                 value = node.value
                 note((hex(value), 0) if type(value) is int else (value,))
-                if type(value) is str and len(value) < 200:
+                if type(value) is str:
                     self._string(value)
             elif kind is ast.Attribute:
                 push(self._chain(node))
@@ -120,25 +140,27 @@ class Walk:
                 note(node)
 
     def _variable(self, name: str, whole: bool) -> None:
-        self.words.add(name)
-        self._uses[name] = self._uses.get(name, 0) + 1
+        self._variables[name] = self._variables.get(name, 0) + 1
         if whole and name in self._aliases:
-            self.words.add(f"={self._aliases[name][1]}")
+            self._passed.add(self._aliases[name].name)
         elif whole and "*" in self._aliases and name not in self._values and name not in self._parameters:
-            self.words.add(f"={name}")
+            self._passed.add(name)
         if name in _SIGNS:
-            self.words.add(_SIGNS[name])
+            self.signs.add(_SIGNS[name])
 
     def _string(self, text: str) -> None:
-        if _NAME_PATH.fullmatch(text):
-            names = re.findall(r"\w+", text)
-            self.words.update(f".{name}" for name in names)
-            self.words.update(_SIGNS[name] for name in names if name.startswith("__") and name in _SIGNS)
-        elif "{" in text:
-            self.words.update(re.findall(r"\.[^\W\d]\w*(?=[.!:}\[])", text))  # as in "{0.name}".format
+        if len(text) < _LONGEST_NAME and _NAME_PATH.fullmatch(text):
+            self._attributes.update(names := re.findall(r"\w+", text))
+            self.signs.update(_SIGNS[name] for name in names if name.startswith("__") and name in _SIGNS)
+        elif "{" in text:  # as in "{0.name}".format, or a template
+            self._attributes.update(re.findall(r"\.([^\W\d]\w*)(?= ?[.!:}\[(|%])", text))
+        if len(text) < _LONGEST_NAME:
+            self._words.update(_WORD.findall(text))
+            if affix := _AFFIX.fullmatch(text):
+                self._affixes.add(affix[1])
 
     def _chain(self, node: ast.expr) -> ast.expr | None:
-        """Record the words of `a.b.c`. If the chain starts from an expression like `f()`, return that."""
+        """Record the names in `a.b.c`. If the chain starts from an expression like `f()`, return that."""
         names, is_passed = [], node not in self._not_passed_on
         sets_docs = node in self._replaced and last_name(node) == "__doc__"
         while isinstance(node, ast.Attribute):
@@ -146,18 +168,20 @@ class Walk:
             node = node.value
         self.shape.append(names)
         read = names[sets_docs:]
-        self.words.update(_SIGNS[name] for name in read if name in _SIGNS and name not in ("eval", "exec"))
+        self.signs.update(_SIGNS[name] for name in read if name in _SIGNS and name not in ("eval", "exec"))
+        if "__dict__" in names and (last_name(node), names[-1]) != ("self", "__dict__"):
+            self.signs.add(Sign.MEMBERS)
         if isinstance(node, ast.Name) and node.id in self._aliases:
-            top, own = self._aliases[node.id]
-            self.words.update(f"{top}:{name}" for name in names)
+            package, own = self._aliases[node.id]
+            self._imported.update((package, name) for name in names)
             passed = next((name for name in (*names, own) if name not in ("__dict__", "__all__")), own)
-            self.words.update([f"={passed}"] if is_passed or "__dict__" in names else ())
+            self._passed.update([passed] if is_passed or "__dict__" in names else ())
             if (own, names[-1]) == ("sys", "modules"):
-                self.words.add(MODULES)
+                self.signs.add(Sign.ANY_MODULE)
         else:
-            self.words.update(f".{name}" for name in names)
+            self._attributes.update(names)
             if "*" in self._aliases and names[0] == "__dict__":
-                self.words.add(f"={last_name(node)}")
+                self._passed.add(last_name(node))
         if not isinstance(node, ast.Name):
             return node
         self.shape.append(node.id)
@@ -167,22 +191,29 @@ class Walk:
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         local = aliases_of(node)
         self._aliases = {**self._aliases, **local}
-        self.words.update(f"{top}:{name}" for top, name in local.values())
+        self._imported.update(local.values())
         modules = [alias.name for alias in node.names]
-        modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-        self.words.update(f"@{step}" for module in modules for step in module.split("."))
+        if isinstance(node, ast.ImportFrom):
+            modules += [node.module] if node.module else []
+            self.signs.update([] if node.module else [Sign.OWN_PACKAGE])
+        self._modules.update(step for module in modules for step in module.split("."))
 
     def _call(self, node: ast.Call) -> None:
         name, first = last_name(node.func), node.args[0] if node.args else None
         self._not_passed_on.add(node.func)
+        self._words.update(keyword.arg for keyword in node.keywords if keyword.arg)
         if name in _IMPORTERS:
             literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
-            steps = re.findall(r"\w+", literal) if isinstance(literal, str) else []
-            self.words.update([f"={step}" for step in steps[-1:]] or [MODULES])
+            self._passed.update(last := _WORD.findall(literal)[-1:] if isinstance(literal, str) else [])
+            self.signs.update([] if last else [Sign.ANY_MODULE])
         elif name in ("vars", "locals", "dir") and not first and not self._parameters:
-            self.words.add(GLOBALS)
+            self.signs.add(Sign.OWN_GLOBALS)
+        elif name in ("vars", "dir") and first:
+            self.signs.add(Sign.MEMBERS)
         elif name == "help":
-            self.words.add(DOCS)
+            self.signs.add(Sign.DOCSTRINGS)
+        elif "aises" in name and first and {"TypeError", "Exception"} & set(map(last_name, ast.walk(first))):
+            self.signs.add(Sign.SIGNATURES)
         elif name in ("setattr", "delattr") and first:
             self._write(first, fills=True)
         elif isinstance(node.func, ast.Attribute) and _MUTATOR.match(name):
@@ -203,10 +234,17 @@ class Walk:
         if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
             table := node.comparators[-1], ast.Name
         ):
-            self._uses[table.id] = self._uses.get(table.id, 0) - 1
+            self._variables[table.id] = self._variables.get(table.id, 0) - 1
+
+    def _handler(self, node: ast.ExceptHandler) -> None:
+        if node.type and "TypeError" in map(last_name, ast.walk(node.type)):
+            self.signs.add(Sign.SIGNATURES)
+
+    def _pattern(self, node: ast.MatchClass) -> None:
+        self._attributes.update(node.kwd_attrs)
 
     def _global(self, node: ast.Global) -> None:
-        self.words.update(f"!{name}" for name in node.names)
+        self._writes.update(map(Write, node.names))
 
     def _signature(self, node: ast.arguments) -> None:
         self._parameters.update(each.arg for each in (*node.posonlyargs, *node.args, *node.kwonlyargs))
@@ -214,26 +252,28 @@ class Walk:
     def _write(self, node: ast.expr, fills: bool) -> None:
         """Record which name's object is changed in place. After `t = TABLE`, `t[k] = v` changes `TABLE`."""
         if isinstance(node, ast.Name) and node.id in self._values:
-            self.words.add(f"!{node.id}")
+            self._writes.add(Write(node.id))
             node = self._values[node.id]
         while isinstance(node, ast.Subscript) or (
             isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
         ):
             node = node.value if isinstance(node, ast.Subscript) else node.func.value  # type: ignore[attr-defined]
         if isinstance(node, ast.Name | ast.Attribute):
-            root, is_variable = root_name(node), isinstance(node, ast.Name)
+            root, is_attribute = root_name(node), isinstance(node, ast.Attribute)
             if alias := self._aliases.get(root):
-                self.words.add(f"!{alias[0]}:{alias[1] if is_variable else last_name(node)}")
-            elif is_variable and fills and root in self._parameters and root != "self":
-                self.words.add(ARGUMENTS)
+                self._writes.add(Write(last_name(node) if is_attribute else alias.name, True, alias.package))
+            elif not is_attribute and fills and root in self._parameters and root != "self":
+                self.signs.add(Sign.FILLS_ARGUMENT)
             else:
-                self.words.update({f"!{root}", f"!{'' if is_variable else '.'}{last_name(node)}"})
+                self._writes.update({Write(root), Write(last_name(node), is_attribute)})
 
     _SPECIAL: dict[type, Any] = {
         ast.Import: _import,
         ast.ImportFrom: _import,
         ast.Call: _call,
         ast.Compare: _compare,
+        ast.ExceptHandler: _handler,
+        ast.MatchClass: _pattern,
         ast.Global: _global,
         ast.arguments: _signature,
         **dict.fromkeys([ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete], _assign),

@@ -25,8 +25,7 @@ def fuse(recordings: Iterable[Recording]) -> list[Recording]:
 def _agree(one: Recording, other: Recording) -> bool:
     shared = one.touched.keys() & other.touched.keys()
     return (
-        (one.version, one.commit, one.packages) == (other.version, other.commit, other.packages)
-        and one.switches == other.switches
+        (one.commit, one.packages, one.saw_all_opens) == (other.commit, other.packages, other.saw_all_opens)
         and one.files == other.files
         and all(one.touched[access][0] == other.touched[access][0] for access in shared)
     )
@@ -53,7 +52,10 @@ def _concatenate(one: Recording, other: Recording) -> Recording:
         missing=masks(one.missing, other.missing),
         borrowed=masks(one.borrowed, other.borrowed),
         ran=by_file(one.ran, other.ran),
-        nested=by_file(one.nested, other.nested),
+        inspected=by_file(one.inspected, other.inspected),
+        documented=masks(one.documented, other.documented),
+        libraries=tuple(sorted({*one.libraries, *other.libraries})),
+        inherited=tuple(sorted({*one.inherited, *other.inherited})),
         plain=one.plain | other.plain,
         touched={
             access: (state, touchers[access]) for access, (state, _) in (one.touched | other.touched).items()

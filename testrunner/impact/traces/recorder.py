@@ -3,24 +3,28 @@
 import marshal
 import os
 import time
-from bisect import bisect, bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
-from operator import or_
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from posixpath import dirname
+from typing import TypeVar
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from testrunner.impact.by_imports.graph import Graph
+from testrunner.impact.file_kinds import Kind, kind_of
 from testrunner.impact.lint_settings import essence
-from testrunner.impact.outlines.outline import outline
-from testrunner.impact.traces import validity
-from testrunner.impact.traces.stored_form import VERSION, Outline, Recording, Role, Trace, Traces, outline_key
-from testrunner.project.file_tree import Tree, state_of
+from testrunner.impact.outlines.outline import encoded_outline
+from testrunner.impact.traces import library_names, validity
+from testrunner.impact.traces.open_watch import OpenWatch, opened_during
+from testrunner.impact.traces.states import KEPT, state_of
+from testrunner.impact.traces.stored_form import VERSION, Recording, Trace, Traces
+from testrunner.project.file_tree import Tree, digest, is_clutter, is_within
 from testrunner.project.import_resolver import folders_above, stem
-from testrunner.protocol.observations import READ, STARTED, Observations
+from testrunner.protocol.observations import LISTED, LOOKED, READ, STARTED, VARIABLE, Observations
 
+Key = TypeVar("Key", str, int)
 _UNSTABLE = "unstable"  # a fingerprint that no file has
 _FILES_FOR_EACH_CORE = 50  # with fewer, starting processes costs more than it saves
 
@@ -54,6 +58,12 @@ class TraceRecorder:
         self._names: dict[str, int] = {}
         self._missing: dict[str, int] = {}
         self._borrowed: dict[str, int] = {}
+        self._documented: dict[str, int] = {}
+        self._inherited: set[str] = set()
+        self._library_files: set[str] = set()
+        self._inspected: dict[str, dict[int, int]] = defaultdict(dict)
+        self._periods: list[set[tuple[float, float]]] = []
+        self._opens: set[tuple[str, float]] = set()
         self._touched: dict[str, int] = {}
         self._plain: set[tuple[str, str, tuple[str, ...]]] = set()
         self._seekers: set[str] = set()  # libraries whose code names `__subclasses__`
@@ -81,18 +91,23 @@ class TraceRecorder:
         for path in files:
             if path.endswith(".py"):
                 self._loaded[path] = self._loaded.get(path, 0) | bit
-        for path, line in seen.ran:
-            if path in files:
-                lines = self._lines[path]
-                lines[line] = lines.get(line, 0) | bit
+        self._inherited |= seen.inherited
+        self._library_files |= seen.library_files
+        self._periods.append(seen.periods)
+        self._opens |= seen.opens
+        for by_file, functions in ((self._lines, seen.ran), (self._inspected, seen.inspected)):
+            for path, line in functions:
+                if path in files:
+                    by_file[path][line] = by_file[path].get(line, 0) | bit
         accesses = {
             (how, path) for how, path, users in seen.accesses if not users or files.intersection(users)
         }
-        touched = {f"{how}:{path}" for how, path in accesses if how != STARTED}
+        touched = set(self._inputs(accesses, seen.written))
         touched.update(f"read:{path}" for path in (*files, *modules) if path not in self._loaded)
         for masks, keys in (
             (self._touched, touched),
             (self._names, seen.names),
+            (self._documented, seen.documented),
             (self._missing, seen.missing),
             (self._borrowed, borrowed),
             (self._assumed, files - surely),
@@ -113,6 +128,33 @@ class TraceRecorder:
         ]
         self._traces.append(replace(trace, flaw=next(filter(None, flaws), "")))
 
+    def _inputs(self, accesses: set[tuple[str, str]], written: set[tuple[str, bool]]) -> Iterator[str]:
+        """What the job has made is no input, and neither is the content of a cache that it keeps up to date."""
+        own = {(path, is_new) for path, is_new in written if path not in self._tree.tracked}
+        made, kept = ({path for path, is_new in own if is_new == wanted} for wanted in (True, False))
+        for how, path in accesses:
+            is_made = made and not made.isdisjoint([path, *(folder[:-1] for folder in folders_above(path))])
+            # A module outside the repository that is this young is a test's temporary file.
+            is_passing = path.startswith("../") and self._changed_meanwhile(path)
+            if how == VARIABLE or not (how == STARTED or is_made or is_passing):
+                yield f"{KEPT if path in kept and how in (READ, LOOKED) else how}:{path}"
+
+    def add_native_reads(self, watch: OpenWatch) -> None:
+        """Call after the last `add`. Native code may also have listed the folder in which it opened a file."""
+        openings = [
+            each
+            for each in watch.unexplained(self._opens)
+            if kind_of(each.path, self._tree.prefix, True) is not Kind.CONFIGURATION
+            and not (
+                is_clutter(each.path) or is_within(each.path, self._outputs) or "/.git" in f"/{each.path}"
+            )
+            and (each.path in self._tree.tracked or not self._changed_meanwhile(each.path))
+        ]
+        for position, periods in enumerate(self._periods):
+            for path in opened_during(periods, openings):
+                for key in (f"{READ}:{path}", f"{LISTED}:{dirname(path) or '.'}"):
+                    self._touched[key] = self._touched.get(key, 0) | 1 << position
+
     def _own_files(self, fresh: set[str], imports: Mapping[str, set[str]], assumable: set[str]) -> set[str]:
         """The files that a job would have loaded without a warm server, starting from those in `fresh`.
 
@@ -126,19 +168,24 @@ class TraceRecorder:
             fresh = set().union(*(imports.get(path, ()) for path in fresh)) - files
         return files
 
-    def finish(self, head: Recording, known: Mapping[str, Outline], cores: int) -> Traces:
-        """Complete `head`, which describes the run, with the jobs' traces. Outlines in `known` are reused."""
+    def finish(self, head: Recording, known: Traces, cores: int) -> Traces:
+        """Complete `head`, which describes the run, with the jobs' traces. What `known` has is reused."""
         tree = self._tree
         files = {**tree.tracked, **tree.sources, **{path: tree.fingerprint(path) for path in self._loaded}}
-        keys = {path: outline_key(files[path]) for path in self._loaded}
-        missing = {key: path for path, key in keys.items() if key not in known}
-        outlines = {**known, **_outline_all(tree, missing, cores)}
-        parts = {path: outlines.get(key, ()) for path, key in keys.items()}
+        missing = {files[path]: path for path in self._loaded if files[path] not in known.outlines}
+        outlines = {**known.outlines, **_outline_all(tree, missing, cores)}
+        libraries = digest(repr((head.packages, sorted(self._library_files))).encode())
+        looked_for = known.looked_for.get(libraries) or " ".join(
+            sorted(library_names.looked_for(self._library_files))
+        )
         plain: dict[str, tuple[str, ...]] = {}
         for path, name in sorted({each[:2] for each in self._plain if self._seekers.isdisjoint(each[2])}):
             plain[path] = (*plain.get(path, ()), name)
         for path, jobs in self._loaded.items():
-            if keys[path] not in outlines or self._changed_meanwhile(path):
+            for pattern in validity.variable_patterns(bytes(outlines.get(files[path], b""))):
+                key = f"{VARIABLE}:{pattern}"
+                self._touched[key] = self._touched.get(key, 0) | jobs
+            if files[path] not in outlines or self._changed_meanwhile(path):
                 flaw = f"{path} changed during the traced run, or cannot be parsed"
                 self._traces = [
                     replace(t, flaw=flaw) if jobs >> i & 1 else t for i, t in enumerate(self._traces)
@@ -147,25 +194,28 @@ class TraceRecorder:
             head,
             files=files,
             traces=tuple(self._traces),
-            switches=validity.switches(parts.values()),
+            documented=_in_hex(self._documented),
+            libraries=(libraries,),
+            inherited=tuple(sorted(self._inherited)),
             loaded=_in_hex(self._loaded),
             assumed=_in_hex(self._assumed),
             exposed=_in_hex(self._exposed),
             names=_in_hex(self._names),
             missing=_in_hex(self._missing),
             borrowed=_in_hex(self._borrowed),
-            ran={path: ran for path in parts if (ran := _bodies_run(parts[path], self._lines[path]))},
-            nested={path: ran for path in parts if (ran := _layers_run(parts[path], self._lines[path]))},
+            ran={path: _in_hex(lines) for path, lines in self._lines.items()},
+            inspected={path: _in_hex(lines) for path, lines in self._inspected.items()},
             plain=plain,
             essences={path: value for path in tree.tracked if (value := essence(tree, path))},
-            version=VERSION,
             touched={key: (self._state(key), f"{jobs:x}") for key, jobs in sorted(self._touched.items())},
         )
-        return Traces(VERSION, (recording,), outlines)
+        return Traces(VERSION, (recording,), outlines, {libraries: looked_for})
 
     def _state(self, key: str) -> str:
-        path = key.partition(":")[2]
-        unstable = (self._tree.top / path).is_file() and self._changed_meanwhile(path)
+        how, _, path = key.partition(":")
+        unstable = (
+            how in (READ, LOOKED) and (self._tree.top / path).is_file() and self._changed_meanwhile(path)
+        )
         return _UNSTABLE if unstable else state_of(self._tree, key, self._outputs)
 
     def _changed_meanwhile(self, path: str) -> bool:
@@ -175,33 +225,18 @@ class TraceRecorder:
             return True
 
 
-def _in_hex(masks: dict[str, int]) -> dict[str, str]:
+def _in_hex(masks: dict[Key, int]) -> dict[Key, str]:
     return {key: f"{masks[key]:x}" for key in sorted(masks)}
 
 
-def _bodies_run(parts: Outline, lines: dict[int, int]) -> dict[int, str]:
-    """Map each body's index to the jobs that ran it or a function nested in it, given the jobs by line."""
-    starts, masks = sorted(lines), {}
-    for index, part in enumerate(parts if lines else ()):
-        if part.role is Role.BODY and (
-            inside := starts[bisect_left(starts, part.line) : bisect(starts, part.end)]
-        ):
-            masks[index] = f"{reduce(or_, (lines[line] for line in inside)):x}"
-    return masks
-
-
-def _layers_run(parts: Outline, lines: dict[int, int]) -> dict[int, str]:
-    return {line: f"{lines[line]:x}" for part in parts for line, _ in part.layers[1:] if line in lines}
-
-
-def _outline_all(tree: Tree, paths: dict[str, str], cores: int) -> dict[str, Outline]:
+def _outline_all(tree: Tree, paths: dict[str, str], cores: int) -> dict[str, Raw]:
     sources = [tree.read(path) for path in paths.values()]
     workers = min(cores, len(sources) // _FILES_FOR_EACH_CORE)
     if workers > 1:
         from concurrent.futures import ProcessPoolExecutor
 
         with ProcessPoolExecutor(workers) as pool:
-            outlines = list(pool.map(outline, sources, chunksize=8))
+            outlines = list(pool.map(encoded_outline, sources, chunksize=8))
     else:
-        outlines = list(map(outline, sources))
-    return {value: parts for value, parts in zip(paths, outlines, strict=True) if parts is not None}
+        outlines = list(map(encoded_outline, sources))
+    return {value: Raw(text) for value, text in zip(paths, outlines, strict=True) if text}

@@ -4,49 +4,19 @@ A set of jobs is a bit mask over `Recording.traces`, written in hex where it is 
 """
 
 from collections.abc import Iterable, Iterator
-from enum import IntEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, json
 from msgspec.structs import replace
 
 from testrunner.model import Value
 
-VERSION = 2  # version 2 only adds fields to version 1
+VERSION = 3
 MAX_RECORDINGS = 200  # the jobs of older ones lose their traces, and so run and get new ones
 
+OUTDATED = "an earlier release recorded it"
+
 Mask = Annotated[str, Meta(pattern="^[0-9a-f]+$")]
-
-
-class Role(IntEnum):
-    BODY = 0  # of a function or method, with all that is nested in it: it acts only when it is called
-    DEFINITION = 1  # the rest of a `def`: decorators, signature and defaults
-    CLASS = 2  # the head of a class
-    IMPORT = 3  # of one name
-    EXPORT = 4  # one name in `__all__`
-    STATEMENT = 5  # any other that runs on import
-    DOCSTRING = 6
-
-
-class Part(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """A unit of a Python file, such as a function body. `outlines/used_names.py` explains `uses`."""
-
-    role: Role
-    name: str  # what it binds, as `f` or `Class.method`; several are joined by spaces
-    digest: int  # ignores comments and formatting
-    line: int
-    uses: str = ""
-    end: int = 0  # the last line of a body
-    only_binds: bool = True  # apart from `calls`, running it only binds its names and cannot fail
-    calls: str = ""  # decorators that may do more than wrap; bases; an import's origin; `f` in `x = f()`
-    given: str = ""  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`
-    needs: str = ""  # the words in its annotations, which matter only in that they must exist
-    conditional: bool = False  # it stands in an `if`, a `try` or the like
-    # For a body with nested functions: (first line, digest) of the body and of each, without inner bodies.
-    layers: tuple[tuple[int, int], ...] = ()
-
-
-Outline = tuple[Part, ...]
 
 
 class Trace(Value, frozen=True):
@@ -70,25 +40,33 @@ class Recording(Value, frozen=True):
     loaded: dict[str, Mask] = {}  # Python file -> jobs
     assumed: dict[str, Mask] = {}  # Python file -> jobs counted in `loaded` only by the import graph
     exposed: dict[str, Mask] = {}  # Python file -> jobs in which a library imported it
-    ran: dict[str, dict[int, Mask]] = {}  # Python file -> index of a body in its outline -> jobs
+    ran: dict[str, dict[int, Mask]] = {}  # Python file -> a function's first line -> jobs
+    inspected: dict[str, dict[int, Mask]] = {}  # the same for the jobs that read its signature
     names: dict[str, Mask] = {}  # name -> jobs that used it in a doctest, `exec` or `python -c`
+    documented: dict[str, Mask] = {}  # name -> jobs that asked `inspect` for such an object's docstring
     missing: dict[str, Mask] = {}  # module name -> jobs in which importing it failed
-    touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
-    switches: dict[str, bool] = {}  # each set environment variable that the code names -> whether it is on
-    nested: dict[str, dict[int, Mask]] = {}  # Python file -> first line of one of its `layers` -> jobs
-    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no base class or hook tracks
     borrowed: dict[str, Mask] = {}  # module name -> jobs that use it, while only other tests import it
+    touched: dict[str, tuple[str, Mask]] = {}  # `how:path` -> its fingerprint, jobs
+    saw_all_opens: bool = False  # `touched` has what native code and other programs opened, too
+    plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no base class or hook tracks
+    inherited: tuple[str, ...] = ()  # the members that those classes have from torch's
+    libraries: tuple[str, ...] = ()  # keys of `Traces.looked_for`
     essences: dict[str, str] = {}  # path of a pyproject.toml -> its digest without the linter tables
-    version: int = 1  # of the outlines that its indexes and lines refer to
-
-    def outline_key(self, path: str) -> str:
-        return outline_key(self.files.get(path, ""), self.version)
 
 
 class Traces(Value, frozen=True):
     version: int = VERSION
     recordings: tuple[Recording, ...] = ()  # newest first
-    outlines: dict[str, Outline] = {}  # by `outline_key`
+    outlines: dict[str, Raw] = {}  # the JSON of each `Outline`, by its file's fingerprint
+    # A digest of the libraries that a run loaded -> the attributes that they look for, joined by spaces.
+    looked_for: dict[str, str] = {}
+
+
+class Outside(Value, frozen=True):
+    """What a job without a trace may depend on, although no change to the checkout shows it."""
+
+    variables: tuple[str, ...] = ()  # the names of those that are set
+    packages: tuple[str, ...] = ()  # those that are imported from a working copy outside the repository
 
 
 class Knowledge(Value, frozen=True):
@@ -97,12 +75,38 @@ class Knowledge(Value, frozen=True):
     traces: Traces = Traces()
     packages: str = ""
     states: dict[str, str] = {}  # `how:path` -> fingerprint, for the untracked paths in the traces
-    switches: dict[str, bool] = {}  # the current values of `Recording.switches`
+    outside: Outside = Outside()
     notes: tuple[str, ...] = ()
 
 
-def outline_key(fingerprint: str, version: int = VERSION) -> str:
-    return fingerprint if version == 1 else f"{fingerprint}/{version}"
+class _EarlierRecording(Value, frozen=True):
+    """As much of versions 1 and 2 as still has a use."""
+
+    id: str
+    time: float
+    commit: str
+    traces: tuple[Trace, ...]
+
+
+class EarlierTraces(Value, frozen=True):
+    """Versions 1 and 2 lack variables and native reads, so their traces are kept only to say that."""
+
+    recordings: tuple[_EarlierRecording, ...] = ()
+
+    def upgraded(self) -> Traces:
+        recordings = (
+            Recording(
+                each.id, each.time, each.commit, "", {}, tuple(replace(t, flaw=OUTDATED) for t in each.traces)
+            )
+            for each in self.recordings
+        )
+        return Traces(VERSION, tuple(recordings))
+
+
+def decode(data: Raw, version: int) -> Traces:
+    if version < VERSION:
+        return json.decode(data, type=EarlierTraces).upgraded()
+    return expand(json.decode(data, type=Traces))
 
 
 def members(mask: int) -> Iterator[int]:
@@ -114,10 +118,12 @@ def members(mask: int) -> Iterator[int]:
 
 def join(sets: Iterable[Traces]) -> Traces:
     """Merge sets of traces, keeping each job's newest trace, or all the pieces of its newest split."""
-    outlines: dict[str, Outline] = {}
+    outlines: dict[str, Raw] = {}
+    looked_for: dict[str, str] = {}
     recordings: dict[str, Recording] = {}
     for traces in sets:
         outlines.update(traces.outlines)
+        looked_for.update(traces.looked_for)
         recordings.update({recording.id: recording for recording in traces.recordings})
     newest: dict[str, str] = {}  # trace id -> the plan of its newest pieces
     seen: set[tuple[str, int]] = set()
@@ -132,9 +138,13 @@ def join(sets: Iterable[Traces]) -> Traces:
         if any(trace.id for trace in live):
             kept.append(replace(recording, traces=tuple(live)))
     del kept[MAX_RECORDINGS:]
-    needed = {recording.outline_key(path) for recording in kept for path in recording.loaded}
+    needed = {recording.files.get(path) for recording in kept for path in recording.loaded}
+    needed.update(key for recording in kept for key in recording.libraries)
     return Traces(
-        VERSION, tuple(kept), {value: parts for value, parts in outlines.items() if value in needed}
+        VERSION,
+        tuple(kept),
+        {value: parts for value, parts in outlines.items() if value in needed},
+        {key: names for key, names in looked_for.items() if key in needed},
     )
 
 

@@ -2,28 +2,33 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import msgspec
 
-from testrunner.impact.traces.stored_form import Outline
+from testrunner.impact.outlines.parts import Outline, Role
 from testrunner.masking import Masker
 from testrunner.model import Job
 from testrunner.project.file_tree import digest
 
-_OFF = {"", "0", "false", "no", "off"}
-_CAPITALS = re.compile(r"\.([^\Wa-z]+) ")
+_PREFIX = re.compile(rb'"([A-Z][A-Z0-9_]*_)"')
 
 
-def switches(outlines: Iterable[Outline]) -> dict[str, bool]:
-    """Whether each set environment variable that the code names is on. Its value is never stored."""
-    spelled = set(_CAPITALS.findall(" ".join([*(part.uses for parts in outlines for part in parts), ""])))
-    return {
-        name: value.lower() not in _OFF
-        for name, value in sorted(os.environ.items())
-        if name.isupper() and name in spelled
-    }
+def variable_patterns(outline: bytes) -> Iterator[str]:
+    """Globs for the variables that a file may pick from a copy of the environment, which the tracer cannot see.
+
+    They are those with a prefix that it spells, such as "APP_", and the fields of a class of settings. The globs
+    apply to a name in capitals with an underscore before it.
+    """
+    if b'"environ"' in outline:
+        yield from (f"_{prefix.decode()}*" for prefix in _PREFIX.findall(outline))
+    parts = msgspec.json.decode(outline, type=Outline) if b'Settings"' in outline else ()
+    classes = {part.name for part in parts if any(base.endswith("Settings") for base in part.bases)}
+    for part in parts:
+        if part.role is Role.STATEMENT and classes.intersection(part.owner[-1:]):
+            for field in (*part.names, *filter(str.isupper, part.uses.attributes)):
+                yield from (f"*_{field.upper()}", f"*_{field.upper()}__*")
 
 
 def trace_ids(jobs: Iterable[Job], arguments: Sequence[str]) -> dict[str, str]:

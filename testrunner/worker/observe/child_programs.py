@@ -1,7 +1,10 @@
 """What starting another program means for a trace: whether the program is traced too, and what it is given."""
 
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import wraps
 from io import FileIO
 from os import fsdecode
 from os.path import basename, dirname, join
@@ -10,11 +13,40 @@ from typing import Any
 VARIABLE = "TESTRUNNER_TRACE"  # gives child processes the project's root and the job's folder
 HOOK = join(dirname(__file__), "trace_hook")
 
+_jobs: list[str] = []  # those that this process has worked for
 _ASKS_VERSION = {"describe", "rev-parse", "rev-list", "show", "branch"}
 
 
 def has_hook(env: Mapping[str, str]) -> bool:
     return VARIABLE in env and env.get("PYTHONPATH", "").split(os.pathsep)[0] == HOOK
+
+
+def pass_the_hook_on(job: str) -> None:
+    """Have each Python that this process starts traced for `job`, which is a value for `VARIABLE`."""
+    _jobs.append(job)
+    os.environ.update(_with_hook(os.environ, job))
+    subprocess: Any = sys.modules.get("subprocess")
+    if subprocess is None or hasattr(plain := subprocess.Popen.__init__, "__wrapped__"):
+        return
+
+    @wraps(plain)
+    def start(popen: object, args: Any, *others: Any, **keywords: Any) -> None:
+        with suppress(Exception):  # Popen will say what is wrong with its arguments
+            env = os.environ if keywords.get("env") is None else keywords["env"]
+            if not (others or has_hook(env)) and Child(args, env, keywords.get("cwd")).is_python():
+                # The hook takes itself out again, so that the child finds the variables that it was given.
+                keywords["env"] = {**env, **_with_hook(env, f"{_jobs[-1]}\nown variables")}
+        plain(popen, args, *others, **keywords)
+
+    subprocess.Popen.__init__ = start
+
+
+def _with_hook(env: Mapping[str, str], job: str) -> dict[str, str]:
+    folders = [folder for folder in env.get("PYTHONPATH", "").split(os.pathsep) if folder != HOOK]
+    return {
+        VARIABLE: job,
+        "PYTHONPATH": os.pathsep.join([HOOK, *folders] if env.get("PYTHONPATH") else [HOOK]),
+    }
 
 
 class Child:

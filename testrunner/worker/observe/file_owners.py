@@ -57,6 +57,12 @@ class FileOwners:
         steps = real[len(self.top) + 1 :].split(sep)
         return "/".join(steps) if _NOT_INPUTS.isdisjoint(steps) else None
 
+    def is_editable(self, filename: str) -> bool:
+        """Whether this module is someone's working copy outside the repository."""
+        return (
+            isabs(filename) and self.source(filename)[0] == LOOSE and not filename.startswith(origins.RUNNER)
+        )
+
     def source(self, filename: str) -> tuple[str, str]:
         """Who owns the code of this file, and for the project's own code its path."""
         if filename not in self._sources:
@@ -64,9 +70,10 @@ class FileOwners:
         return self._sources[filename]
 
     def caller(self, frame: FrameType | None) -> str:
-        """The owner of the nearest frame outside the standard library."""
+        """The owner of the nearest frame outside the standard library, and outside the wrapper of `Popen`."""
         while frame:
-            if (owner := self.source(frame.f_code.co_filename)[0]) != STANDARD:
+            filename = frame.f_code.co_filename
+            if (owner := self.source(filename)[0]) != STANDARD and not filename.endswith("child_programs.py"):
                 return owner
             frame = frame.f_back
         return STANDARD

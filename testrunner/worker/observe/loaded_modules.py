@@ -4,6 +4,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Callable, Container, Iterable
 from io import FileIO
+from os.path import dirname, relpath, sep
 from sys import _getframe
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,6 +27,7 @@ class LoadedModules:
         self._unwatched: list[tuple[ModuleType, str]] = []
         self._bases: set[str] = set()  # the packages that the plain classes derive from
         self._unread: dict[str, list[str]] = {}  # library -> its files not yet searched for `__subclasses__`
+        self._editable: set[str] = set()  # the folders of the packages that are working copies
         self._watched: dict[int, str] = {}
 
         def get(module: ModuleType, name: str) -> object:
@@ -39,7 +41,8 @@ class LoadedModules:
 
         self._spy = type("module", (ModuleType,), {"__getattribute__": get, "__slots__": ()})
 
-    def update(self) -> None:
+    def update(self, read_outside: Iterable[str]) -> None:
+        """`read_outside` are the files that were read beyond the repository. Those of editable packages count."""
         for name in sys.modules.keys() - self._counted:
             self._counted.add(name)
             module = sys.modules.get(name)
@@ -47,6 +50,9 @@ class LoadedModules:
             namespace = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
             if module is not None and type(filename := namespace.get("__file__")) is str:
                 self._count(name, module, namespace, filename)
+        for path in read_outside if self._editable else ():
+            if path.startswith(tuple(self._editable)) and not path.endswith(".pyc"):
+                self._note_outside(path)
         for package in self._bases:
             if any(map(_mentions_subclasses, self._unread.pop(package, ()))):
                 self._seen.seekers.add(package)
@@ -65,6 +71,10 @@ class LoadedModules:
         if not (path := self._owners.source(filename)[1]):
             self._seen.foreign.add(package := name.partition(".")[0])
             self._unread.setdefault(package, []).append(filename)
+            self._seen.library_files.add(filename)
+            if self._owners.is_editable(filename):
+                self._note_outside(filename)
+                self._editable.update([dirname(filename) + sep] if "__path__" in namespace else ())
         elif path not in self._loaded:
             self._seen.unrun.add(path)
         else:
@@ -75,6 +85,13 @@ class LoadedModules:
                 if _is_plain(value, name, key):
                     self._bases |= (libraries := _packages(value.__mro__))
                     self._seen.plain.add((path, key, tuple(libraries)))
+                    for base in value.__mro__:
+                        self._seen.inherited.update(
+                            vars(base) if str(base.__module__).startswith("torch.") else ()
+                        )
+
+    def _note_outside(self, path: str) -> None:
+        self._seen.accesses.add((READ, relpath(path, self._owners.top).replace(sep, "/"), ()))
 
 
 def _packages(classes: Iterable[type]) -> set[str]:

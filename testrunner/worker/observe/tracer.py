@@ -4,28 +4,33 @@ Each process of a job leaves `<name>.started` in the job's folder and, when it e
 `<name>.trace`. `impact/traces/recorder.py` reads them.
 """
 
+import dis
+import inspect
 import marshal
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from io import FileIO
-from os import fsdecode, getpid, urandom
-from os.path import basename, isdir, join
+from os import getpid, urandom
+from os.path import basename, join
 from sys import _getframe
-from types import CodeType, FrameType
+from time import monotonic
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from testrunner.protocol.observations import LISTED, LOOKED, PYPROJECT, READ, STARTED, Observations
+from testrunner.protocol.observations import STARTED, Observations
 from testrunner.worker.compat.function_calls import Calls, nested
-from testrunner.worker.observe.child_programs import HOOK, VARIABLE, Child, has_hook
-from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PROJECT, PYTEST, RUNNER, FileOwners
+from testrunner.worker.observe import child_programs, variable_reads
+from testrunner.worker.observe.accesses import Accesses
+from testrunner.worker.observe.child_programs import has_hook
+from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PYTEST, RUNNER, FileOwners
 from testrunner.worker.observe.loaded_modules import LoadedModules
 
-# These start programs for their caller. `platform` and `ctypes.util` start them only to query the system.
-_STARTERS = ("subprocess.", "os.", "asyncio.", "pty.")
-# These look at a function's code only to describe how it is called.
-_HARMLESS_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag", "overload"}
+# These look at a function's code only to learn what kind of function it is.
+_HARMLESS_READERS = {"_signature_is_functionlike", "_has_code_flag", "overload", "_on_code_read"}
+# What a code object says of its place and its parameters.
+_DESCRIPTION = {"co_filename", "co_name", "co_qualname", "co_firstlineno", "co_argcount", "co_kwonlyargcount"}
 # A function that uses only these names just copies a function, and calls of the copy are still seen.
 _COPYING = {"types", "FunctionType", "functools", "update_wrapper"}
 
@@ -39,6 +44,8 @@ class Tracer:
         self._seen = seen = Observations()
         self._earlier: list[bytes] = []  # what was seen up to each checkpoint
         self._code: dict[str, CodeType] = {}  # of each loaded file
+        self._since = monotonic()
+        self._accesses = accesses = Accesses(self._owners, seen)
         self._modules = LoadedModules(
             self._owners, seen, self._code, partial(self._guarded, self._note_import)
         )
@@ -46,18 +53,20 @@ class Tracer:
             seen.gaps.add("this interpreter cannot report which functions run")
         self._handlers: dict[str, Callable[..., None]] = {
             "exec": self._on_exec,
-            "open": self._on_open,
-            "os.listdir": self._on_listing,
-            "os.scandir": self._on_listing,
-            "sqlite3.connect": lambda frame, path: self._access(frame, READ, path),
-            "ctypes.dlopen": lambda frame, path: self._access(frame, READ, path),
-            "object.__getattr__": self._on_attribute,
+            "object.__getattr__": self._on_code_read,
             "code.__new__": self._on_new_code,
             "pickle.find_class": lambda frame, module, name: seen.names.update(name.split(".")),
-            "subprocess.Popen": lambda frame, program, args, cwd, env: self._on_child(frame, args, env, cwd),
-            "os.posix_spawn": lambda frame, program, args, env: self._on_child(frame, args, env),
-            "os.exec": lambda frame, program, args, env: self._on_child(frame, args, env),
-            "os.system": lambda frame, command: self._on_child(frame, ["sh", command]),
+            "open": accesses.opened,
+            "os.listdir": accesses.lists,
+            "os.scandir": accesses.lists,
+            "os.mkdir": accesses.writes,
+            "os.rename": lambda frame, old, new, *_: accesses.writes(frame, new),
+            "sqlite3.connect": accesses.connects,
+            "ctypes.dlopen": accesses.reads,
+            "subprocess.Popen": lambda frame, program, args, cwd, env: accesses.starts(frame, args, env, cwd),
+            "os.posix_spawn": lambda frame, program, args, env: accesses.starts(frame, args, env),
+            "os.exec": lambda frame, program, args, env: accesses.starts(frame, args, env),
+            "os.system": lambda frame, command: accesses.starts(frame, ["sh", command]),
         }
         self._install()
 
@@ -73,11 +82,9 @@ class Tracer:
         if not self._earlier:
             self.checkpoint()
         self._modules.watch()
-        self._folder = folder
+        self._folder, self._accesses.is_job = folder, True
         self._begin()
-        os.environ[VARIABLE] = f"{self._root}\n{folder}"
-        if not has_hook(os.environ):
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [HOOK, os.environ.get("PYTHONPATH")]))
+        child_programs.pass_the_hook_on(f"{self._root}\n{folder}")
 
     def pause(self) -> None:
         if self._name:
@@ -87,6 +94,7 @@ class Tracer:
             self._earlier.append(self._seen.take())
             self._write("trace", marshal.dumps(self._earlier))
             self._folder = self._name = ""
+            self._accesses.is_job = False
 
     def finish(self) -> None:
         if self._name:
@@ -98,7 +106,7 @@ class Tracer:
         self._seen.missing.add(name)
 
     def _install(self) -> None:
-        handlers = self._handlers
+        handlers, guarded = self._handlers, self._guarded
 
         def audit(event: str, args: tuple[Any, ...]) -> None:
             """Dispatch an audit event. Each job raises thousands, so most must return at the first test."""
@@ -109,16 +117,17 @@ class Tracer:
                     or not frame
                     or frame.f_code.co_name not in _HARMLESS_READERS
                 ):
-                    self._guarded(handlers[event], frame, *args)
-
-        def look(frame: FrameType, path: object = None, *_: object) -> None:
-            self._guarded(self._access, frame, LOOKED, path)
+                    guarded(handlers[event], frame, *args)
 
         sys.addaudithook(audit)
         sys.meta_path.append(self)
-        for name in ("stat", "lstat", "access"):  # they raise no audit event
-            _Observed.replace(name, look)
-        _Observed.replace("_exit", lambda *_: self.finish())
+        variable_reads.watch(partial(guarded, self._accesses.reads_variable))
+        # These raise no audit event.
+        _Observed.replace(os, "stat", partial(guarded, self._accesses.stats))
+        _Observed.replace(os, "lstat", partial(guarded, self._accesses.looks))
+        _Observed.replace(os, "access", partial(guarded, self._accesses.looks))
+        _Observed.replace(os, "_exit", lambda *_: self.finish())
+        _Observed.replace(inspect, "getdoc", partial(guarded, self._on_docstring))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
 
@@ -130,6 +139,7 @@ class Tracer:
             self._seen.gaps.add(f"the tracer met {type(error).__name__}")
 
     def _begin(self) -> None:
+        self._since = monotonic()
         if self._folder:
             self._name = f"{getpid()}-{urandom(4).hex()}"
             self._write("started", b"")
@@ -144,7 +154,9 @@ class Tracer:
     def _collect(self) -> None:
         for code in self._calls.drain():
             self._note_run(code)
-        self._modules.update()
+        self._modules.update(self._accesses.outside)
+        self._seen.periods.add((self._since, now := monotonic()))
+        self._since = now
 
     def _note_run(self, code: CodeType) -> None:
         if path := self._owners.source(code.co_filename)[1]:
@@ -175,11 +187,21 @@ class Tracer:
         elif importer != RUNNER and basename(path) != "conftest.py":
             self._seen.used.add(path)  # a plugin, or what a plugin loads
 
-    def _on_attribute(self, frame: FrameType, function: Any, name: str) -> None:
+    def _on_code_read(self, frame: FrameType, function: Any, name: str) -> None:
         """Count a read of `__code__` as a run, since a compiler reads code in place of calling it."""
         reader = frame.f_code
-        if self._owners.source(reader.co_filename)[0] not in (PYTEST, RUNNER) and not _only_copies(reader):
+        if reader.co_name == "_signature_from_function" or (
+            (is_foreign := self._owners.source(reader.co_filename)[0] not in (PYTEST, RUNNER))
+            and _only_describes(reader, frame.f_lasti)
+        ):
+            if path := self._owners.source((code := function.__code__).co_filename)[1]:
+                self._seen.inspected.add((path, code.co_firstlineno))
+        elif is_foreign and not _only_copies(reader):
             self._note_compiled(function.__code__)
+
+    def _on_docstring(self, frame: FrameType, owner: object = None, *_: object) -> None:
+        name = getattr(owner if callable(owner) or inspect.ismodule(owner) else type(owner), "__name__", "")
+        self._seen.documented.add(str(name).rpartition(".")[2])
 
     def _on_new_code(self, frame: FrameType, bytecode: object, filename: str, name: str, *_: object) -> None:
         """Count a function as run when its code is copied, since `torch.compile` runs a rewritten copy."""
@@ -192,57 +214,9 @@ class Tracer:
         for inner in nested(code):
             self._note_run(inner)
 
-    def _on_open(self, frame: FrameType, path: object, mode: object, flags: int) -> None:
-        if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-            self._access(frame, READ, path)
-
-    def _on_listing(self, frame: FrameType, path: object) -> None:
-        self._access(frame, LISTED, "." if path is None else path)
-
-    def _access(self, frame: FrameType, how: str, target: object) -> None:
-        if not isinstance(target, str | bytes | os.PathLike):
-            return
-        path = self._owners.inside(fsdecode(target))
-        if path is None or (how, path, ()) in self._seen.accesses:
-            return
-        is_data = how == READ and not path.endswith((".py", ".pyc"))
-        # What pytest takes from pyproject.toml counts for all jobs anyway.
-        if (not is_data or basename(path) == PYPROJECT) and self._owners.caller(frame) in (PYTEST, RUNNER):
-            return
-        between = self._owners.standard_functions(frame)
-        if not is_data and _imports(between):
-            return
-        if any(function.startswith("linecache.") for function in between):
-            if "inspect.getsourcelines" not in between:
-                return  # a warning or a traceback shows a line
-            how = READ  # once it has the lines, linecache only checks the file's time
-        self._note_access(frame, how, path)
-
-    def _note_access(self, frame: FrameType, how: str, path: str) -> None:
-        self._seen.accesses.add(
-            (how, path, () if self._folder else tuple({*self._owners.project_files(frame)}))
-        )
-
-    def _on_child(self, frame: FrameType, args: object, env: object = None, cwd: object = None) -> None:
-        owner, between = self._owners.caller(frame), self._owners.standard_functions(frame)
-        by_project = owner in (PROJECT, LOOSE) and all(name.startswith(_STARTERS) for name in between)
-        child, inside = Child(args, env, cwd), self._owners.inside
-        if not (self._folder or by_project) or child.only_asks_the_version:
-            return
-        is_python = child.is_python()
-        if is_python and self._folder and child.loads_the_hook():
-            return
-        given = {path: own for path in child.paths if (own := inside(path))}
-        is_ours = os.sep in child.program and inside(join(child.cwd, child.program))
-        may_read_anything = is_ours or any(map(isdir, given)) or (by_project and inside(child.cwd))
-        if is_python or child.may_start_python() or may_read_anything:
-            self._note_access(frame, STARTED, basename(child.program))
-        for own in filter(None, [*given.values(), inside(join(child.cwd, PYPROJECT))]):
-            self._note_access(frame, READ, own)
-
 
 class _Observed:
-    """Wraps a function of `os` to report each call. It is a class so that it never binds as a method."""
+    """Wraps a function to report each call. It is a class so that it never binds as a method."""
 
     def __init__(self, function: Callable[..., Any], observer: Callable[..., None]) -> None:
         self.__wrapped__, self.__name__, self._observer = function, function.__name__, observer
@@ -255,11 +229,11 @@ class _Observed:
         return self.__name__
 
     @classmethod
-    def replace(cls, name: str, observer: Callable[..., None]) -> None:
-        original = getattr(os, name)
+    def replace(cls, module: ModuleType, name: str, observer: Callable[..., None]) -> None:
+        original = getattr(module, name)
         observed = cls(original, observer)
-        observed.__module__ = "os"
-        setattr(os, name, observed)
+        observed.__module__ = module.__name__
+        setattr(module, name, observed)
         for able in (
             os.supports_fd,
             os.supports_dir_fd,
@@ -270,14 +244,13 @@ class _Observed:
                 able.add(observed)
 
 
+@lru_cache(1024)
+def _only_describes(reader: CodeType, offset: int) -> bool:
+    """Whether the instruction that has read `__code__` is followed by one like `.co_filename`."""
+    following = next((step for step in dis.get_instructions(reader) if step.offset > offset), None)
+    return following is not None and following.opname == "LOAD_ATTR" and following.argval in _DESCRIPTION
+
+
 def _only_copies(code: CodeType) -> bool:
     names = code.co_names
     return "FunctionType" in names and all(name in _COPYING or name.startswith("__") for name in names)
-
-
-def _imports(functions: set[str]) -> bool:
-    """Whether the import system, or a search for installed packages, made the call."""
-    return any(
-        name.startswith(("importlib._bootstrap", "_frozen_importlib", "importlib.metadata"))
-        for name in functions
-    )

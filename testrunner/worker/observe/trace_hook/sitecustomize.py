@@ -27,9 +27,13 @@ def _trace(hook: str, root: str, folder: str) -> None:
 def _main() -> None:
     hook = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != hook]
-    root, _, folder = os.environ.get("TESTRUNNER_TRACE", "").partition("\n")
+    root, folder, has_own_variables = [*os.environ.get("TESTRUNNER_TRACE", "").split("\n"), "", ""][:3]
     if os.path.isdir(folder):
         _trace(hook, root, folder)
+    if has_own_variables:
+        del os.environ["TESTRUNNER_TRACE"]
+        if rest := os.environ.pop("PYTHONPATH").partition(os.pathsep)[2]:
+            os.environ["PYTHONPATH"] = rest
     this = sys.modules.pop(__name__)
     try:
         __import__(__name__)
