@@ -43,6 +43,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--name", help="for the copy and the saved steps (default: the folder's)")
     parser.add_argument("--tests", nargs="+", default=[], metavar="PATH", help="default: the whole suite")
     parser.add_argument("--python", type=Path, help="an interpreter with the project's dependencies")
+    parser.add_argument("--addopts", default=Copy.addopts, help="such as `-p pytest_django.plugin`")
     parser.add_argument("--head", default="HEAD", help="the newest commit")
     parser.add_argument("--commits", type=int, default=100, help="how many code commits")
     parser.add_argument("--record-every", type=int, default=25, metavar="N", help="1 approximates least")
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show each commit")
     options = parser.parse_args(argv)
     name = options.name or options.repository.resolve().name
-    replay = Replay(options.repository, name, tuple(options.tests), options.python)
+    replay = Replay(options.repository, name, tuple(options.tests), options.python, options.addopts)
     copy = replay.copy
     head = copy.git("rev-parse", "origin/HEAD" if options.head == "HEAD" else options.head)
     folders = sorted({path.partition("/")[0] for path in replay.record(head).recordings[0].loaded})
@@ -145,8 +146,10 @@ class Case:
 
 
 class Replay:
-    def __init__(self, repository: Path, name: str, tests: tuple[str, ...], python: Path | None) -> None:
-        self.copy, self.steps = Copy(WORK / f"replay-{name}", tests, python), Steps(f"replay-{name}")
+    def __init__(
+        self, repository: Path, name: str, tests: tuple[str, ...], python: Path | None, addopts: str
+    ) -> None:
+        self.copy, self.steps = Copy(WORK / f"replay-{name}", tests, python, addopts), Steps(f"replay-{name}")
         if not self.copy.root.exists():
             subprocess.run(["git", "clone", "-q", "--shared", repository, self.copy.root], check=True)
             (self.copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
@@ -216,7 +219,12 @@ class Replay:
         seconds |= {path: typical for path in new if path.partition("/")[0] in homes}
         seconds = {module: value for module, value in seconds.items() if module in tree.sources}
         question = Question(
-            tree, list(map(Job, seconds)), self._sources(), changed_files.since(tree, base), base
+            tree,
+            list(map(Job, seconds)),
+            self._sources(),
+            changed_files.since(tree, base),
+            base,
+            arguments=self.copy.addopts.split(),
         )
         return Case(question, Knowledge(carried), seconds)
 

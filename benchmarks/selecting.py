@@ -40,6 +40,7 @@ class Copy:
     root: Path
     paths: tuple[str, ...] = ()
     python: Path | None = None  # the default is that of `suites`
+    addopts: str = "-p no:django"  # no plugin is loaded by itself
 
     def git(self, *args: str) -> str:
         identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid"]
@@ -51,7 +52,9 @@ class Copy:
         path = os.pathsep.join(
             filter(None, [str(self.root / "src"), str(self.root), env.pop("PYTHONPATH", "")])
         )
-        environment = suites.environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONPATH=path, **env)
+        environment = suites.environment(
+            PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONPATH=path, PYTEST_ADDOPTS=self.addopts, **env
+        )
         command = [*PREFIX, *suites.offline(command)]
         return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True)
 

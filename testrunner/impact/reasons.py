@@ -14,6 +14,7 @@ class Ground(StrEnum):
     OWN = "its own file changed"
     RAN = "it ran changed code"
     READ = "it depends on a changed file"
+    VARIABLE = "an environment variable has changed"
     USES = "it uses a changed name"
     LOADS = "it loads changed code"
     IMPORTS = "its imports reach a change"

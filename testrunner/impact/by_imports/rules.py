@@ -66,13 +66,13 @@ class ImportRules:
 
     @cached_property
     def _unimported(self) -> tuple[str, ...]:
-        """A changed module that no test imports may be loaded in another way, or may generate what tests use."""
+        """A changed script that no test imports may generate something that tests use."""
         question, changed = self._question, sorted(self._really_changed - self._imported_by_tests)
         unclaimed = (
             path
             for path in changed
             if not (question.is_declared(path) or question.is_test_file(path) or path in question.gone)
-            and not builds_the_manual(path, question.tree.prefix)
+            and not (builds_the_manual(path, question.tree.prefix) or question.modules.packages_above(path))
         )
         return next(((f"{path} changed, and no test is known to import it",) for path in unclaimed), ())
 

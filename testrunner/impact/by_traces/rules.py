@@ -23,7 +23,7 @@ _ACCESSES = {
     LISTED: "it listed",
     LOOKED: "it looked for",
     KEPT: "it keeps",
-    VARIABLE: "it read the variable",
+    VARIABLE: "it read",
 }
 
 
@@ -108,7 +108,8 @@ class TraceRules:
             now = pinned[access] if is_pinned else state_of(question.tree, access, question.outputs)
             differs = now != then or (how == READ and path in listed_only)
             if differs and (how == VARIABLE or not question.ignores(path)):
-                reach.select(int(jobs, 16), Ground.READ, (f"{_ACCESSES[how]} {path}",))
+                ground = Ground.VARIABLE if how == VARIABLE else Ground.READ
+                reach.select(int(jobs, 16), ground, (f"{_ACCESSES[how]} {path}",))
 
     def _select_new_file_importers(self, reach: Reach, path: str) -> None:
         """Select the jobs in which a new Python file may satisfy an import that failed or found another."""

@@ -68,6 +68,7 @@ class ImportRecorder:
         self._settings: list[Any] = []
         self._snapshots: dict[str, Snapshot] = {}
         self._used: set[Snapshot] = set()  # the snapshots that the latest step used, outdated ones too
+        self._compiled: dict[str, _Visit] = {}  # by package: the import that loaded mypyc's code for it
         self._binaries: list[str] = []
         self._environment: import_events.ReadEnvironment | None = None
         self._files: list[tuple[Record, str, bool]] = []
@@ -238,6 +239,7 @@ class ImportRecorder:
 
     def _keep(self, name: str, record: Record) -> None:
         record.module = sys.modules[name]
+        self._check_compiled(name)
         if (first := self._modules.records.get(name)) and first.step is not self._step:
             self._before.setdefault(name, first.module)
         if first or name in self._before:  # a second copy, which counts as a part of its importer
@@ -252,11 +254,18 @@ class ImportRecorder:
         if not under_way and origins.namespace_of(sys.modules.get(parent)).get(child) is record.module:
             record.parent = sys.modules[parent]
 
+    def _check_compiled(self, name: str) -> None:
+        """mypyc's code imports its own package's modules unheard. So they can be hidden only all together."""
+        first = self._compiled.get(name.partition(".")[0])
+        if first and name != first.first and not any(load.visit is first for load in self._loads):
+            self.refuse("is a further part of a library that mypyc has compiled")
+
     def _catch_up(self) -> None:
         """Note what the running module has done to `sys.modules` and to the settings since it last imported."""
         if not self._listening or not self._step:
             return
         if len(sys.modules) != len(self._known):
+            self._known.update(self._under_way)  # a native module may put itself there only as it ends
             for name in [name for name in sys.modules if name not in self._known and not _SHARED.match(name)]:
                 self._keep(name, record := Record(self._step))
                 record.parent = None
@@ -277,6 +286,8 @@ class ImportRecorder:
         if not self._listening or name in (load := self._loads[-1]).imported or name not in sys.modules:
             return
         load.imported.add(name)
+        if name.endswith("__mypyc") and load.visit:
+            self._compiled.setdefault(load.visit.package, load.visit)
         if "." in name:
             self._imported(name.rpartition(".")[0])
         is_recorded = name in self._modules.records

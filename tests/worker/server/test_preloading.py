@@ -358,3 +358,11 @@ def test_a_library_that_a_hook_imports_is_preloaded_unless_its_stream_matters(pr
         project.root / "../site-packages/count"
     ).read_text()  # no job takes a file there for changed input
     assert len(count) <= 3  # the server, the controller and test_z.py
+
+
+def test_a_library_that_mypyc_has_compiled_imports_its_own_modules(project):
+    pytest.importorskip("mypy")
+    late = users("from mypy import api", "api.run(['--version'])[2] == 0")
+    early = {f"test_early_{n}.py": "import mypy.build\ndef test_it(): pass" for n in range(5)}
+    run = project.write({**late, **early}).run("-j", 1)
+    assert run.code == 0, run.output
