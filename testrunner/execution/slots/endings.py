@@ -7,7 +7,7 @@ from pathlib import Path
 from testrunner.execution.attempt.verdicts import describe_status
 from testrunner.execution.slots.process import SlotProcess
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult
+from testrunner.model import CaseResult, Job
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.controller_inbox import AttemptOver, CaseOver, Message
 from testrunner.protocol.journal import Outcome
@@ -52,6 +52,12 @@ class SlotEndings:
                 ) + clipped_file(files.stacks)
             elif state.fixtures and not journal.finished:
                 self._notes["A slot's process was killed, so its session fixtures were not torn down."] = None
+
+    def crashed_when_shared(self, job: Job) -> None:
+        note = (
+            f"{job.module} crashed or timed out in a process that it shared. Its verdict is from a run alone."
+        )
+        self._notes[note] = None
 
     def passed_alone(self, failure: CaseResult) -> None:
         note = f"{failure.id} passed alone, after it had failed twice on shared session fixtures: {failure.reason}"

@@ -271,8 +271,9 @@ class SlotPool:
             self._drop(place)
         if place.is_inside and not (state.finished and state.status == 0):
             slot.is_in_order = False
-            if not stale and not start.stop.requested:
+            if not stale and not start.stop.requested and slot.jobs_inside > 1:  # or the fault is its own
                 state.stale = Stale(ALONE, "it crashed or timed out in a process that other modules share")
+                self.endings.crashed_when_shared(start.job)
             self._drop(place)
         elif not supervisor.processes[0].pid:
             supervisor.server_died = True

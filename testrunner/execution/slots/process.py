@@ -32,6 +32,7 @@ class SlotProcess:
         self.order, self.recipe, self.fork = order, recipe, fork
         self.state = SlotState()
         self.is_in_order = True  # it has answered each request
+        self.jobs_inside = 0  # those that have run in its own process
         self.artifacts: set[str] = set()  # the folders of the jobs that it has served
         self._host, self._timeout = host, settings.timeout
         self._channel = socket.socket(socket.AF_UNIX)  # at first it listens. Later, the latest request's
@@ -69,6 +70,7 @@ class SlotProcess:
         self.artifacts.add(order.artifacts)
         if not inside:
             return self._server.interpreter.fork(self._server, order)
+        self.jobs_inside += 1
         messages.send(self._channel, order)
         return _Inside(self._channel, self.process)
 

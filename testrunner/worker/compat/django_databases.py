@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import pytest
@@ -71,7 +72,7 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
         return lambda: None
     migrate = import_module("django.core.management.commands.migrate")
     labels = import_module("django.db.migrations.loader").MigrationLoader(None).unmigrated_apps
-    signal, earlier = sys.modules["django.db.models.signals"].post_migrate, {}
+    earlier = {}
     configs = sys.modules["django.apps"].apps.get_app_configs()
     apps = [app for app in configs if app.models_module and not added.isdisjoint(app.get_models())]
     with blocker.unblock():
@@ -80,8 +81,9 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
             # These are the two steps of `migrate --run-syncdb` that concern new models, and far quicker.
             (command := migrate.Command()).verbosity = 0
             command.sync_apps(db.connections[alias], labels)
-            for app in apps:
-                signal.send(sender=app, app_config=app, verbosity=0, interactive=False, using=alias)
+            # Not the signal itself: the project's own receivers have had it, and may add their rows again.
+            for app, step in product(apps, _after_migrating()):
+                step(app, verbosity=0, interactive=False, using=alias)
 
     def drop() -> None:
         with blocker.unblock():
@@ -91,6 +93,15 @@ def add_tables(known: set[Any], aliases: list[str], blocker: Any) -> Callable[[]
                     _drop(connection, added, set(connection.introspection.table_names()) - tables)
 
     return drop
+
+
+def _after_migrating() -> list[Callable[..., None]]:
+    steps = {
+        "django.contrib.contenttypes": "create_contenttypes",
+        "django.contrib.auth": "create_permissions",
+    }
+    installed = filter(sys.modules["django.apps"].apps.is_installed, steps)
+    return [getattr(import_module(f"{app}.management"), steps[app]) for app in installed]
 
 
 def _drop(connection: Any, added: set[Any], tables: set[str]) -> None:

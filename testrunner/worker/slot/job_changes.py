@@ -31,10 +31,12 @@ class JobChanges:
         self._next_save = 0.0
         self._objects = WatchedObjects()
         self._edits: list[Edit] = []
+        self._has_hidden_changes = False
 
     @contextmanager
     def aside(self, roots: Iterable[object]) -> Iterator[None]:
         """What changes in the block is not the job's doing. Afterwards, what `roots` can reach is watched too."""
+        self._has_hidden_changes |= self._objects.has_hidden_changes()
         self._edits += self._objects.take()
         yield
         self._objects.take()
@@ -52,7 +54,7 @@ class JobChanges:
             self._saved = data
             Journal.append(draft := f"{self.path}.draft", data)
             real.replace(draft, self.path)
-        return len(additions) == len(edits)
+        return len(additions) == len(edits) and not self._has_hidden_changes
 
     def pytest_runtest_logfinish(self) -> None:
         """A later case may crash."""
@@ -64,6 +66,8 @@ def _addition(edit: Edit, is_attribute: bool) -> tuple[int, object, object]:
     """The identity of what has changed, the key, and what to add there."""
     is_cell = type(edit.holder) is CellType
     if not (is_cell or isinstance(edit.holder, dict | type)):
+        if edit.reversed().added:
+            raise ValueError("the next job would find the removed item again")
         return id(edit.holder), None, edit.added
     old, new = (*edit.old, *edit.new) if is_cell else (edit.old, edit.new)
     if type(old) in (int, float) and type(new) in (int, float):

@@ -47,7 +47,8 @@ class Preparation:
                 self.refused[want.name] = hazard
                 self._tear_down(new)
                 hazard = self._hazard()
-            self.unforkable = hazard and f"the session fixture {want.name} {hazard}"
+            slowest = max(new, key=lambda each: each.seconds).name if new else want.name
+            self.unforkable = hazard and f"the session fixture {slowest} {hazard}"
         elif any(each.params and each.finalizers and each.footprint.is_shared for each in new):
             self.refused[want.name] = "has parameters whose values may use the same files or addresses"
             self._tear_down(new)

@@ -3,11 +3,12 @@
 import dis
 import gc
 import io
+import os
 import sys
 import types
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from operator import is_
@@ -91,6 +92,7 @@ class WatchedObjects:
         self.holders: dict[int, Any] = {}
         self.attributes: set[int] = set()  # those holders whose entries are an object's attributes
         self._files: list[Any] = []
+        self._gauges: dict[int, tuple[Callable[[], object], object]] = {}  # each with its first reading
         self._copies: dict[int, Any] = {}
         self._namespaces: dict[int, bool] = {}  # of modules and classes: whether each is a library's
         self._names: set[str] = set(_ALWAYS_CALLED)  # all that the code mentions
@@ -126,6 +128,8 @@ class WatchedObjects:
             return self._read(frame.f_code, frame.f_globals, _still_used(value, frame, names), only=names)
         if kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             self._files.append(value)
+        if (gauge := _gauge(value)) and (value is not os or {"environ", "getenv"} & self._names):
+            self._gauges.setdefault(id(value), (gauge, gauge()))
         if kind is MethodType:
             return value.__self__, value.__func__
         if kind is partial:
@@ -188,7 +192,13 @@ class WatchedObjects:
         edits = list(self.edits())
         self._copies.update({id(edit.holder): _copy(edit.holder) for edit in edits})
         self._subclasses = self._count_subclasses()
+        self._gauges = {key: (gauge, gauge()) for key, (gauge, _) in self._gauges.items()}
         return edits
+
+    def has_hidden_changes(self) -> bool:
+        """Whether the code checks something, and reaches an object that has changed in a way that no edit shows."""
+        checks = any(name in ("@pytest_ar", "fail") or name.endswith("Error") for name in self._names)
+        return checks and any(gauge() != first for gauge, first in self._gauges.values())
 
     def _count_subclasses(self) -> int:
         classes = (each for each in self.holders.values() if issubclass(type(each), type))
@@ -237,6 +247,24 @@ def _names_after(code: CodeType, offset: int) -> set[str]:
     words = [word for each in rest for word in (each if type(each) is tuple else [each])]
     inner = (each for word in words if type(word) is CodeType for each in nested(word))
     return {word for word in words if type(word) is str}.union(*(each.co_names for each in inner))
+
+
+def _gauge(value: Any) -> Callable[[], object] | None:
+    """For standard objects whose state is out of sight: a function whose result follows that state."""
+    if type(value) in (io.StringIO, io.BytesIO):
+        return lambda: value.closed or value.getvalue()
+    if type(value) is getattr(sys.modules.get("sqlite3"), "Connection", None):
+        return partial(_rows_changed, value)
+    if value is os:
+        return lambda: {name: text for name, text in os.environb.items() if name != b"PYTEST_CURRENT_TEST"}
+    return None
+
+
+def _rows_changed(connection: Any) -> int:
+    try:
+        return int(connection.total_changes)
+    except Exception:  # it is closed
+        return -1
 
 
 def _entries(holder: Any) -> Any:

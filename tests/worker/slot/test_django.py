@@ -12,6 +12,16 @@ FILES = {
         }
     """,
     "shop/__init__.py": "",
+    "shop/apps.py": """
+        from django.apps import AppConfig
+        from django.db.models.signals import post_migrate
+
+        def count(**_): print(".", end="", file=open("migrated", "a"))
+
+        class Shop(AppConfig):
+            name = "shop"
+            def ready(self): post_migrate.connect(count, self)
+    """,
     "shop/models.py": "from django.db import models\nclass Country(models.Model): pass",
     "conftest.py": """
         import pytest
@@ -60,3 +70,9 @@ def test_it(): Country.objects.using("other").create()
     run = project.run("-j", 1, "--bring-to-front", "test_0")
     assert run.code == 0 and not run.record.notes, run.output
     assert len((project.root / "seeded").read_text()) == setups
+
+
+def test_the_projects_receivers_hear_of_one_migration(project):
+    project.write({**FILES, **{f"test_{n}.py": HEAD + OWN_MODEL for n in range(3)}})
+    assert project.run("-j", 1).code == 0
+    assert (project.root / "migrated").read_text() == "."

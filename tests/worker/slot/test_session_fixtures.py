@@ -459,3 +459,47 @@ def test_jobs_that_alternate_between_servers_reuse_their_slots(project):
     files = {f"test_{n:02}.py": f"import {'ab'[n % 2]}\n{case}" for n in range(20)}
     done = run(project, "", {"a.py": slow, "b.py": slow, **files})
     assert done.code == 0 and 2 <= len(list(project.root.glob("slots/*"))) <= 6, done.output
+
+
+@pytest.mark.parametrize(
+    ("value", "change", "check"),
+    [
+        ("io.StringIO()", "it.write('ERROR')", "'ERROR' not in it.getvalue()"),
+        ("[1, 2]", "it.pop()", "it == [1, 2]"),
+        ("{1, 2}", "it.discard(1)", "it == {1, 2}"),
+        (
+            "sqlite3.connect(':memory:')",
+            "it.execute('create table t(x)').execute('insert into t values(1)')",
+            "not it.total_changes",
+        ),
+        ("[]", "os.environ['LEAKED'] = '1'", "'LEAKED' not in os.environ"),
+    ],
+)
+def test_a_teardown_that_checks_something_sees_the_change(project, value, change, check):
+    conftest = f"""
+import io, sqlite3
+@pytest.fixture(scope="session")
+def it():
+    time.sleep(0.05)
+    it = {value}
+    yield it
+    assert {check}
+"""
+    files = {**modules("def test_it(it): pass"), "test_2.py": f"import os\ndef test_it(it): {change}"}
+    done = run(project, conftest, files)
+    assert done.code == 1 and "AssertionError" in done.output, done.output
+
+
+@pytest.mark.parametrize(("module", "code"), [("test_0", 1), ("test_3", 0)])
+def test_a_single_crash_in_a_shared_process_stands_or_is_named(project, module, code):
+    once = """
+        import os
+        def test_it(server):
+            if not os.path.exists("once"):
+                os.mkdir("once")
+                os._exit(1)
+    """
+    files = {**modules(USES_SERVER), f"{module}.py": once}
+    order = ["--bring-to-front", "test_0", "test_1", "test_2"]
+    done = run(project, THREADED.format(seconds=0.3), files, *order)
+    assert done.code == code and (code or "test_3.py crashed or timed out" in done.output), done.output
