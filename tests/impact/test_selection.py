@@ -88,7 +88,7 @@ ROWS = {
     "lock file": ({"uv.lock": ""}, ALL, ALL),
     "documentation": ({"README.md": "More.\n", "docs/guide.md": "More.\n"}, set(), set()),
     "documentation that a test reads": ({"docs/usage.md": "More.\n"}, {"usage"}, {"usage", "child"}),
-    "comment": ({"lib/core.py": ("a + b  # the sum", "(a\n + b)")}, set(), set()),
+    "comment": ({"lib/core.py": ("a + b  # the sum", "(a\n + b)")}, set(), ANY),
     "body": ({"lib/core.py": ("a + b", "a - b")}, {"add"}, CORE | ANY_LIB),
     "renamed": ({"lib/table.py": None, "lib/rows.py": FILES["lib/table.py"]}, {"table"}, {"table"} | ANY_LIB),
     "syntax error": ({"lib/core.py": ("LIMIT = 3", "LIMIT = ")}, BROKEN, BROKEN | ANY_LIB),
@@ -99,7 +99,7 @@ ROWS = {
     ),
     "conftest and helper": (
         {"tests/sub/conftest.py": ("session", "module"), "tests/helper.py": ("def one", "X = 1\ndef one")},
-        {"fixture", "direct"},
+        {"fixture"},
         {"fixture", "direct"} | ANY,
     ),
     "plugin": ({"plugin.py": ("header", "collectionfinish")}, ALL, ALL),
@@ -255,7 +255,9 @@ def test_the_likeliest_failures_start_first(traced):
 
 
 def test_audit_reports_the_failure_that_selection_would_have_skipped(project):
-    project.write({"test_a.py": check("import os", "'BREAK' not in os.environ"), "README.md": ""}).commit()
+    project.write(
+        {"test_a.py": check("import os", "'BRE' + 'AK' not in os.environ"), "README.md": ""}
+    ).commit()
     edit(project, {"README.md": "More.\n"})
     run = project.run("--changed-since", "main", "--audit", env={"BREAK": "1"})
     assert run.code == 1

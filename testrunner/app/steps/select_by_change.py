@@ -73,10 +73,10 @@ def apply(
     evidence: Evidence,
 ) -> Selection:
     """The jobs that the changes can affect, with a reason for each job kept or left out."""
-    knowledge = _knowledge(evidence)
+    knowledge = knowledge_in(evidence)
     question = _question(workspace, options, selection, sources, evidence.merge_base)
     decider = Decider(question, knowledge)
-    notes = (*selection.notes, *knowledge.notes)
+    notes = (*selection.notes, *knowledge.notes, *_outdated(knowledge))
     if why := decider.why_everything():
         reasons = {job.key: Ground.EVERYTHING.because(why) for job in selection.jobs}
         return replace(selection, reasons=reasons, notes=(*notes, f"Everything runs: {why}."))
@@ -92,7 +92,16 @@ def apply(
     return Selection(jobs, (*selection.omissions, *omissions), reasons, notes)
 
 
-def _knowledge(evidence: Evidence) -> Knowledge:
+def _outdated(knowledge: Knowledge) -> list[str]:
+    traces = (trace for recording in knowledge.traces.recordings for trace in recording.traces)
+    if not any(trace.id and trace.flaw == stored_form.OUTDATED for trace in traces):
+        return []
+    return [
+        "Some traces are from an earlier release, and lack variables and native reads. Record again to use them."
+    ]
+
+
+def knowledge_in(evidence: Evidence) -> Knowledge:
     try:
         if not evidence.traces.startswith(b"{"):  # a plan or pin of an earlier release
             return Knowledge(

@@ -134,7 +134,10 @@ class Reach:
     def _follow_docstring(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
         """Libraries build schemas and help texts from the docstrings of what they are given."""
         program, subject = self._program, (stem(path), *part.owner, *part.names)[-1]
-        readers = union(jobs_in(program.recording.documented, name) for name in (subject, *part.owner))
+        if part.full_name and not any(each.full_name == part.full_name for each in program.old(path)):
+            return  # what it describes is new, and is followed as such
+        names = (part.full_name or subject, f"*.{subject}", *part.owner)
+        readers = union(jobs_in(program.recording.documented, name) for name in names)
         readers |= program.inspectors(path, part) if part.names else 0
         readers |= jobs_in(program.recording.names, "__doc__")
         self.select(jobs & readers, Ground.USES, (*chain, "code that reads it"))

@@ -200,8 +200,10 @@ class Tracer:
             self._note_compiled(function.__code__)
 
     def _on_docstring(self, frame: FrameType, owner: object = None, *_: object) -> None:
-        name = getattr(owner if callable(owner) or inspect.ismodule(owner) else type(owner), "__name__", "")
-        self._seen.documented.add(str(name).rpartition(".")[2])
+        """A method without a docstring gets that of a base class, so any method of its name counts."""
+        owner = owner if callable(owner) or inspect.ismodule(owner) else type(owner)
+        name = str(getattr(owner, "__name__", "")).rpartition(".")[2]
+        self._seen.documented.add(str(getattr(owner, "__qualname__", name)) if owner.__doc__ else f"*.{name}")
 
     def _on_new_code(self, frame: FrameType, bytecode: object, filename: str, name: str, *_: object) -> None:
         """Count a function as run when its code is copied, since `torch.compile` runs a rewritten copy."""

@@ -53,18 +53,14 @@ FILES = {
     "tests/test_local.py": check("from pkg.hints import outer", "not outer()"),
     "pkg/docs.py": "def f():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = 'Other.'\n",
     "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
-    "examples/show.py": "SHOWN = 1\n",
     "examples/sample.bin": "1",
     "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.', '../site-packages']\n"
-    "testpaths = ['tests']\n[tool.ruff]\nfix = true\n",
+    "testpaths = ['tests']\n[tool.ruff]\nfix = true\nexclude = ['pkg/early.pyi']\n",
     ".pre-commit-config.yaml": "repos: []\n",
     "tests/test_wrapper.py": check("from pkg.wraps import two", "two() == 2"),
     "tests/test_model.py": check("from pkg.simple import Model", "Model.size == 1"),
     "tests/test_typed.py": check("from pkg.hints import typed", "typed.__annotations__ == {'x': 'int'}"),
-    "tests/test_example.py": check("import pkg\nfrom examples import show", "show.SHOWN"),
     "tests/test_formats.py": check("import formats, pkg", "formats.sizes() == [1]"),
-    "tests/test_native.py": check("import pkg", "open('run' + '.json').read()"),
-    "run.json": '{"weights": "examples/sample.bin"}',
     "tests/test_settings.py": check("import pkg", "open('pypro' + 'ject.toml').read()"),
     "tests/test_watch.py": check("import pkg, sys", "sys.meta_path"),
     "tests/test_other.py": check("import pkg", 1),
@@ -125,9 +121,10 @@ CHANGES = {
         {"pkg/early.py": ("EARLY", "from .deep.leaf import LEAF\nEARLY")},
         ALL,
     ),
-    "an example's data": ({"examples/sample.bin": "2"}, {"example", "native"}),
+    "data that nothing opens": ({"examples/sample.bin": "2"}, set()),
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
-    "data anywhere else": ({"assets/sample.bin": ""}, ALL),
+    "new data in a folder that nothing lists": ({"assets/sample.bin": ""}, set()),
+    "a stub that only a linter's table names": ({"pkg/early.pyi": "EARLY: int"}, set()),
     "the settings of pre-commit": ({".pre-commit-config.yaml": ""}, set()),
     "a linter's table in pyproject.toml": ({"pyproject.toml": ("true", "false")}, {"settings"}),
     "any other table": ({"pyproject.toml": ("[tool.ruff]", "[tool.ruff]\n[project]")}, ALL),
@@ -152,7 +149,7 @@ def test_it_selects_those_who_can_notice(select, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["an example's data", "the settings of pre-commit", "a linter's table in pyproject.toml"]
+    "name", ["data that nothing opens", "the settings of pre-commit", "a linter's table in pyproject.toml"]
 )
 def test_without_traces_any_job_may_read_it(select, name):
     assert set(select(CHANGES[name][0], traced=False)) == ALL

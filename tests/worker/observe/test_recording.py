@@ -1,9 +1,13 @@
 """What --record sees: other processes, ranks, compilers and pieces, beside coverage and a debugger."""
 
 import gzip
+import json
 
 import pytest
 from selecting import Listing, check, edit, recorded
+from support import Project
+
+from testrunner import system
 
 LIBRARY = "".join(f"def {name}(x=1):\n    return x + {n}\n\n" for n, name in enumerate("abcdef"))
 
@@ -84,7 +88,7 @@ def test_a_trace_does_not_hold_once_a_variable_switches_tests_on(project):
     edit(project, {"lib.py": ("x + 0", "0")})
     assert Listing(project, env={"RUN_SLOW": "0", "OTHER": "1"}).selected == set()
     assert Listing(project, env={"RUN_SLOW": "1"}).reasons == {
-        "slow": "it uses a changed name: the variable RUN_SLOW -> test_slow.py:2 test_it"
+        "slow": "an environment variable has changed: it read RUN_SLOW"
     }
 
 
@@ -192,3 +196,110 @@ def test_only_the_history_branch_shares_traces_and_bad_ones_are_passed_over(proj
     listing = Listing(project)
     assert listing.selected == {"a"}
     assert "has format 99" in listing.notes
+
+
+def test_the_value_of_a_variable_counts_and_a_secret_leaves_no_mark(project):
+    settings = "class BaseSettings: ...\nclass Settings(BaseSettings):\n    pool_size: int = 1\n"
+    files = {
+        "test_mode.py": check(
+            "import os", "os.getenv('MODE') and os.environ['API_TOKEN'] and os.environ['DB_URL']"
+        ),
+        "test_copy.py": check("import os", "dict(os.environ) and os.environ.copy() and {**os.environ}"),
+        "test_prefix.py": check("import os", "not [k for k in os.environ if k.startswith('SHOP_')]"),
+        "test_settings.py": check(settings, 1),
+        "README.md": "",
+    }
+    project.write(files).commit()
+
+    def record(password):
+        env = {
+            "MODE": "a",
+            "OTHER": "a",
+            "API_TOKEN": password,
+            "DB_URL": f"postgres://ann:{password}@host/db",
+        }
+        assert project.run("--record", env=env).code == 0
+        [bundle] = project.root.glob(".testrunner/history/traces/*/*")
+        touched = json.loads(gzip.decompress(bundle.read_bytes()))["traces"]["recordings"][0]["touched"]
+        return env, {key: state for key, (state, _) in touched.items() if key.startswith("variable:")}
+
+    (_, first), (env, second) = record("abc"), record("a longer one".replace(" ", "-"))
+    assert first == second and "variable:DB_URL" in first
+    edit(project, {"README.md": "More."})
+    assert Listing(project, env=env | {"OTHER": "b", "API_TOKEN": "renewed"}).selected == set()
+    changes = {"MODE": "b", "SHOP_NAME": "x", "APP_POOL_SIZE": "2"}
+    assert Listing(project, env=env | changes).selected == {"mode", "prefix", "settings"}
+    assert Listing(project, env=env | {"DB_URL": "sqlite://"}).selected == {"mode"}
+
+
+@pytest.mark.skipif(not system.LINUX, reason="the watch is Linux's")
+def test_what_native_code_opens_counts_for_the_jobs_of_that_time(project):
+    opens = "ctypes.CDLL(None).open(b'assets/' + {!r}, 0) >= 0".format
+    files = {
+        **{f"assets/{name}.bin": "1" for name in ("case", "early", "python", "unused")},
+        "early.py": f"import ctypes\nassert {opens(b'early.bin')}",
+        **{f"test_early_{n}.py": check("import early", 1) for n in range(3)},
+        "test_case.py": check(
+            "import ctypes, time", f"not time.sleep(0.2) and {opens(b'case.bin')} and not time.sleep(0.2)"
+        ),
+        "test_python.py": check("", "open('assets/pyt' + 'hon.bin').read()"),
+        "test_sizes.py": check("import os", "os.stat('assets/case.bin').st_size"),
+    }
+    project.write(files).commit()
+    assert project.run("--record", "-j", 1).code == 0
+
+    def selected(name):
+        edit(project, {f"assets/{name}.bin": "2"})
+        listing = Listing(project)
+        project.git("checkout", "-q", ".")
+        return listing.selected
+
+    assert selected("case") == {"case", "sizes"}
+    assert selected("early") >= {"early_0", "early_1", "early_2"}
+    assert "python" in selected("python") and selected("unused") == set()
+
+
+def test_a_child_with_its_own_pythonpath_is_traced_and_finds_it_unchanged(tmp_path):
+    code = "import lib, os; lib.a(); print(os.environ['PYTHONPATH'], 'TESTRUNNER_TRACE' in os.environ)"
+    child = f"subprocess.check_output([sys.executable, '-c', {code!r}], env={{'PYTHONPATH': '.'}}) == b'. False\\n'"
+    project = recorded(
+        tmp_path / "project",
+        {
+            "lib.py": LIBRARY,
+            "test_a.py": check("import subprocess, sys", child),
+            "test_b.py": check("import lib", "lib.b()"),
+        },
+    )
+    assert (selected_by(project, "a"), selected_by(project, "b")) == ({"a"}, {"b"})
+
+
+def test_a_cache_in_the_checkout_is_no_input(project):
+    caching = """
+        import os, pathlib, time
+        def test_it():
+            os.makedirs(".cache", exist_ok=True)
+            path = pathlib.Path(".cache/seen")
+            path.write_text(f"{path.exists() and path.read_text()} {time.time()}")
+    """
+    project.write({"lib.py": LIBRARY, "test_cache.py": caching, ".gitignore": ".cache\n__pycache__"}).commit()
+    for _ in range(2):  # the first makes the cache, and the second finds it
+        edit(project, {"lib.py": LIBRARY})
+        assert project.run("--record").code == project.run().code == 0
+        assert selected_by(project, "a") == set()
+
+
+@pytest.mark.parametrize("flags", [["--record"], []], ids=["traces", "graph"])
+def test_a_working_copy_outside_the_repository(project, tmp_path, flags):
+    reads = "import pathlib\ndef size(): return pathlib.Path(__file__).with_name('size.txt').read_text()"
+    sibling = Project(tmp_path / "sibling").write({"core/__init__.py": reads, "core/size.txt": "1"})
+    project.write(
+        {"test_a.py": check("import core", "core.size()"), "test_b.py": check("", 1), "README.md": ""}
+    )
+    project.commit()
+    env = {"PYTHONPATH": str(sibling.root)}
+    assert project.run(*flags, env=env).code == 0
+    edit(project, {"README.md": "More."})
+    assert Listing(project, env=env).selected == (set() if flags else {"a"})
+    for name, text in {"core/size.txt": "2", "core/__init__.py": ""}.items():
+        sibling.write({name: text})
+        assert Listing(project, env=env).selected == {"a"}
