@@ -8,6 +8,7 @@ from testrunner.impact.by_traces.rules import TraceRules
 RULES = {
     "members by their own names": (members.Members, "users", -1),
     "signatures by their callers": (members.Members, "callers", -1),
+    "methods by the makers of objects": (members.Members, "builders", -1),
     "nested functions apart": (edits, "_changed_layers", {}),
     "the tables of decorators": (registries, "readers", None),
     "decorators that are objects": (registries, "_functions_called_by", []),

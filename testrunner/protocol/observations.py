@@ -22,7 +22,9 @@ class Observations:
         self.opens: set[tuple[str, float]] = set()  # each time that Python opened a data file
         self.periods: set[tuple[float, float]] = set()  # when this process was at work, by the same clock
         self.names: set[str] = set()  # used by code that is no project file: doctests, `python -c`, exec
-        self.documented: set[str] = set()  # the qualified names of the objects that were given to `inspect.getdoc`
+        self.documented: set[str] = (
+            set()
+        )  # the qualified names of the objects that were given to `inspect.getdoc`
         self.missing: set[str] = set()  # modules that an import did not find
         self.foreign: set[str] = set()  # top-level names of the modules from outside the project
         self.library_files: set[str] = set()  # their files

@@ -112,6 +112,7 @@ class JobProcess:
         """Abort this job. The runner ignores the rest of its journal, and forks it again without `step`."""
         if not self._stale and real.getpid() == self._pid:
             self._stale = True
+            self.instruments.save_trace()
             self.journal.write(Stale(step, reason))
             raise StartAgain(reason)
 

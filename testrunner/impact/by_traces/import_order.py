@@ -8,7 +8,7 @@ from itertools import takewhile
 from testrunner.impact.by_traces.name_links import NameLinks
 from testrunner.impact.by_traces.program import Program
 from testrunner.impact.outlines.parts import Part, Role
-from testrunner.project.import_resolver import stem
+from testrunner.project.import_resolver import INIT, stem
 
 # Importing these has no side effects, so the runner may import them to check that a name exists.
 _PLAIN_MODULES = {
@@ -28,6 +28,8 @@ class ImportOrder:
 
     def closes_a_cycle(self, path: str, part: Part) -> bool:
         """Whether a new import loads a file that may need `path`, which is then only half loaded."""
+        if path.endswith(INIT) and not self._above(path):
+            return False  # all jobs enter the package here, so the one that checks the import shows any fault
         program, started = self._program, {path, *self._above(path)}
         earlier = certain_imports(takewhile(lambda each: each is not part, program.new(path)))
         started |= _closure(self._loads(path, *earlier), self._surely_imported_by, started)

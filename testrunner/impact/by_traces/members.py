@@ -13,6 +13,7 @@ from testrunner.impact.outlines.parts import Part, Role, Sign
 
 # Python, pytest and libraries find these by their form: `__len__`, `_repr_html_`, `test_it`, `SECRET_KEY`.
 _CONVENTIONAL = re.compile(r"_.*_|(test|setup|teardown|pytest).*|[A-Z].*")
+_FOR_CLASSES = {"classmethod", "staticmethod"}
 
 
 class Members:
@@ -58,6 +59,27 @@ class Members:
             | jobs_in(program.recording.names, name)
             | self._data.readers(name)
         )
+
+    def builders(self, head: Site, member: Part) -> int:
+        """For a plain method: the jobs that have made an object of the class, if its `__init__` shows that."""
+        program, classes = self._program, self._classes
+        is_for_objects = member.role is Role.DEFINITION and not member.makers
+        if (
+            not is_for_objects
+            or _CONVENTIONAL.fullmatch(member.name)
+            or _FOR_CLASSES & {*member.uses.variables}
+        ):
+            return -1
+        constructors = [
+            program.bodies(
+                each.path, Part(Role.BODY, 0, 0, ("__init__",), (*each.part.owner, each.part.name))
+            )
+            for each in classes.heirs(head)
+        ]
+        if not constructors[0]:
+            return -1
+        unpicklers = union(jobs_in(program.recording.names, each.part.name) for each in classes.heirs(head))
+        return union(program.runners(body) for bodies in constructors for body in bodies) | unpicklers
 
     def exposed_heirs(self, path: str, member: Part) -> list[Site]:
         """The subclasses that also derive from a library's class, which may use the member."""

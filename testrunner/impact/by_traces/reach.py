@@ -113,7 +113,11 @@ class Reach:
                     self._queue.append(ChangedName(path, name, True, jobs, chain))
                 elif part.owner and not any(name in p.names and p.owner == part.owner for p in edit.new):
                     for site in program.users(name):
-                        if site.part.role is not Role.BODY:
+                        uses = site.part.uses
+                        is_about_it = uses.spells(part.owner[-1]) or program.has_attribute(
+                            uses, part.owner[-1]
+                        )
+                        if site.part.role is not Role.BODY and (is_about_it or name in uses.variables):
                             self._follow_use(site, jobs, chain, fails=True)
 
     def _follow_part(self, path: str, part: Part, jobs: int, chain: Chain) -> None:
@@ -186,7 +190,7 @@ class Reach:
         jobs = self._narrowed(path, part, jobs, chain)
         self._queue += (ChangedName(path, n, False, jobs, chain, swapped) for n in part.globals if n != "*")
         for head in [Site(path, -1, part)] if part.role is Role.CLASS else self._classes.around(path, part):
-            self._subclass(head, jobs, chain)
+            self._subclass(head, jobs & self._members.builders(head, part), chain)
 
     def _narrowed(self, path: str, part: Part, jobs: int, chain: Chain) -> int:
         """Those of the jobs that can tell this part from the rest of its class or function."""
@@ -198,7 +202,7 @@ class Reach:
             return jobs & self._members.callers(path, part)
         users = self._members.users(path, part)
         for heir in self._members.exposed_heirs(path, part) if users != -1 else ():
-            self._follow_use(heir, jobs, chain)
+            self._follow_use(heir, jobs & self._members.builders(heir, part), chain)
         return jobs & users
 
     def _subclass(self, head: Site, jobs: int, chain: Chain) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
+from testrunner import system
 from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.file_kinds import Kind, kind_of
 from testrunner.impact.lint_settings import essence
@@ -232,10 +233,11 @@ def _in_hex(masks: dict[Key, int]) -> dict[Key, str]:
 def _outline_all(tree: Tree, paths: dict[str, str], cores: int) -> dict[str, Raw]:
     sources = [tree.read(path) for path in paths.values()]
     workers = min(cores, len(sources) // _FILES_FOR_EACH_CORE)
-    if workers > 1:
+    if workers > 1 and system.LINUX:
         from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context  # other methods would run the caller's script again
 
-        with ProcessPoolExecutor(workers) as pool:
+        with ProcessPoolExecutor(workers, get_context("fork")) as pool:
             outlines = list(pool.map(encoded_outline, sources, chunksize=8))
     else:
         outlines = list(map(encoded_outline, sources))

@@ -8,6 +8,7 @@ from testrunner.protocol.requests import Boot, Order
 if TYPE_CHECKING:
     from testrunner.protocol.coverage_requests import CovOptions
     from testrunner.worker.observe.coverage_meter import CoverageMeter
+    from testrunner.worker.observe.tracer import Tracer
 
 # The variables that instruments set in each job for its children. A server imports without them.
 INSTRUMENT_VARIABLES = ("COVERAGE_PROCESS_CONFIG", "PYTHONPATH", "TESTRUNNER_TRACE")
@@ -33,12 +34,12 @@ class Instruments:
     def __init__(self, boot: Boot) -> None:
         self._boot = boot
         self._folder = ""  # the job's artifacts folder; empty in a server
-        self._tracer: Instrument | None = None
+        self._tracer: Tracer | None = None
         self._meter: CoverageMeter | None = None
         if "trace" in boot.instruments:
-            from testrunner.worker.observe.tracer import Tracer
+            from testrunner.worker.observe import tracer
 
-            self._tracer = Tracer(boot.root, boot.artifacts)
+            self._tracer = tracer.Tracer(boot.root, boot.artifacts)
         if "coverage" in boot.instruments:
             self._start_measuring(None)
 
@@ -81,6 +82,11 @@ class Instruments:
     def _enter(self, instrument: Instrument) -> None:
         os.makedirs(self._folder, exist_ok=True)
         instrument.enter(self._folder)
+
+    def save_trace(self) -> None:
+        """This process may be killed from now on, and what it still does will be done again."""
+        if self._tracer:
+            self._tracer.save()
 
     def stop_tracing(self) -> None:
         if self._tracer and self._folder:

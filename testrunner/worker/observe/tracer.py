@@ -19,12 +19,13 @@ from time import monotonic
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from testrunner.protocol import origins
 from testrunner.protocol.observations import STARTED, Observations
 from testrunner.worker.compat.function_calls import Calls, nested
 from testrunner.worker.observe import child_programs, variable_reads
 from testrunner.worker.observe.accesses import Accesses
 from testrunner.worker.observe.child_programs import has_hook
-from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PYTEST, RUNNER, FileOwners
+from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PYTEST, RUNNER, STANDARD, FileOwners
 from testrunner.worker.observe.loaded_modules import LoadedModules
 
 # These look at a function's code only to learn what kind of function it is.
@@ -86,15 +87,18 @@ class Tracer:
         self._begin()
         child_programs.pass_the_hook_on(f"{self._root}\n{folder}")
 
-    def pause(self) -> None:
+    def save(self) -> None:
         if self._name:
             self._collect()
             if "multiprocessing.popen_spawn_posix" in sys.modules and not has_hook(os.environ):
                 self._seen.accesses.add((STARTED, "python", ()))
             self._earlier.append(self._seen.take())
             self._write("trace", marshal.dumps(self._earlier))
-            self._folder = self._name = ""
-            self._accesses.is_job = False
+
+    def pause(self) -> None:
+        self.save()
+        self._folder = self._name = ""
+        self._accesses.is_job = False
 
     def finish(self) -> None:
         if self._name:
@@ -173,8 +177,16 @@ class Tracer:
             self._seen.loaded.add(path)
             self._code.setdefault(path, code)
             self._note_import(frame, path)
-        elif owner == LOOSE and self._folder:
+        elif owner == LOOSE and self._folder and not self._library_is_importing():
             self._seen.names.update(name for inner in nested(code) for name in inner.co_names)
+
+    def _library_is_importing(self) -> bool:
+        """The code that a library generates as it loads, as for a dataclass, is about that library."""
+        frame = next(origins.importing(), None)
+        is_module = frame is not None and frame.f_globals.get("__name__") != "__main__"
+        return bool(
+            frame and is_module and self._owners.source(frame.f_code.co_filename)[0] in (LIBRARY, STANDARD)
+        )
 
     def _note_import(self, frame: FrameType, path: str) -> None:
         importer = self._owners.caller(frame)

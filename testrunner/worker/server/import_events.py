@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from testrunner.protocol import origins
 from testrunner.protocol.unmocked import real
+from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES
 from testrunner.worker.server.module_snapshots import Change, Snapshot
 
 
@@ -72,6 +73,8 @@ class ReadVariable(NamedTuple):
     value: str | None
 
     def replay(self, now: Replay) -> None:
+        if self.name in INSTRUMENT_VARIABLES:  # a job has these changed only for its children's sake
+            return
         if os.environ.get(self.name) != self.value:
             raise Differs(f"it reads {self.name}, which has changed")
 

@@ -303,3 +303,15 @@ def test_a_working_copy_outside_the_repository(project, tmp_path, flags):
     for name, text in {"core/size.txt": "2", "core/__init__.py": ""}.items():
         sibling.write({name: text})
         assert Listing(project, env=env).selected == {"a"}
+
+
+def test_a_job_that_has_to_start_again_still_gets_a_trace(project, tmp_path):
+    library = Project(tmp_path / "site-packages").write(
+        {"moded.py": "import os\nSEEN = dict(os.environ.items())"}
+    )
+    changes = "import os\nos.environ['MODE'] = 'b'\n"
+    tests = {f"test_{n}.py": check(f"{changes * (n == 0)}import moded", "moded.SEEN") for n in range(4)}
+    run = project.write(tests).run(
+        "--record", "-j", 1, "-v", env={"PYTHONPATH": str(library.root), "MODE": "a"}
+    )
+    assert "Recorded traces of 4 of 4" in run.output and run.output.count("COLD") == 1, run.output
