@@ -153,7 +153,7 @@ class Replay:
         if not self.copy.root.exists():
             subprocess.run(["git", "clone", "-q", "--shared", repository, self.copy.root], check=True)
             (self.copy.root / ".git/info/exclude").write_text("__pycache__/\n.*_cache/\n")
-        self._carrier = Carrier()
+        self._carrier, self._index = Carrier(), None
         self._seconds: dict[str, float] = {}  # of each module in the last recording
         self._failed: set[str] = set()
 
@@ -163,7 +163,10 @@ class Replay:
         return Tree(self.copy.root)
 
     def _sources(self) -> SourceIndex:
-        return SourceIndex(self.copy.root, self.copy.root / ".testrunner/cache")
+        if self._index is not None:
+            self._index.save()
+        self._index = SourceIndex(self.copy.root, self.copy.root / ".testrunner/cache")
+        return self._index
 
     def code_commits(self, head: str, folders: list[str], count: int) -> list[str]:
         """Newest first."""
