@@ -2,13 +2,22 @@
 
 from unittest import mock
 
-from testrunner.impact.by_traces import classes, edits, implicit_uses, import_order, members, registries
+from testrunner.impact.by_traces import (
+    classes,
+    edits,
+    implicit_uses,
+    import_order,
+    members,
+    name_links,
+    registries,
+)
 from testrunner.impact.by_traces.rules import TraceRules
 
 RULES = {
     "members by their own names": (members.Members, "users", -1),
     "signatures by their callers": (members.Members, "callers", -1),
     "methods by the makers of objects": (members.Members, "builders", -1),
+    "lazy packages": (name_links.NameLinks, "_is_lazy_loader", False),
     "nested functions apart": (edits, "_changed_layers", {}),
     "the tables of decorators": (registries, "readers", None),
     "decorators that are objects": (registries, "_functions_called_by", []),
@@ -17,7 +26,7 @@ RULES = {
     "plain sibling classes": (classes.Classes, "_has_plain_sibling", False),
     "plain classes": (classes.Classes, "_was_plain", False),
     "names in plugins": (implicit_uses.ImplicitUses, "_may_be_fixture", True),
-    "imports that only add a name": (import_order.ImportOrder, "only_adds_a_name", False),
+    "imports that load nothing new": (import_order.ImportOrder, "loads_nothing_new", False),
     "proven imports": (import_order.ImportOrder, "proven_importers", 0),
     "other loaders": (import_order.ImportOrder, "other_loaders", 0),
     "new submodules": (import_order.ImportOrder, "_is_new_in", False),

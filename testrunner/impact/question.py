@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from testrunner.project.file_tree import Tree, is_within
 from testrunner.project.import_resolver import INIT, ImportResolver, folders_above
 from testrunner.project.source_index import SourceIndex
 
-_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
+_TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|tests)\.py$")
 _TEST_FOLDER = re.compile(r"(^|/)tests?/")
 # Such a hook acts on all tests, even from a conftest in another folder.
 _SESSION_HOOK = re.compile(rb"def pytest_(collection_\w+|itemcollected|configure|session\w+|addoption)\b")
@@ -52,7 +52,9 @@ class Question:
         return kind_of(path, self.tree.prefix, in_package or bool(_TEST_FOLDER.search(path)))
 
     def is_test_file(self, path: str) -> bool:
-        return path in self.test_modules or bool(_TEST_FILE.search(path) and self.is_among_tests(path))
+        """Whether it is a test module, and not a source file that is collected for its doctests."""
+        signs = path in self.test_modules, _TEST_FILE.search(path), self.is_among_tests(path)
+        return sum(map(bool, signs)) > 1
 
     def is_among_tests(self, path: str) -> bool:
         folder, name = posixpath.split(path)
@@ -87,6 +89,11 @@ class Question:
     @cached_property
     def modules(self) -> ImportResolver:
         return ImportResolver([*self.tree.sources, *self.gone])
+
+    def modules_beside(self, libraries: Iterable[str]) -> ImportResolver:
+        """As `modules`, but `import torch` does not mean a package's own torch.py if torch is among these."""
+        clashing = self.modules.tops.intersection(libraries)
+        return ImportResolver(self.modules.paths, clashing) if clashing else self.modules
 
     @cached_property
     def graph(self) -> Graph:

@@ -33,8 +33,9 @@ def folders_above(path: str) -> list[str]:
 
 
 class ImportResolver:
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.paths = set(paths)
+    def __init__(self, paths: Iterable[str], libraries: Iterable[str] = ()) -> None:
+        """`libraries` are top-level names that are known to come from elsewhere."""
+        self.paths, foreign = set(paths), {*sys.stdlib_module_names, *libraries}
         self._by_name: dict[str, list[str]] = {}
         self._by_full_name: dict[str, list[str]] = {}
         self._found: dict[str, tuple[str, ...]] = {}
@@ -44,7 +45,7 @@ class ImportResolver:
             steps = dotted(path).split(".")
             for start, folder in enumerate(folders_above(path)[: len(steps)]):
                 # `import types` in a package never means its own types.py.
-                if steps[start] not in sys.stdlib_module_names or folder + INIT not in self.paths:
+                if steps[start] not in foreign or folder + INIT not in self.paths:
                     self._by_name.setdefault(".".join(steps[start:]), []).append(path)
                     if folder + INIT not in self.paths or start == len(steps) - 1:
                         self.tops.add(steps[start])

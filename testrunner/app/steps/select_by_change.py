@@ -22,7 +22,7 @@ from testrunner.impact.traces.states import state_of
 from testrunner.impact.traces.stored_form import EarlierTraces, Knowledge, Outside
 from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection, Value
 from testrunner.project import packages
-from testrunner.project.file_tree import is_clutter, is_within
+from testrunner.project.file_tree import digest, is_clutter, is_within
 from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.machine_variables import describes_the_machine
 from testrunner.protocol.observations import VARIABLE
@@ -57,7 +57,9 @@ def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: b
         packages.fingerprint(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
         Outside(
-            tuple(sorted(name for name in os.environ if name.isupper() and not describes_the_machine(name))),
+            tuple(
+                sorted(digest(os.fsencode(name)) for name in os.environ if not describes_the_machine(name))
+            ),
             tuple(packages.working_copies(tree.top)),
         ),
         tuple(notes),

@@ -1,12 +1,14 @@
 """The files whose imports do not show all that they depend on. Without a trace, such a file may use any other."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from posixpath import dirname
 
 from testrunner.impact.question import Question
 from testrunner.impact.traces.stored_form import Outside
+from testrunner.project.file_tree import digest
 from testrunner.project.import_resolver import INIT
 
 # These libraries load none of a project's code by convention or configuration. Any other may, as Django does.
@@ -17,6 +19,7 @@ _SELF_CONTAINED = {
     *("torch", "torchvision", "torchaudio", "jax", "jaxlib", "einops", "jaxtyping"),
     *("typing_extensions", "attr", "attrs", "packaging", "tqdm", "six", "requests", "dateutil", "pytz"),
 }
+_CAPITALS = re.compile(r"(?<!\S)[A-Z][A-Z0-9_]+(?!\S)")
 
 
 def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
@@ -37,7 +40,9 @@ def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[
     for path, facts in question.graph.facts.items():
         if found := packages.intersection(facts.packages.split()):
             yield path, f"{min(found)}, which is a working copy outside the repository"
-        elif found := variables.intersection(facts.strings.split()):
+        elif found := {
+            name for name in _CAPITALS.findall(facts.strings) if digest(name.encode()) in variables
+        }:
             yield path, f"the variable {min(found)}, whose earlier value is not known"
 
 

@@ -8,7 +8,7 @@ from testrunner.impact.by_traces.program import Program
 from testrunner.impact.outlines.parts import Part, Role
 from testrunner.impact.question import Question
 
-_BY_PYTHON = {"__getattr__", "__dir__", "__path__", "__all__", "__doc__", "__class__", "__lazy_modules__"}
+_BY_PYTHON = {"__getattr__", "__dir__", "__path__", "__doc__", "__class__", "__lazy_modules__"}
 _BY_PYTEST = ("pytest", "collect_ignore", "setup_module", "teardown_module", "setUpModule", "tearDownModule")
 _WITHOUT_FIXTURES = {*sys.stdlib_module_names, "pytest", "torch", "numpy"}
 
@@ -18,7 +18,7 @@ class ImplicitUses:
         self._question, self._program, self._links = question, program, links
 
     def may_be_used(self, path: str, part: Part) -> bool:
-        if path in self._question.test_modules:
+        if self._has_cases(path):
             return True
         if part.role is Role.EXPORT or part.owner:
             return False
@@ -28,15 +28,22 @@ class ImplicitUses:
             return True
         return self._is_plugin(path) and self._may_be_fixture(path, part)
 
+    def _has_cases(self, path: str) -> bool:
+        """With `--doctest-modules` every file is a test module, but pytest uses none of its names."""
+        question, parts = self._question, self._program.new
+        is_collected = path in question.test_modules
+        return question.is_test_file(path) or (
+            is_collected and any(p.name.lower().startswith("test") for p in parts(path))
+        )
+
     def _is_plugin(self, path: str) -> bool:
         return basename(path) == "conftest.py" or any(
             part.name.startswith("pytest_") or part.module == "pytest" for part in self._program.new(path)
         )
 
     def _may_be_fixture(self, path: str, part: Part) -> bool:
-        """A function under `@pytest.fixture` needs no check here, since that is a library's decorator."""
-        if part.role is Role.STATEMENT:
-            return part.name.islower()
+        if part.role is not Role.IMPORT:
+            return bool(part.makers) or (part.role is Role.STATEMENT and part.name.islower())
         if not part.symbol or part.symbol[0].isupper() or part.module.partition(".")[0] in _WITHOUT_FIXTURES:
             return False
         if self._links.submodules(path, part):

@@ -71,15 +71,26 @@ class ImportOrder:
                 jobs |= loaders if loaders & ~jobs and not self._leads_to(target, site.path) else 0
         return jobs
 
-    def only_adds_a_name(self, path: str, part: Part) -> bool:
-        """Whether the file loads the same modules with and without this import."""
-        program, files, origin = self._program, self._links.origins(path, part), part.module
+    def is_imported_already(self, path: str, part: Part) -> bool:
+        """Whether the file imports from the same module with and without this import."""
+        versions = self._program.old(path), self._program.new(path)
+        return all(any(each.module == part.module for each in certain_imports(parts)) for parts in versions)
+
+    def loads_nothing_new(self, path: str, part: Part) -> bool:
+        """Whether loading the file loads the same modules with and without this import."""
+        program, files = self._program, self._links.origins(path, part)
         is_lazy = any(each.full_name == "__getattr__" for file in files for each in program.new(file))
-        if is_lazy or not (files or origin in _PLAIN_MODULES) or self._links.submodules(path, part):
+        if is_lazy or not (files or part.module in _PLAIN_MODULES) or self._links.submodules(path, part):
             return False
-        return all(
-            any(each.module == origin for each in certain_imports(parts))
-            for parts in (program.old(path), program.new(path))
+        if part.module == "__future__" or self.is_imported_already(path, part):
+            return True
+        new = {each.digest for each in program.new(path)}
+        kept = certain_imports(each for each in program.old(path) if each.digest in new)
+        anyway = _closure(self._loads(path, *kept) | {*self._above(path)}, self._surely_imported_by, {path})
+        if files:
+            return anyway.issuperset(files)
+        return any(
+            each.module == part.module for file in anyway for each in certain_imports(program.new(file))
         )
 
     def proven_importers(self, part: Part) -> int:

@@ -4,7 +4,7 @@ from functools import cache, cached_property
 
 from testrunner.impact.by_traces.program import Program, Site
 from testrunner.impact.outlines.parts import Part, Role, Sign, Uses
-from testrunner.project.import_resolver import stem
+from testrunner.project.import_resolver import INIT, stem
 
 
 class NameLinks:
@@ -61,7 +61,18 @@ class NameLinks:
         passing = (
             s for alias in sorted(aliases) for s in program.mentioning(alias) if alias in s.part.uses.passed
         )
-        return [*program.showing(Sign.ANY_MODULE), *own, *passing]
+        sites = (*program.showing(Sign.ANY_MODULE), *own)
+        return [*(site for site in sites if not self._is_lazy_loader(site)), *passing]
+
+    def lazy_packages(self, path: str) -> list[str]:
+        """The packages above the file whose `__getattr__` may hand its names on."""
+        loaders = {site.path for site in self._program.showing(Sign.ANY_MODULE) if self._is_lazy_loader(site)}
+        return sorted(loaders.intersection(self._modules.packages_above(path)))
+
+    def _is_lazy_loader(self, site: Site) -> bool:
+        """Whether it is a package's `__getattr__` that imports relative to the package."""
+        is_relative = {"__name__", "__package__"}.intersection(site.part.uses.variables)
+        return site.part.full_name == "__getattr__" and site.path.endswith(INIT) and bool(is_relative)
 
     def _known_as(self, path: str) -> set[str]:
         """The variables, in any file, that imports bind to this module."""
@@ -82,13 +93,19 @@ class NameLinks:
         """The `import *` statements that would import `name` from this file, before or after the change."""
         if path not in self._exports:
             parts = (*self._program.old(path), *self._program.new(path))
-            computed = any(
-                part.role is not Role.EXPORT and "__all__" in part.uses.variables for part in parts
+            self._exports[path] = (
+                {"*"} if self.computes_exports(path) else {p.name for p in parts if p.role is Role.EXPORT}
             )
-            self._exports[path] = {"*"} if computed else {p.name for p in parts if p.role is Role.EXPORT}
         listed = self._exports[path]
         is_given = name in listed or "*" in listed if listed else not name.startswith("_")
-        return self._stars.get(path, []) if is_given and name != "__all__" else []
+        return self.star_imports_of(path) if is_given and name != "__all__" else []
+
+    def star_imports_of(self, path: str) -> list[Site]:
+        return self._stars.get(path, [])
+
+    def computes_exports(self, path: str) -> bool:
+        parts = (*self._program.old(path), *self._program.new(path))
+        return any(p.role is Role.STATEMENT and "__all__" in p.uses.variables for p in parts)
 
     @cached_property
     def _stars(self) -> dict[str, list[Site]]:

@@ -7,7 +7,6 @@ Throughout, `jobs` is a bit mask of jobs, and a `chain` lists the steps from the
 
 from collections import deque
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from testrunner.impact.by_traces import registries
@@ -16,6 +15,7 @@ from testrunner.impact.by_traces.data_words import DataWords
 from testrunner.impact.by_traces.edits import DECORATED, Edit, built_on, entries, makes_alike
 from testrunner.impact.by_traces.implicit_uses import ImplicitUses
 from testrunner.impact.by_traces.import_order import ImportOrder, certain_imports
+from testrunner.impact.by_traces.import_watchers import ImportWatchers
 from testrunner.impact.by_traces.members import Members
 from testrunner.impact.by_traces.name_links import NameLinks
 from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
@@ -26,7 +26,6 @@ from testrunner.impact.traces.stored_form import members
 from testrunner.project.import_resolver import stem
 
 Chain = tuple[str, ...]
-_IMPORT_WATCHES = ("modules", "__import__", "meta_path", "importtime")
 
 
 class ChangedName(NamedTuple):
@@ -54,6 +53,7 @@ class Reach:
         self._members = Members(program, self._classes, self._data, of_libraries)
         self._loading = ImportOrder(program, self._links)
         self._implicit = ImplicitUses(question, program, self._links)
+        self._watchers = ImportWatchers(question, program)
         self._undecided = wanted
         self._queue: deque[ChangedName] = deque()
         self._done: dict[object, int] = {}
@@ -127,8 +127,8 @@ class Reach:
             return
         if (part.module, part.symbol) == ("__future__", "annotations"):
             self._reannotate(path, jobs, chain)
-        if part.role is Role.IMPORT and not self._loading.only_adds_a_name(path, part):
-            self.select(jobs & self._import_watchers, Ground.USES, (*chain, "code that watches imports"))
+        if part.role is Role.IMPORT and not self._loading.loads_nothing_new(path, part):
+            self.select(jobs & self._watchers.of(part), Ground.USES, (*chain, "code that watches imports"))
         old, new = self._program.old(path), self._program.new(path)
         swapped = not (makes_alike(old, part) and makes_alike(new, part))
         for dependent in built_on(old, new, part) if swapped and part.role is not Role.IMPORT else ():
@@ -165,17 +165,6 @@ class Reach:
         for part in self._program.new(path):
             if part.role in DECORATED or (part.role is Role.STATEMENT and part.only_binds):
                 self._rebind(path, part, jobs, chain, False)
-
-    @cached_property
-    def _import_watchers(self) -> int:
-        """The jobs that may check which modules get imported, as a test of start-up time does."""
-        program, jobs = self._program, 0
-        for name in _IMPORT_WATCHES:
-            jobs |= jobs_in(program.recording.names, name)
-            # `NameLinks.holders` already covers the code that uses `sys.modules`.
-            for site in program.mentioning(name) if name != "modules" else ():
-                jobs |= program.runners(site) if self._question.is_among_tests(site.path) else 0
-        return jobs
 
     def _rebind(self, path: str, part: Part, jobs: int, chain: Chain, swapped: bool) -> None:
         """Follow a top-level statement whose result may differ: queue its names, or select all of `jobs`."""
@@ -244,7 +233,10 @@ class Reach:
             self.select(jobs, Ground.LOADS, (*chain, "an import cycle"))
         if symbol and not submodules:
             names = {name for origin in origins for name in links.names_in(origin, public=symbol == "*")}
-            if symbol not in {"*", *names} or any(self._loading.may_lack(o, symbol, path) for o in origins):
+            is_early = any(self._loading.may_lack(origin, symbol, path) for origin in origins)
+            if symbol not in {"*", *names} or (
+                is_early and not self._loading.is_imported_already(path, part)
+            ):
                 self.select(jobs, Ground.LOADS, chain)
             elif symbol == "*":
                 self._queue += (ChangedName(path, name, False, jobs, chain) for name in sorted(names))
@@ -301,6 +293,13 @@ class Reach:
             if self._implicit.may_be_used(site.path, site.part):
                 self.select(reached, Ground.USES, (*chain, _label(site.path, site.part)))
             self._queue.append(ChangedName(site.path, name, gone, reached, chain, swapped))
+        if name == "__all__" and self._links.computes_exports(path):
+            for site in self._links.star_imports_of(path):
+                self.select(
+                    jobs & self._program.loaders(site.path), Ground.LOADS, (*chain, _label(*site[::2]))
+                )
+        for package in self._links.lazy_packages(path):
+            self._queue.append(change._replace(path=package, jobs=jobs))
         if jobs := self._first_time(("whole", path), jobs):
             for site in self._links.holders(path):
                 self._follow_use(site, jobs, chain)

@@ -31,7 +31,7 @@ class TraceRules:
     def __init__(self, question: Question, recording: Recording, versions: Versions) -> None:
         self.recording = recording
         self._question = question
-        self._program = Program(recording, versions, question.modules)
+        self._program = Program(recording, versions, question.modules_beside(recording.foreign))
         for path in list(filter(question.ignores, self._program.edits)):
             del self._program.edits[path]
 
@@ -125,6 +125,8 @@ class TraceRules:
             if site.part.role is Role.IMPORT:
                 imports_it = path in NameLinks(program).targets(site.path, site.part)
             else:
-                imports_it = stem(path) in site.part.uses.modules
+                modules, package = site.part.uses.modules, dirname(path.removesuffix(f"/{INIT}"))
+                is_near = not program.modules.packages_above(path) or site.path.startswith(f"{package}/")
+                imports_it = stem(path) in modules and (is_near or basename(package) in modules)
             if imports_it:
                 reach.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))

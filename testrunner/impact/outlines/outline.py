@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from testrunner.impact.outlines import lazy_tables
 from testrunner.impact.outlines.function_bodies import Function, body_part, is_text
 from testrunner.impact.outlines.parts import Outline, Part, Role
 from testrunner.impact.outlines.side_effects import KnownNames
@@ -56,6 +57,8 @@ class _OutlineBuilder:
         self._place = 0  # digest of the enclosing statements
         self._bodies: list[tuple[int, Function, Sequence[ast.stmt]]] = []
         self._exports: list[tuple[int, str, int]] = []
+        self._split_tables: set[str] = set()
+        self._lazy_tables = lazy_tables.looked_up_in(module)
 
     def parts(self) -> Outline:
         self._block(self._module.body, documented=True)
@@ -63,6 +66,10 @@ class _OutlineBuilder:
         for index, node, body in self._bodies:
             definition = self._parts[index - 1]
             self._parts[index], is_generator = body_part(definition, node, body, self._aliases)
+            if definition.full_name == "__getattr__":
+                part = self._parts[index]
+                others = tuple(name for name in part.uses.variables if name not in self._split_tables)
+                self._parts[index] = replace(part, uses=replace(part.uses, variables=others))
             if is_generator:
                 self._parts[index - 1] = replace(definition, digest=definition.digest + 1, kind=0)
         for line, name, place in self._exports:
@@ -94,6 +101,8 @@ class _OutlineBuilder:
                 case _ if not self._owner and (exported := _exported(node)) is not None:
                     self._exports += [(node.lineno, name, self._place) for name in exported]
                     self._add(Role.EXPORT, ["__all__"], node.lineno, [], [], only_binds=True, unused=[node])
+                case _ if not self._owner and (table := lazy_tables.read(node, self._lazy_tables)):
+                    self._lazy_table(node.lineno, *table)
                 case _:
                     self._statement(node)
 
@@ -218,6 +227,13 @@ class _OutlineBuilder:
         names = _bound(targets if plain else [node])
         made = [value for value in values[:1] if plain and isinstance(value, ast.Call)]
         self._add(Role.STATEMENT, names, node.lineno, [node], values, only_binds=only_binds, makers=made)
+
+    def _lazy_table(self, line: int, name: str, entries: dict[str, ast.expr]) -> None:
+        """Each entry counts as a variable of the module, so `__getattr__` need not count as using the table."""
+        self._add(Role.STATEMENT, [name, "__getattr__"], line, [], [], only_binds=True)
+        for key, value in entries.items():
+            self._add(Role.STATEMENT, [key, name], value.lineno, [value], [], only_binds=True)
+        self._split_tables.add(name)
 
     def _compound(self, node: ast.stmt) -> None:
         """Add an `if`, `try`, loop or the like: a part for its headers, and one for each inner statement."""

@@ -20,6 +20,7 @@ class Sign(StrEnum):
 
     OWN_GLOBALS = "its globals"  # as with `globals()` or `eval`
     ANY_MODULE = "any module"  # as with `sys.modules` or a computed import
+    LOADED_MODULES = "loaded modules"  # it looks at or changes `sys.modules`
     OWN_PACKAGE = "its package"  # `from . import name` inside a function
     DOCSTRINGS = "any docstring"
     MEMBERS = "any member"  # as with `dir(value)`

@@ -46,6 +46,8 @@ class KnownNames:
                 return all(map(self.has_no_effect, [*node.args.defaults, *node.args.kw_defaults]))
             case ast.Call(ast.Attribute(ast.Constant(str()), method)) if method in _TEXT_METHODS:
                 pass
+            case ast.Call(ast.Attribute(ast.Name(), "keys" | "values" | "items"), [], []):
+                pass
             case ast.Call() if not self._is_one_of(_PURE_CALLS, node.func):
                 return False
             case ast.Subscript() if not _is_generic(last_name(node.value)):

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -85,8 +86,10 @@ class Walk:
         self._affixes: set[str] = set()
         self._writes: set[Write] = set()
         self._values: dict[str, ast.expr] = {}  # local variable -> what was assigned to it
+        self._assignments = Counter[str]()
         self._parameters: set[str] = set()
         self._not_passed_on: set[ast.expr] = set()  # expressions whose value is not passed on
+        self._only_changed: set[ast.expr] = set()  # tables whose values the code does not take
         self._replaced: set[ast.expr] = set()  # the targets of plain assignments
         if signature:
             self._signature(signature)
@@ -162,6 +165,7 @@ class Walk:
     def _chain(self, node: ast.expr) -> ast.expr | None:
         """Record the names in `a.b.c`. If the chain starts from an expression like `f()`, return that."""
         names, is_passed = [], node not in self._not_passed_on
+        is_handled = node in self._only_changed
         sets_docs = node in self._replaced and last_name(node) == "__doc__"
         while isinstance(node, ast.Attribute):
             names.append(node.attr)
@@ -177,7 +181,8 @@ class Walk:
             passed = next((name for name in (*names, own) if name not in ("__dict__", "__all__")), own)
             self._passed.update([passed] if is_passed or "__dict__" in names else ())
             if (own, names[-1]) == ("sys", "modules"):
-                self.signs.add(Sign.ANY_MODULE)
+                self.signs.add(Sign.LOADED_MODULES)
+                self.signs.update([] if is_handled or names[0] == "pop" else [Sign.ANY_MODULE])
         else:
             self._attributes.update(names)
             if "*" in self._aliases and names[0] == "__dict__":
@@ -202,7 +207,16 @@ class Walk:
         name, first = last_name(node.func), node.args[0] if node.args else None
         self._not_passed_on.add(node.func)
         self._words.update(keyword.arg for keyword in node.keywords if keyword.arg)
+        self._only_changed.update(
+            node.args[:1] if name == "dict" and isinstance(node.func, ast.Attribute) else ()
+        )
         if name in _IMPORTERS:
+            if (
+                isinstance(first, ast.Name)
+                and self._assignments[first.id] == 1
+                and first.id not in self._parameters
+            ):
+                first = self._values[first.id]
             literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
             self._passed.update(last := _WORD.findall(literal)[-1:] if isinstance(literal, str) else [])
             self.signs.update([] if last else [Sign.ANY_MODULE])
@@ -224,13 +238,16 @@ class Walk:
             self._not_passed_on.add(target)
             self._replaced.update([target] if isinstance(node, ast.Assign) else ())
             if isinstance(target, ast.Subscript | ast.Attribute):
+                self._only_changed.add(target.value)
                 self._write(target.value, fills=isinstance(target, ast.Subscript))
                 if last_name(target) == "doctest_namespace" and isinstance(node, ast.Assign):
                     self._not_passed_on.add(node.value)  # the tracer sees which of its names doctests use
             elif isinstance(target, ast.Name) and isinstance(node, ast.Assign):
                 self._values[target.id] = node.value
+                self._assignments[target.id] += 1
 
     def _compare(self, node: ast.Compare) -> None:
+        self._only_changed.update(node.comparators[-1:])
         if isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
             table := node.comparators[-1], ast.Name
         ):

@@ -55,6 +55,7 @@ def _concatenate(one: Recording, other: Recording) -> Recording:
         inspected=by_file(one.inspected, other.inspected),
         documented=masks(one.documented, other.documented),
         libraries=tuple(sorted({*one.libraries, *other.libraries})),
+        foreign=tuple(sorted({*one.foreign, *other.foreign})),
         inherited=tuple(sorted({*one.inherited, *other.inherited})),
         plain=one.plain | other.plain,
         touched={

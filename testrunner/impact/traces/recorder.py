@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -61,6 +62,7 @@ class TraceRecorder:
         self._borrowed: dict[str, int] = {}
         self._documented: dict[str, int] = {}
         self._inherited: set[str] = set()
+        self._foreign: set[str] = set()
         self._library_files: set[str] = set()
         self._inspected: dict[str, dict[int, int]] = defaultdict(dict)
         self._periods: list[set[tuple[float, float]]] = []
@@ -93,6 +95,7 @@ class TraceRecorder:
             if path.endswith(".py"):
                 self._loaded[path] = self._loaded.get(path, 0) | bit
         self._inherited |= seen.inherited
+        self._foreign |= seen.foreign
         self._library_files |= seen.library_files
         self._periods.append(seen.periods)
         self._opens |= seen.opens
@@ -197,6 +200,7 @@ class TraceRecorder:
             traces=tuple(self._traces),
             documented=_in_hex(self._documented),
             libraries=(libraries,),
+            foreign=tuple(sorted(self._foreign - sys.stdlib_module_names)),
             inherited=tuple(sorted(self._inherited)),
             loaded=_in_hex(self._loaded),
             assumed=_in_hex(self._assumed),

@@ -50,6 +50,7 @@ class Recording(Value, frozen=True):
     saw_all_opens: bool = False  # `touched` has what native code and other programs opened, too
     plain: dict[str, tuple[str, ...]] = {}  # Python file -> its classes that no base class or hook tracks
     inherited: tuple[str, ...] = ()  # the members that those classes have from torch's
+    foreign: tuple[str, ...] = ()  # the top-level names of the installed modules that the jobs loaded
     libraries: tuple[str, ...] = ()  # keys of `Traces.looked_for`
     essences: dict[str, str] = {}  # path of a pyproject.toml -> its digest without the linter tables
 
@@ -65,7 +66,7 @@ class Traces(Value, frozen=True):
 class Outside(Value, frozen=True):
     """What a job without a trace may depend on, although no change to the checkout shows it."""
 
-    variables: tuple[str, ...] = ()  # the names of those that are set
+    variables: tuple[str, ...] = ()  # digests of the names of those that are set
     packages: tuple[str, ...] = ()  # those that are imported from a working copy outside the repository
 
 

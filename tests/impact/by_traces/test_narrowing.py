@@ -89,11 +89,11 @@ CHANGES = {
     ),
     "one more name from a module that the file imports": ({"pkg/typed.py": ("Any", "Any, cast")}, set()),
     "a base that becomes such a one": ({"pkg/simple.py": ("Simple", "Keeper")}, ALL),
-    "an import of what the package has by then": ({"pkg/middle.py": "from . import EARLY\n"}, {"watch"}),
+    "an import of what the package has by then": ({"pkg/middle.py": "from . import EARLY\n"}, set()),
     "an import of what the package gets later": ({"pkg/middle.py": "from . import LATE\n"}, ALL),
     "annotations that stop being strings": (
         {"pkg/hints.py": ("from __future__ import annotations", "")},
-        {"typed", "local", "watch"},
+        {"typed", "local"},
     ),
     "a docstring, where the top level only sets one": ({"pkg/docs.py": ("Text", "")}, set()),
     "a docstring, where it reads one": ({"pkg/manual.py": ("Text", "")}, ALL),

@@ -1,0 +1,36 @@
+"""The jobs that may check which modules get imported, as a test of start-up time does."""
+
+from functools import cached_property
+
+from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.outlines.parts import Part, Sign
+from testrunner.impact.question import Question
+
+_HOOKS = ("__import__", "meta_path", "importtime")
+
+
+class ImportWatchers:
+    def __init__(self, question: Question, program: Program) -> None:
+        self._question, self._program = question, program
+
+    def of(self, statement: Part) -> int:
+        """Those that may notice this import. Code that only looks a module up in `sys.modules` must name it."""
+        names = {*statement.module.split("."), statement.symbol}
+        sites = self._among_tests(self._program.showing(Sign.LOADED_MODULES))
+        naming = (
+            site
+            for site in sites
+            if Sign.ANY_MODULE in site.part.uses.signs
+            or any(names.intersection(part.uses.words) for part in self._program.old(site.path))
+        )
+        return self._of_all | union(map(self._program.runners, naming))
+
+    @cached_property
+    def _of_all(self) -> int:
+        program = self._program
+        sites = (site for name in _HOOKS for site in self._among_tests(program.mentioning(name)))
+        in_strings = (jobs_in(program.recording.names, name) for name in ("modules", *_HOOKS))
+        return union((*map(program.runners, sites), *in_strings))
+
+    def _among_tests(self, sites: list[Site]) -> list[Site]:
+        return [site for site in sites if self._question.is_among_tests(site.path)]
