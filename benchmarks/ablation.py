@@ -15,12 +15,9 @@ from testrunner.impact.by_traces.rules import TraceRules
 
 RULES = {
     "members by their own names": (members.Members, "users", -1),
-    "signatures by their callers": (members.Members, "callers", -1),
-    "methods by the makers of objects": (members.Members, "builders", -1),
     "lazy packages": (name_links.NameLinks, "_is_lazy_loader", False),
     "nested functions apart": (edits, "_changed_layers", {}),
     "the tables of decorators": (registries, "readers", None),
-    "decorators that are objects": (registries, "_functions_called_by", []),
     "tests for a key": (registries, "_only_tests_key", False),
     "private writes": (registries, "_is_private", False),
     "plain sibling classes": (classes.Classes, "_has_plain_sibling", False),

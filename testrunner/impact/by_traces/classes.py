@@ -49,7 +49,7 @@ class Classes:
         """Whether no decorator, metaclass or base class of a library gives its members a meaning."""
         return not any(
             site.part.makers
-            or site.part.kind
+            or site.part.decorators
             or site.part.owner
             or any(
                 b not in _EMPTY_BASES and self._packages(site, b) != {"torch"}

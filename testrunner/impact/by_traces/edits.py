@@ -81,7 +81,7 @@ def entries(old: Outline, new: Outline) -> list[Part]:
 
 def makes_alike(parts: Outline, part: Part) -> bool:
     """Whether one of `parts` binds the same name as `part`, with the same origin, decorators or bases."""
-    made = attrgetter("role", "names", "owner", "module", "symbol", "makers", "bases", "kind")
+    made = attrgetter("role", "names", "owner", "module", "symbol", "makers", "bases", "decorators")
     return any(made(each) == made(part) for each in parts)
 
 

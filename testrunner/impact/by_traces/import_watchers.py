@@ -1,6 +1,6 @@
 """The jobs that may check which modules get imported, as a test of start-up time does."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
 from testrunner.impact.outlines.parts import Part, Sign
@@ -29,8 +29,9 @@ class ImportWatchers:
     def _of_all(self) -> int:
         program = self._program
         sites = (site for name in _HOOKS for site in self._among_tests(program.mentioning(name)))
-        in_strings = (jobs_in(program.recording.names, name) for name in ("modules", *_HOOKS))
-        return union((*map(program.runners, sites), *in_strings))
+        in_strings = partial(jobs_in, program.recording.names)
+        patching = in_strings("__import__") & in_strings("builtins")
+        return union(map(program.runners, sites)) | in_strings("modules") | in_strings("meta_path") | patching
 
     def _among_tests(self, sites: list[Site]) -> list[Site]:
         return [site for site in sites if self._question.is_among_tests(site.path)]

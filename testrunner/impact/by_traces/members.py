@@ -1,7 +1,4 @@
-"""Which jobs can notice a change to one member of a class, or to nothing but a function's signature.
-
-Each answer is a bit mask that narrows the jobs which use the class or function at all. -1 narrows nothing.
-"""
+"""Which jobs can notice a change to one member of a class."""
 
 import re
 from collections.abc import Collection
@@ -13,7 +10,6 @@ from testrunner.impact.outlines.parts import Part, Role, Sign
 
 # Python, pytest and libraries find these by their form: `__len__`, `_repr_html_`, `test_it`, `SECRET_KEY`.
 _CONVENTIONAL = re.compile(r"_.*_|(test|setup|teardown|pytest).*|[A-Z].*")
-_FOR_CLASSES = {"classmethod", "staticmethod"}
 
 
 class Members:
@@ -23,15 +19,8 @@ class Members:
         """`of_libraries` are the names that the loaded libraries look for in objects."""
         self._program, self._classes, self._data, self._of_libraries = program, classes, data, of_libraries
 
-    def callers(self, path: str, function: Part) -> int:
-        """The jobs that ran the function, or may have tried to and been refused."""
-        program = self._program
-        name = function.owner[-1] if function.owner and function.name.startswith("__") else function.name
-        trying = (site for site in program.showing(Sign.SIGNATURES) if self._may_reach(site, name))
-        return union(map(program.runners, (*program.bodies(path, function), *trying)))
-
     def users(self, path: str, member: Part) -> int:
-        """The jobs whose code names the member, or gets at it without its name."""
+        """The jobs whose code names the member, or gets at it without its name. -1 stands for all."""
         program, heads = self._program, self._classes.around(path, member)
         if not heads or not all(map(self._classes.is_self_contained, heads)) or len(member.names) != 1:
             return -1
@@ -60,39 +49,12 @@ class Members:
             | self._data.readers(name)
         )
 
-    def builders(self, head: Site, member: Part) -> int:
-        """For a plain method: the jobs that have made an object of the class, if its `__init__` shows that."""
-        program, classes = self._program, self._classes
-        is_for_objects = member.role is Role.DEFINITION and not member.makers
-        if (
-            not is_for_objects
-            or _CONVENTIONAL.fullmatch(member.name)
-            or _FOR_CLASSES & {*member.uses.variables}
-        ):
-            return -1
-        constructors = [
-            program.bodies(
-                each.path, Part(Role.BODY, 0, 0, ("__init__",), (*each.part.owner, each.part.name))
-            )
-            for each in classes.heirs(head)
-        ]
-        if not constructors[0]:
-            return -1
-        unpicklers = union(jobs_in(program.recording.names, each.part.name) for each in classes.heirs(head))
-        return union(program.runners(body) for bodies in constructors for body in bodies) | unpicklers
-
     def exposed_heirs(self, path: str, member: Part) -> list[Site]:
         """The subclasses that also derive from a library's class, which may use the member."""
         heirs = (
             heir for head in self._classes.around(path, member) for heir in self._classes.heirs(head)[1:]
         )
         return [heir for heir in heirs if not self._classes.is_self_contained(heir)]
-
-    def _may_reach(self, site: Site, name: str) -> bool:
-        """Code that catches a TypeError counts if it names the function. Code that reads signatures may get any."""
-        uses = site.part.uses
-        only_catches = {"TypeError", "Exception"}.intersection(uses.variables)
-        return not only_catches or name in uses.variables or self._program.has_attribute(uses, name)
 
     def _names(self, site: Site, path: str, name: str) -> bool:
         part = site.part

@@ -179,19 +179,16 @@ class Reach:
         jobs = self._narrowed(path, part, jobs, chain)
         self._queue += (ChangedName(path, n, False, jobs, chain, swapped) for n in part.globals if n != "*")
         for head in [Site(path, -1, part)] if part.role is Role.CLASS else self._classes.around(path, part):
-            self._subclass(head, jobs & self._members.builders(head, part), chain)
+            self._subclass(head, jobs, chain)
 
     def _narrowed(self, path: str, part: Part, jobs: int, chain: Chain) -> int:
-        """Those of the jobs that can tell this part from the rest of its class or function."""
+        """Those of the jobs that can tell this part from the rest of its class."""
         is_decorated = part.role is Role.DEFINITION and part.makers
-        if is_decorated or not jobs & self._undecided:
+        if not part.owner or is_decorated or not jobs & self._undecided:
             return jobs
-        versions = self._program.old(path), self._program.new(path)
-        if part.role is Role.DEFINITION and part.kind and all(makes_alike(each, part) for each in versions):
-            return jobs & self._members.callers(path, part)
         users = self._members.users(path, part)
         for heir in self._members.exposed_heirs(path, part) if users != -1 else ():
-            self._follow_use(heir, jobs & self._members.builders(heir, part), chain)
+            self._follow_use(heir, jobs, chain)
         return jobs & users
 
     def _subclass(self, head: Site, jobs: int, chain: Chain) -> None:

@@ -6,7 +6,7 @@ when they cannot tell, and the caller then selects every job that loads the file
 
 from testrunner.impact.by_traces.classes import Classes
 from testrunner.impact.by_traces.program import Program, Site
-from testrunner.impact.outlines.parts import Role, Sign, Write
+from testrunner.impact.outlines.parts import Sign, Write
 
 _HOOKS = ("__new__", "__init__", "__call__", "__init_subclass__")
 
@@ -25,10 +25,7 @@ def makers(program: Program, classes: Classes, head: Site) -> list[str] | None:
 
 def readers(program: Program, classes: Classes, maker: str, jobs: int) -> list[tuple[str, Site]] | None:
     """The code that reads the tables which the decorator or hook `maker` fills, as (table name, part)."""
-    writers, found = _registering_functions(program, classes, [maker], jobs), []
-    if not writers and (entries := _functions_called_by(program, maker)):
-        writers = _registering_functions(program, classes, entries, jobs)
-        found = [(maker, site) for site in program.users(maker)]  # the object may be the table
+    writers, found = _registering_functions(program, classes, maker, jobs), []
     for writer in writers:
         if Sign.FILLS_ARGUMENT in writer.part.uses.signs:
             return None
@@ -43,17 +40,6 @@ def readers(program: Program, classes: Classes, maker: str, jobs: int) -> list[t
                     and not (site in writers and write in site.part.uses.writes)
                 ]
     return found if writers else None
-
-
-def _functions_called_by(program: Program, name: str) -> list[str]:
-    """The functions that calling `name` may run, if it was defined as `name = Class(function, ...)`."""
-    match list(program.binding(name)):
-        case [Site(path, _, part)] if part.role is Role.STATEMENT and part.makers:
-            if {each.full_name for each in program.old(path) if each.role is Role.BODY}.issuperset(
-                part.given
-            ):
-                return [f"{part.makers[0]}.__call__", *part.given]
-    return []
 
 
 def _only_tests_key(program: Program, site: Site, table: str, jobs: int) -> bool:
@@ -75,15 +61,15 @@ def _is_private(program: Program, classes: Classes, writer: Site, write: Write) 
     return write.package is None and writer.part.name in ("__init__", "__new__") and is_field
 
 
-def _registering_functions(program: Program, classes: Classes, entries: list[str], jobs: int) -> list[Site]:
-    """The functions that `entries` may have called on import. Empty unless the first ran in all `jobs`."""
+def _registering_functions(program: Program, classes: Classes, maker: str, jobs: int) -> list[Site]:
+    """The functions that `maker` may have called on import. Empty unless it ran in all `jobs`."""
     by_name: dict[str, list[Site]] = {}
     for site in program.run_by_all(jobs):
         part = site.part
         for name in (part.full_name, *part.owner[-1:]) if part.name in _HOOKS else part.names:
             by_name.setdefault(name, []).append(site)
     found: list[Site] = []
-    queue = list(entries) if entries[0] in by_name else []
+    queue = [maker]
     while queue:
         for site in by_name.pop(queue.pop(), ()):
             found.append(site)

@@ -71,7 +71,7 @@ class _OutlineBuilder:
                 others = tuple(name for name in part.uses.variables if name not in self._split_tables)
                 self._parts[index] = replace(part, uses=replace(part.uses, variables=others))
             if is_generator:
-                self._parts[index - 1] = replace(definition, digest=definition.digest + 1, kind=0)
+                self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
         for line, name, place in self._exports:
             exists = self._starred or name in self._defined
             self._parts.append(
@@ -172,7 +172,7 @@ class _OutlineBuilder:
             makers=active,
             unused=[type(node).__name__, arguments, node.returns, getattr(node, "type_params", None)],
             needs=Walk(annotations, self._aliases).uses,
-            kind=fingerprint(Walk([node.decorator_list], {}).shape) if type(node) is ast.FunctionDef else 0,
+            decorators=_digest_of(node.decorator_list),
         )
         self._bodies.append((len(self._parts), node, body))
         self._parts.append(Part(Role.BODY, 0, 0))
@@ -192,7 +192,7 @@ class _OutlineBuilder:
             and all(map(scope.has_harmless_arguments, node.decorator_list)),
             makers=active,
             bases=tuple(map(last_name, node.bases)),
-            kind=fingerprint(Walk([node.decorator_list], {}).shape) if node.decorator_list else 0,
+            decorators=_digest_of(node.decorator_list),
         )
         outer = self._owner, self._defined
         self._owner, self._defined = (*self._owner, node.name), self._defined - {node.name}
@@ -251,6 +251,10 @@ class _OutlineBuilder:
             self._place = fingerprint((head, index))
             self._block(block)
         self._place = outer
+
+
+def _digest_of(decorators: list[ast.expr]) -> int:
+    return fingerprint(Walk([decorators], {}).shape) if decorators else 0
 
 
 def _arguments(decorator: ast.expr) -> list[ast.AST]:

@@ -25,7 +25,6 @@ class Sign(StrEnum):
     DOCSTRINGS = "any docstring"
     MEMBERS = "any member"  # as with `dir(value)`
     BUILT_NAMES = "built names"  # as in `getattr(self, f"visit_{kind}")`
-    SIGNATURES = "any signature"  # it reads one, or expects a call to be refused
     FILLS_ARGUMENT = "its argument"  # as in `table[key] = value`
 
 
@@ -75,7 +74,7 @@ class Part(Struct, frozen=True, omit_defaults=True, gc=False):
     makers: tuple[str, ...] = ()  # decorators that may do more than wrap; a metaclass; `f` in `x = f()`
     given: tuple[str, ...] = ()  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`
     bases: tuple[str, ...] = ()
-    kind: int = 0  # a digest of its decorators. 0 for a generator, a coroutine, or a class that has none
+    decorators: int = 0  # a digest of all of them, if there are any
     module: str = ""  # for an import: as written, with the dots of a relative one
     symbol: str = ""  # what it takes from that module, if anything
     # For a body with nested functions: (first line, digest) of the body and of each, without inner bodies.

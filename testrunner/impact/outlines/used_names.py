@@ -12,8 +12,6 @@ from testrunner.impact.outlines.parts import Sign, Uses, Write
 _SIGNS = {
     **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], Sign.OWN_GLOBALS),
     **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], Sign.DOCSTRINGS),
-    **dict.fromkeys(["__annotations__", "get_annotations", "get_type_hints"], Sign.SIGNATURES),
-    **dict.fromkeys(["__defaults__", "__kwdefaults__"], Sign.SIGNATURES),
     **dict.fromkeys(["getmembers", "getmembers_static", "classify_class_attrs"], Sign.MEMBERS),
 }
 _IMPORTERS = {
@@ -226,8 +224,6 @@ class Walk:
             self.signs.add(Sign.MEMBERS)
         elif name == "help":
             self.signs.add(Sign.DOCSTRINGS)
-        elif "aises" in name and first and {"TypeError", "Exception"} & set(map(last_name, ast.walk(first))):
-            self.signs.add(Sign.SIGNATURES)
         elif name in ("setattr", "delattr") and first:
             self._write(first, fills=True)
         elif isinstance(node.func, ast.Attribute) and _MUTATOR.match(name):
@@ -252,10 +248,6 @@ class Walk:
             table := node.comparators[-1], ast.Name
         ):
             self._variables[table.id] = self._variables.get(table.id, 0) - 1
-
-    def _handler(self, node: ast.ExceptHandler) -> None:
-        if node.type and "TypeError" in map(last_name, ast.walk(node.type)):
-            self.signs.add(Sign.SIGNATURES)
 
     def _pattern(self, node: ast.MatchClass) -> None:
         self._attributes.update(node.kwd_attrs)
@@ -289,7 +281,6 @@ class Walk:
         ast.ImportFrom: _import,
         ast.Call: _call,
         ast.Compare: _compare,
-        ast.ExceptHandler: _handler,
         ast.MatchClass: _pattern,
         ast.Global: _global,
         ast.arguments: _signature,

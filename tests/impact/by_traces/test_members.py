@@ -61,7 +61,7 @@ CHANGES = {
     "the loss of one that is required": ({"shop.py": ("\n\n    def price(self): ...\n", "\n")}, ALL),
     "an attribute": ({"shop.py": ("limit = 3", "limit = 4")}, {"listing", "full"}),
     "one that only a library can be reading": ({"shop.py": ("unread = 1", "unread = 2")}, ALL),
-    "a signature": ({"shop.py": ("spare=0", "spare=0, more=0")}, {"full", "refused"}),
+    "a signature": ({"shop.py": ("spare=0", "spare=0, more=0")}, {"full", "refused", "listing"}),
     "a function whose file name is read": ({"shop.py": ("return 1", "return 2")}, {"place"}),
     "an import in a conftest": (imported("import os\nfrom shop import Cart"), set()),
     "the import of a fixture there": (imported("from fixtures import strict"), ALL),

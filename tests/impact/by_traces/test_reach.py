@@ -152,7 +152,7 @@ CHANGES = {
     ),
     "a new entry in the table of a decorator that is an object": (
         {"pkg/plugins.py": FILES["pkg/plugins.py"] + "@tag\ndef second(): pass\n"},
-        {"tagged"},
+        ALL,
     ),
     "a function that is copied on import": ({"pkg/copies.py": ("return 1", "return 2")}, {"twin"}),
     "a default of a function whose name other things have too": ({CORE: ("root(x)", "root(x=1)")}, {"root"}),
