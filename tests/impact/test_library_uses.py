@@ -14,6 +14,9 @@ FRAMEWORK = """
         def schema(cls):
             return cls.__doc__, typing.get_type_hints(cls)
 
+        def help(self, name):
+            return getattr(self, name).__doc__
+
         def save(self):
             return getattr(self, "be" + "fore_save", list)()
 
@@ -36,6 +39,10 @@ FRAMEWORK = """
     def export(value):
         return hasattr(value, "to_record")
 
+    def options(prefix="FRAMEWORK"):
+        prefix += "_"
+        return [name for name in sorted(os.environ) if name.startswith(prefix)]
+
     def stamp(folder):
         return os.stat(os.path.join(folder, "sized" + ".py")).st_size
 """
@@ -53,6 +60,9 @@ FILES = {
 
         class Saving:
             pass
+
+            def label(self):
+                """Saves."""
 
         class User(Saving, framework.Model):
             """A user."""
@@ -79,6 +89,7 @@ FILES = {
         "import app", "(s := app.things.User.schema())[0] == 'A user.' and 'safe' in str(s)"
     ),
     "tests/test_save.py": check("import app", "app.things.User().save() == []"),
+    "tests/test_label.py": check("import app", "app.things.User().help('label') == 'Saves.'"),
     "tests/test_query.py": check("import app", "app.things.big() == 2"),
     "tests/test_build.py": check("import app, framework", "framework.build('settings.txt') == 5"),
     "tests/test_render.py": check(
@@ -89,6 +100,7 @@ FILES = {
         "import app, framework",
         "framework.describe(app.things.Book.price) == ('The price.', '(self, unit: int = 1)')",
     ),
+    "tests/test_options.py": check("import framework", "not framework.options()"),
     "tests/test_stamp.py": check("import framework", "framework.stamp('app') == 13"),
     "tests/test_prompt.py": check(
         "import pathlib", "[p.read_text() for p in pathlib.Path('pro' 'mpts').iterdir()] == ['one']"
@@ -108,6 +120,7 @@ CHANGES = {
         {THINGS: ("    pass", "    def before_save(self): ...")},
         "save",
     ),
+    "a docstring there": ({THINGS: ("Saves.", "Stores.")}, "label"),
     "a name in a query": ({THINGS: ("LIMIT = 2", "LIMIT = 3")}, "query"),
     "a class that a data file names": ({THINGS: ("width = 5", "width = 6")}, "build"),
     "a member that a template names": ({THINGS: ("class Book:", "class Book:\n    title = 'x'")}, "render"),
@@ -170,6 +183,12 @@ def project(original, request, tmp_path):
 def test_the_target_of_a_link(project):
     edit(project, {"shared/real.py": ("1", "2"), "shared/checks.py": ("== 1", "== 2")})
     assert {"link", "linked"} <= certain(Listing(project).reasons)
+
+
+def test_a_variable_with_a_librarys_prefix(project):
+    edit(project, {"README.md": ""})
+    assert "options" not in Listing(project).selected
+    assert "options" in Listing(project, env={"FRAMEWORK_DEBUG": "1"}).selected
 
 
 def test_a_file_that_git_assumes_unchanged(project):

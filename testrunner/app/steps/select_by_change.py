@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from itertools import filterfalse
 
 import msgspec
 from msgspec.structs import replace
@@ -57,14 +59,18 @@ def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: b
         packages.fingerprint(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
         Outside(
-            tuple(
-                sorted(digest(os.fsencode(name)) for name in os.environ if not describes_the_machine(name))
-            ),
+            tuple(sorted({digest(os.fsencode(name)) for name in _set_variables()})),
             tuple(packages.working_copies(tree.top)),
         ),
         tuple(notes),
     )
     return Evidence(base, msgspec.json.encode(knowledge))
+
+
+def _set_variables() -> Iterator[str]:
+    """Their names, and their prefixes such as `FLASK_`."""
+    for name in filterfalse(describes_the_machine, os.environ):
+        yield from (name, *(name[: end + 1] for end, letter in enumerate(name) if letter == "_"))
 
 
 def apply(

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from posixpath import dirname
 
+from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.traces.stored_form import Outside
 from testrunner.project.file_tree import digest
@@ -19,7 +20,9 @@ _SELF_CONTAINED = {
     *("torch", "torchvision", "torchaudio", "jax", "jaxlib", "einops", "jaxtyping"),
     *("typing_extensions", "attr", "attrs", "packaging", "tqdm", "six", "requests", "dateutil", "pytz"),
 }
-_CAPITALS = re.compile(r"(?<!\S)[A-Z][A-Z0-9_]+(?!\S)")
+_TAKE_ANY_VARIABLE = {"pydantic_settings", "dynaconf", "environ", "environs", "decouple"}
+_CAPITALS = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
@@ -36,14 +39,23 @@ def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
 
 def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[str, str]]:
     """Yield each file that depends on something which may have changed although no diff shows it."""
-    variables, packages = set(outside.variables), set(outside.packages) - question.graph.modules.tops
+    tree, tops, variables = question.tree, question.graph.modules.tops, set(outside.variables)
+
+    def set_among(text: str) -> list[str]:
+        return [name for name in _CAPITALS.findall(text) if digest(name.encode()) in variables]
+
+    settings = (p for p in tree.tracked if p.endswith(_SETTINGS) and question.kind(p) is Kind.DATA)
+    in_settings = [name for path in sorted(settings) for name in set_among(tree.read(path).decode("latin-1"))]
     for path, facts in question.graph.facts.items():
-        if found := packages.intersection(facts.packages.split()):
-            yield path, f"{min(found)}, which is a working copy outside the repository"
-        elif found := {
-            name for name in _CAPITALS.findall(facts.strings) if digest(name.encode()) in variables
-        }:
-            yield path, f"the variable {min(found)}, whose earlier value is not known"
+        libraries = sorted(set(facts.packages.split()) - tops - sys.stdlib_module_names)
+        found = set_among(" ".join([facts.strings, *(f"{name.upper()}_" for name in libraries)]))
+        found += [] if _SELF_CONTAINED.issuperset(libraries) else in_settings
+        if copies := set(libraries).intersection(outside.packages):
+            yield path, f"{min(copies)}, which is a working copy outside the repository"
+        elif readers := _TAKE_ANY_VARIABLE.intersection(libraries):
+            yield path, f"the variables that {min(readers)} reads"
+        elif found:
+            yield path, f"the variable {found[0]}, whose earlier value is not known"
 
 
 def _ignored_module(question: Question, folder: str) -> str:

@@ -155,6 +155,8 @@ class Reach:
         for head in self._classes.around(path, part):
             if not self._classes.is_self_contained(head):
                 self._rebind(path, head.part, jobs, chain, False)
+        for heir in self._members.exposed_heirs(path, part):
+            self._follow_use(heir, jobs, chain)
         if not part.full_name:
             self.select(jobs & jobs_in(program.recording.exposed, path), Ground.USES, (*chain, "a library"))
 

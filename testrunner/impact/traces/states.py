@@ -28,7 +28,7 @@ def state_of(tree: Tree, access: str, outputs: Collection[str]) -> str:
 
 
 def _variables(pattern: str) -> str:
-    """The pattern is a variable's name, or a glob that ignores case."""
+    """The pattern is a variable's name, or a glob for the name in capitals with an underscore before it."""
     names = [pattern] if pattern in os.environ else []
     if "*" in pattern:
         fitting = (name for name in os.environ if fnmatchcase(f"_{name.upper()}", pattern))

@@ -66,7 +66,7 @@ class Traces(Value, frozen=True):
 class Outside(Value, frozen=True):
     """What a job without a trace may depend on, although no change to the checkout shows it."""
 
-    variables: tuple[str, ...] = ()  # digests of the names of those that are set
+    variables: tuple[str, ...] = ()  # digests of the names and prefixes of those that are set
     packages: tuple[str, ...] = ()  # those that are imported from a working copy outside the repository
 
 

@@ -1,7 +1,6 @@
 """What a trace depends on besides the checkout: environment variables, and how the job was run."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
@@ -12,17 +11,9 @@ from testrunner.masking import Masker
 from testrunner.model import Job
 from testrunner.project.file_tree import digest
 
-_PREFIX = re.compile(rb'"([A-Z][A-Z0-9_]*_)"')
-
 
 def variable_patterns(outline: bytes) -> Iterator[str]:
-    """Globs for the variables that a file may pick from a copy of the environment, which the tracer cannot see.
-
-    They are those with a prefix that it spells, such as "APP_", and the fields of a class of settings. The globs
-    apply to a name in capitals with an underscore before it.
-    """
-    if b'"environ"' in outline:
-        yield from (f"_{prefix.decode()}*" for prefix in _PREFIX.findall(outline))
+    """Globs for the variables that fit the fields of a class of settings. Its library takes them from a copy."""
     parts = msgspec.json.decode(outline, type=Outline) if b'Settings"' in outline else ()
     classes = {part.name for part in parts if any(base.endswith("Settings") for base in part.bases)}
     for part in parts:
