@@ -27,7 +27,7 @@ class Observations:
         )  # the qualified names of the objects that were given to `inspect.getdoc`
         self.missing: set[str] = set()  # modules that an import did not find
         self.foreign: set[str] = set()  # top-level names of the modules from outside the project
-        self.library_files: set[str] = set()  # their files
+        self.library_files: set[tuple[str, str]] = set()  # each of those names with each of its files
         self.unrun: set[str] = set()  # extensions, and bytecode that names another file
         # Classes without a library's metaclass or `__init_subclass__`: file, name and the bases' packages.
         self.plain: set[tuple[str, str, tuple[str, ...]]] = set()

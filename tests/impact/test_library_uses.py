@@ -43,6 +43,9 @@ FRAMEWORK = """
         prefix += "_"
         return [name for name in sorted(os.environ) if name.startswith(prefix)]
 
+    def route(router, action="db_for_read"):
+        return getattr(router, action, None)
+
     def stamp(folder):
         return os.stat(os.path.join(folder, "sized" + ".py")).st_size
 """
@@ -101,6 +104,9 @@ FILES = {
         "framework.describe(app.things.Book.price) == ('The price.', '(self, unit: int = 1)')",
     ),
     "tests/test_options.py": check("import framework", "not framework.options()"),
+    "tests/test_route.py": check("import app, framework", "not framework.route(app.things.Book())"),
+    "tests/test_lower.py": check("import app", "not hasattr(app.things.Book, 'FETCH_COVER'.lower())"),
+    "tests/test_hints.py": check("import app, typing", "not typing.get_type_hints(app.things.Book)"),
     "tests/test_stamp.py": check("import framework", "framework.stamp('app') == 13"),
     "tests/test_prompt.py": check(
         "import pathlib", "[p.read_text() for p in pathlib.Path('pro' 'mpts').iterdir()] == ['one']"
@@ -121,6 +127,15 @@ CHANGES = {
         "save",
     ),
     "a docstring there": ({THINGS: ("Saves.", "Stores.")}, "label"),
+    "a hook of a plain class": (
+        {THINGS: ("class Book:", "class Book:\n    def db_for_read(s): ...")},
+        "route",
+    ),
+    "a member whose name is computed": (
+        {THINGS: ("class Book:", "class Book:\n    def fetch_cover(s): ...")},
+        "lower",
+    ),
+    "a bare annotation": ({THINGS: ("class Book:", "class Book:\n    pages: int")}, "hints"),
     "a name in a query": ({THINGS: ("LIMIT = 2", "LIMIT = 3")}, "query"),
     "a class that a data file names": ({THINGS: ("width = 5", "width = 6")}, "build"),
     "a member that a template names": ({THINGS: ("class Book:", "class Book:\n    title = 'x'")}, "render"),

@@ -7,29 +7,21 @@ from collections.abc import Iterator
 from posixpath import dirname
 
 from testrunner.impact.file_kinds import Kind
+from testrunner.impact.libraries import SELF_CONTAINED, TAKE_ANY_VARIABLE
 from testrunner.impact.question import Question
 from testrunner.impact.traces.stored_form import Outside
 from testrunner.project.file_tree import digest
 from testrunner.project.import_resolver import INIT
 
-# These libraries load none of a project's code by convention or configuration. Any other may, as Django does.
-_SELF_CONTAINED = {
-    *sys.stdlib_module_names,
-    *("pytest", "_pytest", "testrunner", "hypothesis", "mock", "parameterized", "expecttest", "freezegun"),
-    *("numpy", "scipy", "pandas", "sklearn", "matplotlib", "sympy", "mpmath", "networkx", "PIL"),
-    *("torch", "torchvision", "torchaudio", "jax", "jaxlib", "einops", "jaxtyping"),
-    *("typing_extensions", "attr", "attrs", "packaging", "tqdm", "six", "requests", "dateutil", "pytz"),
-}
-_TAKE_ANY_VARIABLE = {"pydantic_settings", "dynaconf", "environ", "environs", "decouple"}
 _CAPITALS = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
-_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
 
 
 def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
     """Yield each file that may load or read others that it does not name, with the reason."""
     graph = question.graph
     for path, facts in graph.facts.items():
-        if unknown := set(facts.packages.split()) - _SELF_CONTAINED - graph.modules.tops:
+        if unknown := set(facts.packages.split()) - SELF_CONTAINED - graph.modules.tops:
             yield path, f"{min(unknown)} may load it"
         elif facts.browses or facts.prefixes == "*":
             yield path, f"{path} may read or run it"
@@ -42,17 +34,18 @@ def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[
     tree, tops, variables = question.tree, question.graph.modules.tops, set(outside.variables)
 
     def set_among(text: str) -> list[str]:
-        return [name for name in _CAPITALS.findall(text) if digest(name.encode()) in variables]
+        names = (each for name in _CAPITALS.findall(text) for each in (name, f"{name}_"))
+        return [name for name in names if digest(name.encode()) in variables]
 
     settings = (p for p in tree.tracked if p.endswith(_SETTINGS) and question.kind(p) is Kind.DATA)
     in_settings = [name for path in sorted(settings) for name in set_among(tree.read(path).decode("latin-1"))]
     for path, facts in question.graph.facts.items():
         libraries = sorted(set(facts.packages.split()) - tops - sys.stdlib_module_names)
-        found = set_among(" ".join([facts.strings, *(f"{name.upper()}_" for name in libraries)]))
-        found += [] if _SELF_CONTAINED.issuperset(libraries) else in_settings
+        found = set_among(" ".join([facts.strings, *(name.upper() for name in libraries)]))
+        found += [] if SELF_CONTAINED.issuperset(libraries) else in_settings
         if copies := set(libraries).intersection(outside.packages):
             yield path, f"{min(copies)}, which is a working copy outside the repository"
-        elif readers := _TAKE_ANY_VARIABLE.intersection(libraries):
+        elif readers := TAKE_ANY_VARIABLE.intersection(libraries):
             yield path, f"the variables that {min(readers)} reads"
         elif found:
             yield path, f"the variable {found[0]}, whose earlier value is not known"

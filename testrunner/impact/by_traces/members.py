@@ -26,15 +26,13 @@ class Members:
             return -1
         name = member.name
         naming = [site for site in program.mentioning(name) if self._names(site, path, name)]
-        is_data = member.role is Role.STATEMENT and any(
-            p.full_name == member.full_name for p in program.old(path)
-        )
         if (
             _CONVENTIONAL.fullmatch(name)
             or name in self._of_libraries
             or any(map(self._is_required, program.mentioning(name)))
             or _is_abstract(member)
-            or (is_data and not naming)  # so it was there for a library
+            or (member.role is Role.STATEMENT and not naming)  # so it is there for a library
+            or jobs_in(program.recording.exposed, path)
         ):
             return -1
         building = (

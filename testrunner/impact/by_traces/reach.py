@@ -143,7 +143,7 @@ class Reach:
         names = (part.full_name or subject, f"*.{subject}", *part.owner)
         readers = union(jobs_in(program.recording.documented, name) for name in names)
         readers |= program.inspectors(path, part) if part.names else 0
-        readers |= jobs_in(program.recording.names, "__doc__")
+        readers |= jobs_in(program.recording.names, "__doc__") | self._data.readers("__doc__")
         self.select(jobs & readers, Ground.USES, (*chain, "code that reads it"))
         for site in program.showing(Sign.DOCSTRINGS):
             names_it = subject in site.part.uses.variables or program.has_attribute(site.part.uses, subject)

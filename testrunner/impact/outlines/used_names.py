@@ -12,7 +12,10 @@ from testrunner.impact.outlines.parts import Sign, Uses, Write
 _SIGNS = {
     **dict.fromkeys(["globals", "eval", "exec", "__globals__", "f_globals"], Sign.OWN_GLOBALS),
     **dict.fromkeys(["__doc__", "getdoc", "doctest", "pydoc"], Sign.DOCSTRINGS),
-    **dict.fromkeys(["getmembers", "getmembers_static", "classify_class_attrs"], Sign.MEMBERS),
+    **dict.fromkeys(
+        ["getmembers", "getmembers_static", "get_type_hints", "get_annotations", "__annotations__"],
+        Sign.MEMBERS,
+    ),
 }
 _IMPORTERS = {
     *("import_module", "__import__", "importorskip", "run_module", "run_path", "module_from_spec"),
@@ -222,6 +225,12 @@ class Walk:
             self.signs.add(Sign.OWN_GLOBALS)
         elif name in ("vars", "dir") and first:
             self.signs.add(Sign.MEMBERS)
+        elif name in ("getattr", "hasattr") and len(node.args) > 1:
+            key = node.args[1]  # a name that a call has made, as by `.lower()`, is spelled nowhere
+            is_made = isinstance(
+                self._values.get(key.id, key) if isinstance(key, ast.Name) else key, ast.Call
+            )
+            self.signs.update([Sign.MEMBERS] if is_made else ())
         elif name == "help":
             self.signs.add(Sign.DOCSTRINGS)
         elif name in ("setattr", "delattr") and first:

@@ -63,7 +63,7 @@ class TraceRecorder:
         self._documented: dict[str, int] = {}
         self._inherited: set[str] = set()
         self._foreign: set[str] = set()
-        self._library_files: set[str] = set()
+        self._library_files: set[tuple[str, str]] = set()
         self._inspected: dict[str, dict[int, int]] = defaultdict(dict)
         self._periods: list[set[tuple[float, float]]] = []
         self._opens: set[tuple[str, float]] = set()

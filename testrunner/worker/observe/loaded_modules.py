@@ -71,7 +71,7 @@ class LoadedModules:
         if not (path := self._owners.source(filename)[1]):
             self._seen.foreign.add(package := name.partition(".")[0])
             self._unread.setdefault(package, []).append(filename)
-            self._seen.library_files.add(filename)
+            self._seen.library_files.add((package, filename))
             if self._owners.is_editable(filename):
                 self._note_outside(filename)
                 self._editable.update([dirname(filename) + sep] if "__path__" in namespace else ())

@@ -16,7 +16,7 @@ _GO_BETWEENS = {
     *("get", "getenv", "getenvb", "__contains__", "setdefault", "pop", "expandvars", "repl"),
     *("__getitem__", "read", "keys"),  # the runner's other watches
 }
-_PREFIX = re.compile(r"[A-Z][A-Z0-9_]{0,30}_")
+_PREFIX = re.compile(r"[A-Za-z]\w{0,30}_")
 
 
 def watch(on_read: Callable[[FrameType, str], None]) -> None:
@@ -59,7 +59,7 @@ def _prefixes(frame: FrameType) -> set[str]:
     named = (frame.f_globals.get(name) for code in codes for name in code.co_names)
     values = (*(each for code in codes for each in code.co_consts), *frame.f_locals.values(), *named)
     texts = (text for value in values for text in (value[:20] if type(value) is tuple else [value]))
-    return {text for text in texts if type(text) is str and _PREFIX.fullmatch(text)}
+    return {text.upper() for text in texts if type(text) is str and _PREFIX.fullmatch(text)}
 
 
 def _caller() -> FrameType:
