@@ -29,7 +29,7 @@ import os, time
 def pytest_sessionfinish(session):
     with open(os.path.join(os.path.dirname(__file__), "seconds"), "a") as log:
         for item in getattr(session, "items", [])[:1]:
-            print(item.nodeid.partition("::")[0], time.process_time(), file=log)
+            print(os.path.relpath(item.path, session.config.invocation_params.dir), time.process_time(), file=log)
 """
 
 
