@@ -53,7 +53,7 @@ def main(argv: list[str]) -> None:
         copy = copy_of("networkx", "record")
         recording(replace(copy, paths=("networkx",) if options.whole else copy.paths, python=options.python))
     if "select" in options.parts and options.networkx:
-        selecting(Replay(options.networkx, "networkx", ("networkx",), options.python))
+        selecting(Replay(options.networkx, "networkx", ("networkx",), options.python, Copy.addopts))
     elif "select" in options.parts:
         print("Selection is not timed without --networkx.\n")
     if "graph" in options.parts:

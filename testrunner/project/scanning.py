@@ -19,6 +19,7 @@ class References(Struct, frozen=True, array_like=True):
     strings: str  # literals without spaces, any of which may name a file
     packages: str  # the top-level names in its import statements
     browses: bool  # it lists folders or reads source, so it may read any file
+    takes_any_variable: bool  # it goes through the environment, or expands variables in a text
 
 
 _NAME = rb"[\w.\x80-\xff]"
@@ -64,6 +65,7 @@ _NAMES_MODULES = (b"pytest_plugins", b"sys.modules")
 
 
 _STATEMENT = re.compile(rb"\n[ \t]*(?:from +(\w+)[\w.]* +import|import +(\w[\w., ]*))|importorskip\(.(\w+)")
+_ALL_VARIABLES = re.compile(rb"environ\.(?:items|keys)\(|for \w+ in [\w.(]*environ\b(?![.\[])")
 _BROWSES = (
     b"glob(",
     b"listdir(",
@@ -100,6 +102,8 @@ def scan(text: bytes) -> References:
         prefixes=" ".join(sorted(prefixes)),
         strings=" ".join(words),
         packages=" ".join(sorted(_packages(text))),
+        takes_any_variable=b"expandvars" in text
+        or (b"environ" in text and bool(_ALL_VARIABLES.search(text))),
         browses=any(sign in text for sign in _BROWSES),
     )
 

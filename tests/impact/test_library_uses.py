@@ -236,6 +236,14 @@ def test_what_may_generate_an_ignored_module(tmp_path):
     assert Listing(project).selected == {"table", "other"}
 
 
+@pytest.mark.parametrize("code", ["os.path.expandvars(open('x').read())", "[k for k in os.environ if k]"])
+def test_code_that_may_read_any_variable_needs_a_trace(tmp_path, code):
+    project = Project(tmp_path).write({"test_it.py": check("import os", code), "test_other.py": check("", 1)})
+    project.commit()
+    edit(project, {"README.md": ""})
+    assert Listing(project).selected == {"it"}
+
+
 def test_django_may_load_any_module(tmp_path):
     files = {"pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = site_.settings", "site_/settings.py": ""}
     project = Project(tmp_path).write({**files, "blog/__init__.py": "", "test_it.py": check("", 1)})

@@ -45,8 +45,8 @@ def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[
         found += [] if SELF_CONTAINED.issuperset(libraries) else in_settings
         if copies := set(libraries).intersection(outside.packages):
             yield path, f"{min(copies)}, which is a working copy outside the repository"
-        elif readers := TAKE_ANY_VARIABLE.intersection(libraries):
-            yield path, f"the variables that {min(readers)} reads"
+        elif facts.takes_any_variable or TAKE_ANY_VARIABLE.intersection(libraries):
+            yield path, "environment variables, any of which it may read"
         elif found:
             yield path, f"the variable {found[0]}, whose earlier value is not known"
 
