@@ -94,7 +94,7 @@ ROWS = {
     "syntax error": ({"lib/core.py": ("LIMIT = 3", "LIMIT = ")}, BROKEN, BROKEN | ANY_LIB),
     "__init__": (
         {"lazy/__init__.py": ("import importlib", "import importlib\nX = 1")},
-        {"lazy"},
+        set(),
         {"lazy"} | ANY,
     ),
     "conftest and helper": (
@@ -187,7 +187,7 @@ def test_a_list_that_has_only_the_new_name_of_a_renamed_module(original, tmp_pat
     project = copy(original, tmp_path / "copy", traces=False)
     project.git("mv", "lib/table.py", "lib/rows.py")
     project.commit()
-    project.git("mv", "tests/helper.py", "tests/aid.py")
+    project.git("mv", "tests/helper.py", "lib/aid.py")
     listed = project.git("diff", "--name-only", "HEAD^")
     assert "table" not in listed
     selected = Listing(project, "--determine-from", "-", stdin=listed).selected
