@@ -156,7 +156,9 @@ class Reach:
             if not self._classes.is_self_contained(head):
                 self._rebind(path, head.part, jobs, chain, False)
         for heir in self._members.exposed_heirs(path, part):
-            self._follow_use(heir, jobs, chain)
+            for site in (heir, *program.users(heir.part.name)):
+                if site.part.role is Role.BODY or self._question.is_among_tests(site.path):
+                    self.select(jobs & program.runners(site), Ground.USES, (*chain, _label(*site[::2])))
         if not part.full_name:
             self.select(jobs & jobs_in(program.recording.exposed, path), Ground.USES, (*chain, "a library"))
 
