@@ -75,9 +75,8 @@ class WarmSpawn:
 
     def foresee(self, libraries: Sequence[str], environment: dict[str, str], cwd: Path) -> None:
         """Begin the server for a job's children now, beside the job's own imports."""
-        with suppress(
-            OSError, KeyError
-        ):  # torch reads this, and sets it in the job for the children to inherit
+        # torch reads this variable, and sets it in the job for the children to inherit.
+        with suppress(OSError, KeyError):
             usual = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
             environment = {"TORCHINDUCTOR_CACHE_DIR": usual} | environment
         request = SpawnRequest(list(libraries), {}, [], sys.path, environment, str(cwd))
@@ -90,10 +89,8 @@ class WarmSpawn:
         self._foreseeing[-1].start()
 
     def _server_for(self, request: SpawnRequest, file_of: Callable[[str], str | None]) -> Server | None:
-        imports, environment = (
-            library_imports.follow(request.needed, file_of, self.sources),
-            request.environment,
-        )
+        imports = library_imports.follow(request.needed, file_of, self.sources)
+        environment = request.environment
         # A warm child has another parent and process group than a real one, which code like `getppid` sees.
         if any(self.sources[path].uses_process_tree for path in (*request.callers, *imports.project_files)):
             return None

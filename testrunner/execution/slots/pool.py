@@ -58,9 +58,7 @@ class _Place:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     slot: SlotProcess | None = None
-    spares: list[SlotProcess] = field(
-        default_factory=list
-    )  # earlier ones that hold nothing, the oldest first
+    spares: list[SlotProcess] = field(default_factory=list)  # earlier ones that hold nothing
     idle_since: float = 0.0
     later: list[Want] = field(default_factory=list)  # fixtures that the last job has set up by itself
     is_inside: bool = False  # the present job runs in the slot's own process

@@ -16,7 +16,7 @@ _GO_BETWEENS = {
     *("get", "getenv", "getenvb", "__contains__", "setdefault", "pop", "expandvars", "repl"),
     *("__getitem__", "read", "keys"),  # the runner's other watches
 }
-_PREFIX = re.compile(r"[A-Za-z]\w{0,30}_")
+_PREFIX = re.compile(r"(?:[A-Z]+\d?_){1,3}|(?:[a-z]+\d?_){1,3}")  # it is stored, so no token may fit
 
 
 def watch(on_read: Callable[[FrameType, str], None]) -> None:
