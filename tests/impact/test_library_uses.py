@@ -244,6 +244,14 @@ def test_code_that_may_read_any_variable_needs_a_trace(tmp_path, code):
     assert Listing(project).selected == {"it"}
 
 
+def test_a_library_stays_one_beside_a_module_of_its_name(tmp_path):
+    files = {"app/__init__.py": "", "app/celery.py": "", "app/tasks.py": ""}
+    project = Project(tmp_path).write({**files, "test_it.py": "def test_it():\n    import celery\n"})
+    project.commit()
+    edit(project, {"app/tasks.py": "X = 1"})
+    assert "celery may load it" in Listing(project).reasons["it"]
+
+
 def test_django_may_load_any_module(tmp_path):
     files = {"pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = site_.settings", "site_/settings.py": ""}
     project = Project(tmp_path).write({**files, "blog/__init__.py": "", "test_it.py": check("", 1)})

@@ -19,9 +19,9 @@ _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
 
 def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
     """Yield each file that may load or read others that it does not name, with the reason."""
-    graph = question.graph
-    for path, facts in graph.facts.items():
-        if unknown := set(facts.packages.split()) - SELF_CONTAINED - graph.modules.tops:
+    known = SELF_CONTAINED | _own_packages(question)
+    for path, facts in question.graph.facts.items():
+        if unknown := set(facts.packages.split()) - known:
             yield path, f"{min(unknown)} may load it"
         elif facts.browses or facts.prefixes == "*":
             yield path, f"{path} may read or run it"
@@ -31,7 +31,7 @@ def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
 
 def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[str, str]]:
     """Yield each file that depends on something which may have changed although no diff shows it."""
-    tree, tops, variables = question.tree, question.graph.modules.tops, set(outside.variables)
+    tree, tops, variables = question.tree, _own_packages(question), set(outside.variables)
 
     def set_among(text: str) -> list[str]:
         names = (each for name in _CAPITALS.findall(text) for each in (name, f"{name}_"))
@@ -49,6 +49,17 @@ def beyond_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[
             yield path, "environment variables, any of which it may read"
         elif found:
             yield path, f"the variable {found[0]}, whose earlier value is not known"
+
+
+def _own_packages(question: Question) -> set[str]:
+    """The top-level names that are the project's. Its own `app/celery.py` does not make `celery` one."""
+    modules = question.graph.modules
+
+    def is_nested(name: str) -> bool:
+        files = modules.exactly(name, "")
+        return bool(files) and all(map(modules.packages_above, files))
+
+    return {name for name in modules.tops if not is_nested(name)}
 
 
 def _ignored_module(question: Question, folder: str) -> str:
