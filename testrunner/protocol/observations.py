@@ -6,6 +6,8 @@ READ, LISTED, LOOKED = "read", "listed", "looked"
 VARIABLE = "variable"  # of the environment. Its name stands in place of a path
 STARTED = "started"  # a program that may use any file of the project, unseen
 PYPROJECT = "pyproject.toml"
+AS_A_PROGRAM = 0  # in place of a function's line: the file ran as `__main__`
+ANY_FILE = "*"
 
 
 class Observations:
@@ -16,6 +18,7 @@ class Observations:
         self.preloaded: set[str] = set()  # the files that a server loaded before the job began
         self.used: set[str] = set()  # the files that the job itself used, not just inherited
         self.exposed: set[str] = set()  # modules that a library imported, and may use in any way
+        self.fetched: set[str] = set()  # those that `import_module` has handed to the project's code
         self.imports: set[tuple[str, str]] = set()  # (importing file, imported file), as seen in a server
         self.accesses: set[tuple[str, str, tuple[str, ...]]] = set()  # how, path, files that it was for
         self.written: set[tuple[str, bool]] = set()  # files and folders, and whether each was new

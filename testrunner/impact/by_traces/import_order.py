@@ -1,6 +1,9 @@
 """Which files an import statement loads, and in which order."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from itertools import takewhile
@@ -10,13 +13,8 @@ from testrunner.impact.by_traces.program import Program
 from testrunner.impact.outlines.parts import Part, Role
 from testrunner.project.import_resolver import INIT, stem
 
-# Importing these has no side effects, so the runner may import them to check that a name exists.
-_PLAIN_MODULES = {
-    *("__future__", "abc", "bisect", "collections", "collections.abc", "contextlib", "copy", "dataclasses"),
-    *("datetime", "decimal", "enum", "fractions", "functools", "heapq", "inspect", "io", "itertools", "json"),
-    *("math", "numbers", "operator", "os", "os.path", "pathlib", "random", "re", "shutil", "string"),
-    *("subprocess", "sys", "textwrap", "threading", "time", "types", "typing", "warnings", "weakref"),
-}
+# Importing any other standard module has no effect, so the runner may import it to check that a name exists.
+_WITH_EFFECTS = {"antigravity", "this", "readline", "rlcompleter", "pdb", "site", "idlelib", "turtle", "test"}
 
 
 class ImportOrder:
@@ -80,7 +78,7 @@ class ImportOrder:
         """Whether loading the file loads the same modules with and without this import."""
         program, files = self._program, self._links.origins(path, part)
         is_lazy = any(each.full_name == "__getattr__" for file in files for each in program.new(file))
-        if is_lazy or not (files or part.module in _PLAIN_MODULES) or self._links.submodules(path, part):
+        if is_lazy or not (files or _is_harmless(part.module)) or self._links.submodules(path, part):
             return False
         if part.module == "__future__" or self.is_imported_already(path, part):
             return True
@@ -96,8 +94,10 @@ class ImportOrder:
     def proven_importers(self, part: Part) -> int:
         """The jobs in which this import of a library is known to load nothing new. -1 means all jobs."""
         origin, symbol = part.module, part.symbol
-        if origin in _PLAIN_MODULES:
-            return -1 if not symbol or hasattr(import_module(origin), symbol) else 0
+        if _is_harmless(origin):
+            with suppress(ImportError, Warning), warnings.catch_warnings(action="error"):
+                return -1 if hasattr(import_module(origin), symbol or "__name__") else 0
+            return 0
         may_be_module = symbol.islower()
         jobs = 0
         for site in self._program.mentioning(symbol if may_be_module else origin):
@@ -121,6 +121,11 @@ class ImportOrder:
     def _leads_to(self, start: str, path: str) -> bool:
         """Whether loading `start` may need `path`, other than through the packages that hold `path`."""
         return path in _closure(self._imported_by(start), self._imported_by, {*self._above(path)})
+
+
+def _is_harmless(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names and package not in _WITH_EFFECTS and "__main__" not in module
 
 
 def _closure(files: set[str], imported_by: Callable[[str], set[str]], excluded: set[str]) -> set[str]:

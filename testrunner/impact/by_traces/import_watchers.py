@@ -21,7 +21,7 @@ class ImportWatchers:
         naming = (
             site
             for site in sites
-            if Sign.ANY_MODULE in site.part.uses.signs
+            if {Sign.ANY_MODULE, Sign.COMPUTED_IMPORT}.intersection(site.part.uses.signs)
             or any(names.intersection(part.uses.words) for part in self._at_hand(site))
         )
         return self._of_all | union(map(self._program.runners, naming))

@@ -2,9 +2,10 @@
 
 from functools import cache, cached_property
 
-from testrunner.impact.by_traces.program import Program, Site
+from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
 from testrunner.impact.outlines.parts import Part, Role, Sign, Uses
 from testrunner.project.import_resolver import INIT, stem
+from testrunner.protocol.observations import ANY_FILE
 
 
 class NameLinks:
@@ -51,22 +52,26 @@ class NameLinks:
             names += set(uses.variables) - self._imported_in(site.path)
         return not self._known_as(path).isdisjoint(names)
 
-    def holders(self, path: str) -> list[Site]:
-        """The parts that may use any name of the file, through `sys.modules` or by passing it on."""
-        program = self._program
+    def holders(self, path: str) -> list[tuple[Site, int]]:
+        """The parts that may use any name of the file, each with the jobs in which it may. -1 stands for all."""
+        program, files = self._program, (path, *self._modules.packages_above(path))
         own = (site for site in program.showing(Sign.OWN_GLOBALS) if site.path == path)
-        aliases = {
-            alias for file in (path, *self._modules.packages_above(path)) for alias in self._known_as(file)
-        }
-        passing = (
-            s for alias in sorted(aliases) for s in program.mentioning(alias) if alias in s.part.uses.passed
-        )
-        sites = (*program.showing(Sign.ANY_MODULE), *own)
-        return [*(site for site in sites if not self._is_lazy_loader(site)), *passing]
+        aliases = sorted({alias for file in files for alias in self._known_as(file)})
+        passing = (s for alias in aliases for s in program.mentioning(alias) if alias in s.part.uses.passed)
+        fetchers = union(jobs_in(program.recording.fetched, file) for file in (*files, ANY_FILE))
+        looking_up = [
+            *((site, -1) for site in (*program.showing(Sign.ANY_MODULE), *own)),
+            *((site, fetchers) for site in program.showing(Sign.COMPUTED_IMPORT)),
+        ]
+        return [
+            *(each for each in looking_up if not self._is_lazy_loader(each[0])),
+            *((s, -1) for s in passing),
+        ]
 
     def lazy_packages(self, path: str) -> list[str]:
         """The packages above the file whose `__getattr__` may hand its names on."""
-        loaders = {site.path for site in self._program.showing(Sign.ANY_MODULE) if self._is_lazy_loader(site)}
+        sites = (*self._program.showing(Sign.ANY_MODULE), *self._program.showing(Sign.COMPUTED_IMPORT))
+        loaders = {site.path for site in sites if self._is_lazy_loader(site)}
         return sorted(loaders.intersection(self._modules.packages_above(path)))
 
     def _is_lazy_loader(self, site: Site) -> bool:

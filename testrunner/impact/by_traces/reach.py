@@ -302,8 +302,8 @@ class Reach:
         for package in self._links.lazy_packages(path):
             self._queue.append(change._replace(path=package, jobs=jobs))
         if jobs := self._first_time(("whole", path), jobs):
-            for site in self._links.holders(path):
-                self._follow_use(site, jobs, chain)
+            for site, holding in self._links.holders(path):
+                self._follow_use(site, jobs & holding, chain)
 
     def _depends(self, site: Site, change: ChangedName) -> bool:
         part, (path, name, gone, *_) = site.part, change

@@ -3,8 +3,11 @@
 import ast
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from testrunner.impact.outlines.parts import Part, Role, Sign
 from testrunner.impact.outlines.used_names import Aliases, Walk, fingerprint, last_name
+from testrunner.protocol.observations import AS_A_PROGRAM
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -24,6 +27,16 @@ def body_part(
         layers=tuple((line, fingerprint(layer.shape)) for line, layer in layers),
     )
     return part, _yields(layers[0][1] if layers else walk)
+
+
+def main_part(blocks: list[list[ast.stmt]], aliases: Aliases) -> Part:
+    """The code under `if __name__ == "__main__"` is like a function that only `python file.py` calls.
+
+    But what it imports is there for the whole file, so it counts as passing those modules on.
+    """
+    walk = Walk(blocks, aliases)
+    uses = replace(walk.uses, passed=tuple(sorted({*walk.uses.passed, *walk.uses.modules})))
+    return Part(Role.BODY, fingerprint(walk.shape), AS_A_PROGRAM, ("__main__",), uses=uses)
 
 
 def first_line(node: Function) -> int:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from testrunner.impact.outlines import lazy_tables
-from testrunner.impact.outlines.function_bodies import Function, body_part, is_text
+from testrunner.impact.outlines.function_bodies import Function, body_part, is_text, main_part
 from testrunner.impact.outlines.parts import Outline, Part, Role
 from testrunner.impact.outlines.side_effects import KnownNames
 from testrunner.impact.outlines.used_names import Alias, Walk, aliases_of, fingerprint, last_name
@@ -56,6 +56,7 @@ class _OutlineBuilder:
         self._owner: tuple[str, ...] = ()  # the enclosing classes
         self._place = 0  # digest of the enclosing statements
         self._bodies: list[tuple[int, Function, Sequence[ast.stmt]]] = []
+        self._main_blocks: list[list[ast.stmt]] = []
         self._exports: list[tuple[int, str, int]] = []
         self._split_tables: set[str] = set()
         self._lazy_tables = lazy_tables.looked_up_in(module)
@@ -72,6 +73,8 @@ class _OutlineBuilder:
                 self._parts[index] = replace(part, uses=replace(part.uses, variables=others))
             if is_generator:
                 self._parts[index - 1] = replace(definition, digest=definition.digest + 1)
+        if self._main_blocks:
+            self._parts.append(main_part(self._main_blocks, self._aliases))
         for line, name, place in self._exports:
             exists = self._starred or name in self._defined
             self._parts.append(
@@ -92,6 +95,11 @@ class _OutlineBuilder:
                     self._import(node)
                 case ast.If(test=test) if last_name(test) == "TYPE_CHECKING" and not node.orelse:
                     self._add(Role.STATEMENT, [], test.lineno, [test], [test], only_binds=True)
+                case ast.If(
+                    ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), block, []
+                ) if not (self._owner or self._place):
+                    self._add(Role.STATEMENT, [], node.lineno, [node.test], [], only_binds=False)
+                    self._main_blocks.append(block)
                 case (
                     ast.If() | ast.Try() | ast.TryStar() | ast.With() | ast.For() | ast.While() | ast.Match()
                 ):

@@ -19,7 +19,8 @@ class Sign(StrEnum):
     """A way in which code reaches things that it does not name."""
 
     OWN_GLOBALS = "its globals"  # as with `globals()` or `eval`
-    ANY_MODULE = "any module"  # as with `sys.modules` or a computed import
+    ANY_MODULE = "any module"  # as with `sys.modules`
+    COMPUTED_IMPORT = "a computed import"  # through `importlib.import_module`, whose results the tracer sees
     LOADED_MODULES = "loaded modules"  # it looks at or changes `sys.modules`
     OWN_PACKAGE = "its package"  # `from . import name` inside a function
     DOCSTRINGS = "any docstring"

@@ -220,7 +220,9 @@ class Walk:
                 first = self._values[first.id]
             literal = first.value if isinstance(first, ast.Constant) and name != "run_path" else None
             self._passed.update(last := _WORD.findall(literal)[-1:] if isinstance(literal, str) else [])
-            self.signs.update([] if last else [Sign.ANY_MODULE])
+            origin = self._aliases.get(root_name(node.func))
+            is_traced = name == "import_module" and origin and origin.package == "importlib"
+            self.signs.update([] if last else [Sign.COMPUTED_IMPORT if is_traced else Sign.ANY_MODULE])
         elif name in ("vars", "locals", "dir") and not first and not self._parameters:
             self.signs.add(Sign.OWN_GLOBALS)
         elif name in ("vars", "dir") and first:

@@ -48,6 +48,7 @@ def _concatenate(one: Recording, other: Recording) -> Recording:
         loaded=masks(one.loaded, other.loaded),
         assumed=masks(one.assumed, other.assumed),
         exposed=masks(one.exposed, other.exposed),
+        fetched=masks(one.fetched, other.fetched),
         names=masks(one.names, other.names),
         missing=masks(one.missing, other.missing),
         borrowed=masks(one.borrowed, other.borrowed),

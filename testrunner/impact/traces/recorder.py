@@ -57,6 +57,7 @@ class TraceRecorder:
         self._loaded: dict[str, int] = {}
         self._assumed: dict[str, int] = {}
         self._exposed: dict[str, int] = {}
+        self._fetched: dict[str, int] = {}
         self._names: dict[str, int] = {}
         self._missing: dict[str, int] = {}
         self._borrowed: dict[str, int] = {}
@@ -116,6 +117,7 @@ class TraceRecorder:
             (self._borrowed, borrowed),
             (self._assumed, files - surely),
             (self._exposed, seen.exposed & files),
+            (self._fetched, seen.fetched),
         ):
             for key in keys:
                 masks[key] = masks.get(key, 0) | bit
@@ -205,6 +207,7 @@ class TraceRecorder:
             loaded=_in_hex(self._loaded),
             assumed=_in_hex(self._assumed),
             exposed=_in_hex(self._exposed),
+            fetched=_in_hex(self._fetched),
             names=_in_hex(self._names),
             missing=_in_hex(self._missing),
             borrowed=_in_hex(self._borrowed),

@@ -40,6 +40,7 @@ class Recording(Value, frozen=True):
     loaded: dict[str, Mask] = {}  # Python file -> jobs
     assumed: dict[str, Mask] = {}  # Python file -> jobs counted in `loaded` only by the import graph
     exposed: dict[str, Mask] = {}  # Python file -> jobs in which a library imported it
+    fetched: dict[str, Mask] = {}  # Python file -> jobs whose own code got it from `import_module`
     ran: dict[str, dict[int, Mask]] = {}  # Python file -> a function's first line -> jobs
     inspected: dict[str, dict[int, Mask]] = {}  # the same for the jobs that read its signature
     names: dict[str, Mask] = {}  # name -> jobs that used it in a doctest, `exec` or `python -c`

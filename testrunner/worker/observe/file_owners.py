@@ -21,6 +21,7 @@ PROJECT, STANDARD, PYTEST, RUNNER, LIBRARY, LOOSE = (
 )
 
 _WORKER = tuple(origins.RUNNER + name for name in (f"worker{sep}", f"protocol{sep}", "system.py"))
+_WRAPPERS = (f"{sep}child_programs.py", f"{sep}observed_calls.py")
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTEST = {"_pytest", "pluggy", "coverage"}
 _NOT_INPUTS = {".git", ".testrunner", "__pycache__", ".pytest_cache", ".hypothesis", *_INSTALLED}
@@ -70,10 +71,10 @@ class FileOwners:
         return self._sources[filename]
 
     def caller(self, frame: FrameType | None) -> str:
-        """The owner of the nearest frame outside the standard library, and outside the wrapper of `Popen`."""
+        """The owner of the nearest frame outside the standard library, and outside our wrappers of it."""
         while frame:
             filename = frame.f_code.co_filename
-            if (owner := self.source(filename)[0]) != STANDARD and not filename.endswith("child_programs.py"):
+            if (owner := self.source(filename)[0]) != STANDARD and not filename.endswith(_WRAPPERS):
                 return owner
             frame = frame.f_back
         return STANDARD

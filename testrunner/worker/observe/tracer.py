@@ -13,20 +13,21 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from io import FileIO
 from os import getpid, urandom
-from os.path import basename, join
+from os.path import basename, isabs, join
 from sys import _getframe
 from time import monotonic
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from testrunner.protocol import origins
-from testrunner.protocol.observations import STARTED, Observations
+from testrunner.protocol.observations import ANY_FILE, AS_A_PROGRAM, STARTED, Observations
 from testrunner.worker.compat.function_calls import Calls, nested
 from testrunner.worker.observe import child_programs, variable_reads
 from testrunner.worker.observe.accesses import Accesses
 from testrunner.worker.observe.child_programs import has_hook
 from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PYTEST, RUNNER, STANDARD, FileOwners
 from testrunner.worker.observe.loaded_modules import LoadedModules
+from testrunner.worker.observe.observed_calls import Observed, observe_import_module
 
 # These look at a function's code only to learn what kind of function it is.
 _HARMLESS_READERS = {"_signature_is_functionlike", "_has_code_flag", "overload", "_on_code_read"}
@@ -127,11 +128,12 @@ class Tracer:
         sys.meta_path.append(self)
         variable_reads.watch(partial(guarded, self._accesses.reads_variable))
         # These raise no audit event.
-        _Observed.replace(os, "stat", partial(guarded, self._accesses.stats))
-        _Observed.replace(os, "lstat", partial(guarded, self._accesses.looks))
-        _Observed.replace(os, "access", partial(guarded, self._accesses.looks))
-        _Observed.replace(os, "_exit", lambda *_: self.finish())
-        _Observed.replace(inspect, "getdoc", partial(guarded, self._on_docstring))
+        Observed.replace(os, "stat", partial(guarded, self._accesses.stats))
+        Observed.replace(os, "lstat", partial(guarded, self._accesses.looks))
+        Observed.replace(os, "access", partial(guarded, self._accesses.looks))
+        Observed.replace(os, "_exit", lambda *_: self.finish())
+        Observed.replace(inspect, "getdoc", partial(guarded, self._on_docstring))
+        observe_import_module(partial(guarded, self._on_import_module))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
 
@@ -177,6 +179,8 @@ class Tracer:
             self._seen.loaded.add(path)
             self._code.setdefault(path, code)
             self._note_import(frame, path)
+            if not _is_imported(frame):
+                self._seen.ran.add((path, AS_A_PROGRAM))
         elif owner == LOOSE and self._folder and not self._library_is_importing():
             self._seen.names.update(name for inner in nested(code) for name in inner.co_names)
 
@@ -198,6 +202,14 @@ class Tracer:
             self._seen.imports.add((parent, path))
         elif importer != RUNNER and basename(path) != "conftest.py":
             self._seen.used.add(path)  # a plugin, or what a plugin loads
+
+    def _on_import_module(self, frame: FrameType, module: ModuleType) -> None:
+        filename = origins.file_in(module)
+        if path := self._owners.source(filename)[1]:
+            if (caller := self._owners.caller(frame)) not in (PYTEST, RUNNER):
+                (self._seen.exposed if caller == LIBRARY else self._seen.fetched).add(path)
+        elif "__path__" in origins.namespace_of(module) and not isabs(filename):
+            self._seen.fetched.add(ANY_FILE)  # a package without an __init__.py
 
     def _on_code_read(self, frame: FrameType, function: Any, name: str) -> None:
         """Count a read of `__code__` as a run, since a compiler reads code in place of calling it."""
@@ -229,33 +241,14 @@ class Tracer:
             self._note_run(inner)
 
 
-class _Observed:
-    """Wraps a function to report each call. It is a class so that it never binds as a method."""
-
-    def __init__(self, function: Callable[..., Any], observer: Callable[..., None]) -> None:
-        self.__wrapped__, self.__name__, self._observer = function, function.__name__, observer
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        self._observer(_getframe().f_back, *args)
-        return self.__wrapped__(*args, **keywords)
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-    @classmethod
-    def replace(cls, module: ModuleType, name: str, observer: Callable[..., None]) -> None:
-        original = getattr(module, name)
-        observed = cls(original, observer)
-        observed.__module__ = module.__name__
-        setattr(module, name, observed)
-        for able in (
-            os.supports_fd,
-            os.supports_dir_fd,
-            os.supports_follow_symlinks,
-            os.supports_effective_ids,
-        ):
-            if original in able:
-                able.add(observed)
+def _is_imported(executor: FrameType | None) -> bool:
+    """Whether the frame that executes a file's code is a loader, which does not call the module `__main__`."""
+    if executor and executor.f_code.co_name == "_call_with_frames_removed":
+        executor = executor.f_back
+    module = (
+        executor.f_locals.get("module") if executor and executor.f_code.co_name == "exec_module" else None
+    )
+    return str(origins.namespace_of(module).get("__name__", "__main__")) != "__main__"
 
 
 @lru_cache(1024)
