@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from testrunner.impact.by_imports.rules import ImportRules
 from testrunner.impact.by_traces.edits import Versions
-from testrunner.impact.by_traces.reach import Reach
+from testrunner.impact.by_traces.name_search import NameSearch
 from testrunner.impact.by_traces.rules import TraceRules
 from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
@@ -149,7 +149,7 @@ class Decider:
         explaining = [traced.explains(path) for traced in self._recordings if traced.recording.files]
         return bool(explaining) and (any if path.endswith(".py") else all)(explaining)
 
-    def _reaches(self) -> dict[TraceRules, Reach]:
+    def _reaches(self) -> dict[TraceRules, NameSearch]:
         """Search each recording for affected jobs. A flawed trace can select its job, but not skip it."""
         wanted: dict[TraceRules, int] = {}
         for entries in self._entries.values():

@@ -86,7 +86,7 @@ ANY, ANY_LIB = {"child"}, {"child", "computed"}
 ROWS = {
     "header": ({"csrc/kernel.h": "int g();\n"}, ALL, ALL),
     "lock file": ({"uv.lock": ""}, ALL, ALL),
-    "documentation": ({"README.md": "More.\n", "docs/guide.md": "More.\n"}, set(), set()),
+    "documentation": ({"README.md": "More.\n", "docs/guide.md": "More.\n"}, set(), {"child"}),
     "documentation that a test reads": ({"docs/usage.md": "More.\n"}, {"usage"}, {"usage", "child"}),
     "comment": ({"lib/core.py": ("a + b  # the sum", "(a\n + b)")}, set(), ANY),
     "body": ({"lib/core.py": ("a + b", "a - b")}, {"add"}, CORE | ANY_LIB),

@@ -1,9 +1,6 @@
 """Selecting jobs by change: reading the traces and changed files, and explaining what `impact/` decides."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
-from itertools import filterfalse
 
 import msgspec
 from msgspec.structs import replace
@@ -15,18 +12,18 @@ from testrunner.app.workspace import Workspace
 from testrunner.errors import RunnerError
 from testrunner.history.store import StoreError
 from testrunner.impact import changed_files
+from testrunner.impact.by_imports import blind_spots
 from testrunner.impact.decisions import Decider, Decision
 from testrunner.impact.file_kinds import Kind
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces import stored_form
 from testrunner.impact.traces.states import state_of
-from testrunner.impact.traces.stored_form import EarlierTraces, Knowledge, Outside
+from testrunner.impact.traces.stored_form import EarlierTraces, Knowledge
 from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection, Value
 from testrunner.project import packages
-from testrunner.project.file_tree import digest, is_clutter, is_within
+from testrunner.project.file_tree import is_clutter, is_within
 from testrunner.project.source_index import SourceIndex
-from testrunner.protocol.machine_variables import describes_the_machine
 from testrunner.protocol.observations import VARIABLE
 
 
@@ -58,19 +55,10 @@ def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: b
         stored_form.compact(traces),
         packages.fingerprint(tree.top) if traces.recordings else "",
         {access: state_of(tree, access, outputs) for access in loose},
-        Outside(
-            tuple(sorted({digest(os.fsencode(name)) for name in _set_variables()})),
-            tuple(packages.working_copies(tree.top)),
-        ),
+        blind_spots.look_outside(tree) if shared else None,
         tuple(notes),
     )
     return Evidence(base, msgspec.json.encode(knowledge))
-
-
-def _set_variables() -> Iterator[str]:
-    """Their names, and their prefixes such as `FLASK_`."""
-    for name in filterfalse(describes_the_machine, os.environ):
-        yield from (name, *(name[: end + 1] for end, letter in enumerate(name) if letter == "_"))
 
 
 def apply(

@@ -114,8 +114,7 @@ def store(
         (),
         saw_all_opens=bool(watch and watch.is_complete),
     )
-    known = stored_form.join(each for place in places for each in place.sets)
-    new = recorder.finish(head, known, record.cores)
+    new = recorder.finish(head, [each for place in places for each in place.sets], record.cores)
     for place in places:
         is_local = place is places[0]
         try:

@@ -4,20 +4,33 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from posixpath import dirname
+from itertools import filterfalse
+from posixpath import dirname, join
 
 from testrunner.impact.file_kinds import Kind
 from testrunner.impact.libraries import SELF_CONTAINED, TAKE_ANY_VARIABLE
 from testrunner.impact.question import Question
 from testrunner.impact.traces.stored_form import Outside
-from testrunner.project.file_tree import digest
+from testrunner.project import packages
+from testrunner.project.file_tree import Tree, digest
 from testrunner.project.import_resolver import INIT
+from testrunner.protocol.machine_variables import describes_the_machine
 
 _CAPITALS = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
 
 
-def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
+def look_outside(tree: Tree) -> Outside:
+    folders = sorted(dirname(path) for path in tree.sources if path.endswith(INIT))
+    paths = (join(folder, name) for folder in folders for name in sorted(os.listdir(tree.top / folder)))
+    return Outside(
+        tuple(sorted({digest(os.fsencode(name)) for name in _set_variables()})),
+        tuple(packages.working_copies(tree.top)),
+        {dirname(path): path for path in paths if path.endswith(".py") and path not in tree.sources},
+    )
+
+
+def within_the_checkout(question: Question, outside: Outside) -> Iterator[tuple[str, str]]:
     """Yield each file that may load or read others that it does not name, with the reason."""
     known = SELF_CONTAINED | _own_packages(question)
     for path, facts in question.graph.facts.items():
@@ -25,7 +38,7 @@ def within_the_checkout(question: Question) -> Iterator[tuple[str, str]]:
             yield path, f"{min(unknown)} may load it"
         elif facts.browses or facts.prefixes == "*":
             yield path, f"{path} may read or run it"
-        elif path.endswith(INIT) and (generated := _ignored_module(question, dirname(path))):
+        elif path.endswith(INIT) and (generated := outside.ignored_modules.get(dirname(path))):
             yield path, f"{generated} may be made from it"
 
 
@@ -62,6 +75,7 @@ def _own_packages(question: Question) -> set[str]:
     return {name for name in modules.tops if not is_nested(name)}
 
 
-def _ignored_module(question: Question, folder: str) -> str:
-    paths = (os.path.join(folder, name) for name in sorted(os.listdir(question.tree.top / folder)))
-    return next((path for path in paths if path.endswith(".py") and path not in question.tree.sources), "")
+def _set_variables() -> Iterator[str]:
+    """Their names, and their prefixes such as `FLASK_`."""
+    for name in filterfalse(describes_the_machine, os.environ):
+        yield from (name, *(name[: end + 1] for end, letter in enumerate(name) if letter == "_"))

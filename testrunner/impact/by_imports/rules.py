@@ -25,8 +25,8 @@ _ENTRY_POINTS = re.compile(r"(?:pytest11|entry-points\.[^\]\n]*|poetry\.plugins[
 
 
 class ImportRules:
-    def __init__(self, question: Question, changed: Sequence[str], outside: Outside) -> None:
-        self._question, self._outside = question, outside
+    def __init__(self, question: Question, changed: Sequence[str], outside: Outside | None) -> None:
+        self._question, self._pinned = question, outside
         self._changed = changed
 
     def reason(self, job: Job) -> str:
@@ -65,6 +65,10 @@ class ImportRules:
         return ""
 
     @cached_property
+    def _outside(self) -> Outside:
+        return self._pinned or blind_spots.look_outside(self._question.tree)
+
+    @cached_property
     def _unimported(self) -> tuple[str, ...]:
         """A changed script that no test imports may generate something that tests use."""
         question, changed = self._question, sorted(self._really_changed - self._imported_by_tests)
@@ -88,9 +92,10 @@ class ImportRules:
         ]
         code = [p for p in changed if question.kind(p) is Kind.PYTHON and not question.is_test_file(p)]
         code = [path for path in code if not builds_the_manual(path, question.tree.prefix)]
-        for file, why in blind_spots.within_the_checkout(question) if changed else ():
+        for file, why in blind_spots.within_the_checkout(question, self._outside) if changed else ():
             # Other tests and documents are for no library to load, but a test may go through them.
-            if code or (graph.facts[file].browses and question.is_among_tests(file)):
+            facts = graph.facts[file]
+            if code or ((facts.browses or facts.prefixes == "*") and question.is_among_tests(file)):
                 starts.setdefault(file, (f"{(code or changed)[0]}, as {why}", file))
         for file in self._configured if code else ():
             starts.setdefault(file, (f"{code[0]}, as Django may load it", file))

@@ -45,7 +45,7 @@ def readers(program: Program, classes: Classes, maker: str, jobs: int) -> list[t
 def _only_tests_key(program: Program, site: Site, table: str, jobs: int) -> bool:
     """Whether the code only tests `key in table` and runs in all `jobs`, as a check for duplicates does.
 
-    Such code never gets an entry's value. `Reach` separately follows code that spells a changed key.
+    Such code never gets an entry's value. reach.py separately follows code that spells a changed key.
     """
     return table in site.part.uses.keys_of and not jobs & ~program.runners(site)
 

@@ -6,6 +6,7 @@ from posixpath import basename, dirname
 
 from testrunner.impact.by_traces.edits import Versions
 from testrunner.impact.by_traces.name_links import NameLinks
+from testrunner.impact.by_traces.name_search import NameSearch
 from testrunner.impact.by_traces.program import Program
 from testrunner.impact.by_traces.reach import Reach
 from testrunner.impact.file_kinds import Kind
@@ -68,38 +69,40 @@ class TraceRules:
         assumed = int(self.recording.assumed.get(path, "0"), 16) if surely else 0
         return self._program.loaders(path) & ~assumed
 
-    def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> Reach:
+    def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> NameSearch:
         """Find which of the jobs in the bit mask `wanted` must run, and why."""
         question, program, recording = self._question, self._program, self.recording
         names = (knowledge.traces.looked_for.get(key, "").split() for key in recording.libraries)
-        reach = Reach(question, program, wanted, set(recording.inherited).union(*names))
-        reach.follow()
+        search = NameSearch(question, program, wanted, set(recording.inherited).union(*names))
+        Reach(question, program, search).follow()
         for name, jobs in (
             recording.borrowed.items() if any(p.endswith(".py") for p in self.differing) else ()
         ):
             if name not in question.lent:
-                reach.select(int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",))
+                search.select(int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",))
         listed_only = set() if question.merge_base else set(changed) - {*self.differing}
-        self._select_by_accesses(reach, changed, listed_only, knowledge.states)
+        self._select_by_accesses(search, changed, listed_only, knowledge.states)
         for path in sorted(listed_only):  # listed as changed, but there is no older version to compare with
-            reach.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
+            search.select(program.loaders(path), Ground.LOADS, (f"{path} is listed",))
         untracked = (path for path in changed if path not in question.tree.tracked)
         for path in sorted({*self.differing, *listed_only, *untracked}):
             if question.kind(path) is Kind.PYTHON and path not in recording.files:
-                self._select_new_file_importers(reach, path)
+                self._select_new_file_importers(search, path)
             elif question.kind(path) is not Kind.PYTHON and not (
                 recording.saw_all_opens and path in recording.files
             ):
                 for file in question.graph.naming(path, loosely=False):  # native code may open it
-                    reach.select(program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
+                    search.select(program.loaders(file), Ground.READ, (f"{path}, named in {file}",))
             if question.has_session_hooks(path) and (
                 path not in recording.loaded or self.edited_meaning(path)
             ):
-                reach.select(~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",))
-        return reach
+                search.select(
+                    ~program.loaders(path), Ground.LOADS, (f"{path}, whose hooks act on all tests",)
+                )
+        return search
 
     def _select_by_accesses(
-        self, reach: Reach, changed: Sequence[str], listed_only: set[str], pinned: Mapping[str, str]
+        self, search: NameSearch, changed: Sequence[str], listed_only: set[str], pinned: Mapping[str, str]
     ) -> None:
         question, live = self._question, {*changed, *(dirname(path) or "." for path in changed)}
         for access, (then, jobs) in self.recording.touched.items():
@@ -109,18 +112,18 @@ class TraceRules:
             differs = now != then or (how == READ and path in listed_only)
             if differs and (how == VARIABLE or not question.ignores(path)):
                 ground = Ground.VARIABLE if how == VARIABLE else Ground.READ
-                reach.select(int(jobs, 16), ground, (f"{_ACCESSES[how]} {path}",))
+                search.select(int(jobs, 16), ground, (f"{_ACCESSES[how]} {path}",))
 
-    def _select_new_file_importers(self, reach: Reach, path: str) -> None:
+    def _select_new_file_importers(self, search: NameSearch, path: str) -> None:
         """Select the jobs in which a new Python file may satisfy an import that failed or found another."""
         program, chain = self._program, (f"{path} is new",)
         if basename(path) in (INIT, "conftest.py"):
             folder = path.removesuffix(basename(path))
             for file in self.recording.loaded:
-                reach.select(program.loaders(file) if file.startswith(folder) else 0, Ground.LOADS, chain)
+                search.select(program.loaders(file) if file.startswith(folder) else 0, Ground.LOADS, chain)
         for module, jobs in self.recording.missing.items():
             if f".{module}." in f".{dotted(path)}.":
-                reach.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
+                search.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
         for site in program.mentioning(stem(path)):
             if site.part.role is Role.IMPORT:
                 imports_it = path in NameLinks(program).targets(site.path, site.part)
@@ -129,4 +132,4 @@ class TraceRules:
                 is_near = not program.modules.packages_above(path) or site.path.startswith(f"{package}/")
                 imports_it = stem(path) in modules and (is_near or basename(package) in modules)
             if imports_it:
-                reach.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
+                search.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))

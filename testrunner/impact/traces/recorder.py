@@ -174,16 +174,15 @@ class TraceRecorder:
             fresh = set().union(*(imports.get(path, ()) for path in fresh)) - files
         return files
 
-    def finish(self, head: Recording, known: Traces, cores: int) -> Traces:
+    def finish(self, head: Recording, known: Sequence[Traces], cores: int) -> Traces:
         """Complete `head`, which describes the run, with the jobs' traces. What `known` has is reused."""
         tree = self._tree
         files = {**tree.tracked, **tree.sources, **{path: tree.fingerprint(path) for path in self._loaded}}
-        missing = {files[path]: path for path in self._loaded if files[path] not in known.outlines}
-        outlines = {**known.outlines, **_outline_all(tree, missing, cores)}
+        outlines = {value: text for each in known for value, text in each.outlines.items()}
+        outlines |= _outline_all(tree, {files[p]: p for p in self._loaded if files[p] not in outlines}, cores)
         libraries = digest(repr((head.packages, sorted(self._library_files))).encode())
-        looked_for = known.looked_for.get(libraries) or " ".join(
-            sorted(library_names.looked_for(self._library_files))
-        )
+        earlier = (each.looked_for[libraries] for each in known if libraries in each.looked_for)
+        looked_for = next(earlier, "") or " ".join(sorted(library_names.looked_for(self._library_files)))
         plain: dict[str, tuple[str, ...]] = {}
         for path, name in sorted({each[:2] for each in self._plain if self._seekers.isdisjoint(each[2])}):
             plain[path] = (*plain.get(path, ()), name)

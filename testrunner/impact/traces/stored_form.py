@@ -69,6 +69,7 @@ class Outside(Value, frozen=True):
 
     variables: tuple[str, ...] = ()  # digests of the names and prefixes of those that are set
     packages: tuple[str, ...] = ()  # those that are imported from a working copy outside the repository
+    ignored_modules: dict[str, str] = {}  # a package's folder -> a module in it that git ignores
 
 
 class Knowledge(Value, frozen=True):
@@ -77,7 +78,7 @@ class Knowledge(Value, frozen=True):
     traces: Traces = Traces()
     packages: str = ""
     states: dict[str, str] = {}  # `how:path` -> fingerprint, for the untracked paths in the traces
-    outside: Outside = Outside()
+    outside: Outside | None = None  # None where no other shard has to agree, so it is looked up if needed
     notes: tuple[str, ...] = ()
 
 

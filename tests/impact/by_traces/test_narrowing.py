@@ -53,6 +53,20 @@ FILES = {
     "tests/test_local.py": check("from pkg.hints import outer", "not outer()"),
     "pkg/docs.py": "def f():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = 'Other.'\n",
     "pkg/manual.py": "def h():\n    'Text.'\n\ndef g(): ...\n\ng.__doc__ = h.__doc__.lower()\n",
+    "pkg/plugins/__init__.py": "from importlib import import_module\n"
+    "def load(name):\n    return vars(import_module(f'pkg.plugins.{name}'))['SI' + 'ZE']\n",
+    "pkg/plugins/small.py": "SIZE = 1\n",
+    "pkg/plugins/large.py": "SIZE = 1\n",
+    "tests/test_small.py": check("from pkg.plugins import large, load, small", "load('sm' + 'all') == 1"),
+    "tests/test_large.py": check("from pkg.plugins import large, load, small", "load('la' + 'rge') == 1"),
+    "tools/tool.py": "def show():\n    print(short.SHOWN)\n\n"
+    "if __name__ == '__main__':\n    import tools.shown as short\n    show()\n",
+    "tools/__init__.py": "",
+    "tools/shown.py": "SHOWN = 1\n",
+    "tests/test_tool.py": check(
+        "import pkg, subprocess, sys", "subprocess.check_output([sys.executable, '-m', 'tools.tool']) == b'1\\n'"
+    ),
+    "tests/test_beside_tool.py": check("import pkg, tools.tool, tools.shown", 1),
     "examples/sample.bin": "1",
     "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.', '../site-packages']\n"
     "testpaths = ['tests']\n[tool.ruff]\nfix = true\nexclude = ['pkg/early.pyi']\n",
@@ -121,6 +135,11 @@ CHANGES = {
         {"pkg/early.py": ("EARLY", "from .deep.leaf import LEAF\nEARLY")},
         ALL,
     ),
+    "a module that one job gets by a computed name": ({"pkg/plugins/small.py": ("1", "2")}, {"small"}),
+    "the code of a file as a program": ({"tools/tool.py": ("    show()", "    pass")}, {"tool"}),
+    "a name that such code imports for the file": ({"tools/shown.py": ("1", "2")}, {"tool"}),
+    "a standard module": ({"pkg/late.py": ("LATE", "from urllib.parse import quote\nLATE")}, {"watch"}),
+    "a name that it lacks": ({"pkg/late.py": ("LATE", "from urllib.parse import quot\nLATE")}, ALL),
     "data that nothing opens": ({"examples/sample.bin": "2"}, set()),
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
     "new data in a folder that nothing lists": ({"assets/sample.bin": ""}, set()),
@@ -153,3 +172,7 @@ def test_it_selects_those_who_can_notice(select, name):
 )
 def test_without_traces_any_job_may_read_it(select, name):
     assert set(select(CHANGES[name][0], traced=False)) == ALL
+
+
+def test_without_traces_a_comment_in_a_test_selects_what_starts_programs(select):
+    assert "tool" in select({"tests/test_other.py": ("import pkg", "import pkg  # x")}, traced=False)
