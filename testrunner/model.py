@@ -130,7 +130,7 @@ class Omission(Value, frozen=True):
     """A module or job that planning left out."""
 
     name: str
-    step: Literal["select", "slice", "exclude", "platform", "backend", "impact", "shard"]
+    step: Literal["select", "slice", "exclude", "platform", "backend", "impact", "unchanged", "shard"]
     reason: str
 
 

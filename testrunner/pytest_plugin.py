@@ -15,8 +15,15 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("testrunner").addoption(
+    group = parser.getgroup("testrunner")
+    group.addoption(
         "--testrunner", action="store_true", help="run each module in its own process, on all cores"
+    )
+    group.addoption(
+        "--keep-warm",
+        dest="testrunner_keep_warm",
+        metavar="TIME",
+        help="with --testrunner: keep its servers for later commands, such as 30m; 0 ends them",
     )
 
 

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import socket
 
 LINUX = sys.platform == "linux"
 POSIX = os.name == "posix"
@@ -62,7 +65,7 @@ def _read(path: str) -> str:
         return ""
 
 
-def _proc(path: str) -> str:
+def proc(path: str) -> str:
     return _read(f"/proc/{path}")
 
 
@@ -84,7 +87,7 @@ def _is_running_child(pid: int) -> bool:
 
 def parent_of(pid: int) -> int:
     """0 if the process has ended."""
-    state, parent, *_ = _proc(f"{pid}/stat").rpartition(")")[2].split() or ("Z", "0")
+    state, parent, *_ = proc(f"{pid}/stat").rpartition(")")[2].split() or ("Z", "0")
     return 0 if state == "Z" else int(parent)
 
 
@@ -97,12 +100,12 @@ def has_children() -> bool:
 
 
 def command_line(pid: int) -> str:
-    return _proc(f"{pid}/cmdline").replace("\0", " ").strip()
+    return proc(f"{pid}/cmdline").replace("\0", " ").strip()
 
 
 def other_threads() -> list[str]:
     """The names of this process's threads other than the main one, native threads included."""
-    return [_proc(f"self/task/{task}/comm").strip() for task in _listing("self/task") if task != os.getpid()]
+    return [proc(f"self/task/{task}/comm").strip() for task in _listing("self/task") if task != os.getpid()]
 
 
 def descriptors() -> dict[int, str]:
@@ -133,9 +136,17 @@ def short_address(folder: str, name: str) -> Iterator[str]:
         os.close(descriptor)
 
 
+def peer_of(connection: "socket.socket") -> tuple[int, int]:
+    """The process id and the user at the other end of a local socket."""
+    import socket
+
+    pid, user, _ = memoryview(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
+    return pid, user
+
+
 def shared_memory() -> set[str]:
     """The writable mappings that forks would share."""
-    return {line for line in _proc("self/maps").splitlines() if " rw-s " in line}
+    return {line for line in proc("self/maps").splitlines() if " rw-s " in line}
 
 
 def binaries() -> set[str]:
@@ -158,8 +169,8 @@ def binaries() -> set[str]:
 
 def fixed_listening_ports() -> set[int]:
     """The TCP ports that anything on this machine listens on, less those that the system hands out."""
-    first_free = int((_proc("sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
-    rows = [line.split() for name in ("tcp", "tcp6") for line in _proc(f"net/{name}").splitlines()[1:]]
+    first_free = int((proc("sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
+    rows = [line.split() for name in ("tcp", "tcp6") for line in proc(f"net/{name}").splitlines()[1:]]
     ports = {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}  # the state LISTEN
     return {port for port in ports if port < first_free}
 
@@ -167,7 +178,7 @@ def fixed_listening_ports() -> set[int]:
 def cgroup_cores() -> float | None:
     """The tightest CPU quota on this process's control group or any above it."""
     limits = []
-    group = _proc("self/cgroup").partition("0::")[2].strip()
+    group = proc("self/cgroup").partition("0::")[2].strip()
     folders = [
         f"/sys/fs/cgroup{'/'.join(group.split('/')[: depth + 1])}" for depth in range(group.count("/") + 1)
     ]

@@ -25,6 +25,10 @@ _OUTPUT_FLAGS = (
 )
 
 
+# These make pytest choose cases from the previous run, so a trace would not hold next time.
+_STATEFUL = {"--lf", "--last-failed", "--sw", "--stepwise", "--sw-skip", "--stepwise-skip", "--testmon"}
+
+
 class Options(argparse.Namespace):
     """The parsed command line. `cli/options.py` defines the flag and the help text for each attribute."""
 
@@ -43,6 +47,7 @@ class Options(argparse.Namespace):
     ignore_win_blocklist: bool = False
     determine_from: Path | None = None
     changed_since: str | None = None
+    changed: bool = False
     run_all: bool = False
     audit: bool = False
     record: bool = False
@@ -80,6 +85,9 @@ class Options(argparse.Namespace):
         None  # under `pytest --testrunner`: the folder with that pytest's journal and inbox
     )
     root: Path | None = None  # that pytest's rootdir
+    keep_warm: float | None = None
+    outcome: Path | None = None  # under `watch`: the file in which it expects to hear how the run has ended
+    only: list[str] | None = None  # under `watch`: selectors in place of those that were typed
     output: Path | None = None  # the file that `plan` writes
     pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
     typed: int = 0  # how many of the `passthrough` arguments came from there
@@ -95,6 +103,40 @@ class Options(argparse.Namespace):
     @property
     def selects_by_change(self) -> bool:
         return bool(self.determine_from or self.changed_since) and not self.run_all
+
+    @property
+    def traces(self) -> bool:
+        return self.record or self.changed
+
+    @property
+    def needs_a_session(self) -> bool:
+        """Whether the command has something to do even if every job is unchanged."""
+        reports = self.report_dir or self.junit_xml or self.controller or self.coverage
+        return bool(reports or self.run_all or self.dry_run or self.require_backend)
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.last_failed or not _STATEFUL.isdisjoint(self.pytest_arguments())
+
+    @property
+    def what_to_run(self) -> tuple[object, ...]:
+        """The flags that choose jobs."""
+        by_name = (
+            self.selectors,
+            self.include,
+            self.exclude,
+            self.first,
+            self.last,
+            self.tag,
+            self.exclude_tag,
+        )
+        return (*by_name, self.jit, self.exclude_jit_executor, self.ignore_win_blocklist, self.backend)
+
+    def pytest_arguments(self, *, that_matter: bool = False) -> list[str]:
+        """What every job's pytest gets from the command line and PYTEST_ADDOPTS, perhaps without flags like -q."""
+        filters = [f"{flag}={text}" for flag, text in (("-k", self.keyword), ("-m", self.marker)) if text]
+        given = [*self.passthrough, *os.environ.get("PYTEST_ADDOPTS", "").split()]
+        return [*filters, *(each for each in given if not (that_matter and each.startswith(_OUTPUT_FLAGS)))]
 
     @property
     def paths(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """The main use case, from top to bottom: discover, plan, execute, record, report."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 
 
 def run(workspace: Workspace, options: Options, started: Startup, signals: Signals) -> int:
-    host, now, began = started.host, time.time(), time.monotonic()
+    host, passes, now, began = started.host, started.passes, time.time(), time.monotonic()
     run_id = f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
     shard = make_plan.which_shard(options)
     masker = secrets.masker(workspace, options, host.scratch.path)
@@ -58,7 +59,8 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
 
     startup.guess_libraries(workspace, options, started)
     found = discovery.discover(workspace, options, started, to_run=not options.dry_run)
-    work = _plan(workspace, options, found, shard, remembered, changed)
+    chosen = dataclasses.replace(found, selection=passes.narrow(found)) if passes else found
+    work = _plan(workspace, options, chosen, shard, remembered, changed)
     survey, controller = found.local.survey, started.controller
     if controller.gave_way:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
@@ -107,6 +109,8 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     controller.tell(*slots.endings.outputs)
     ending = controller.finish(signals.stop)
     host.servers.kill()
+    if started.afterwards and options.cluster is None:
+        started.afterwards.callback(found.local.keep_for_later, found.selection.jobs)
 
     notes, checkout = (
         [
@@ -147,9 +151,10 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     if graph:
         from testrunner.app.steps import stored_traces
 
-        notes += stored_traces.store(
-            workspace, options, record, found, dispatcher.borrowed, graph, started.watch
-        )
+        observed = stored_traces.Observed(record, found, dispatcher.borrowed, graph, started.watch)
+        notes += stored_traces.store(workspace, options, observed) if options.record else []
+        if passes:
+            passes.remember(record, found, observed)
 
     if shard is None:  # a shard keeps its selectors as they are: `merge` checks them against the plan's id
         record = secrets.hide_in_jobs(record, masker)
@@ -165,6 +170,10 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         masker.value("\n".join([*slots.endings.problems.values(), ending.summary])).splitlines()
     )
     terminal.summary(record, report_dir, masker.value(notes))
+    if options.outcome:
+        from testrunner.app.watch import outcome
+
+        outcome.write(options.outcome, record, passes)
     if error:
         raise error
     return record.exit_code
@@ -180,11 +189,13 @@ def _start_extras(workspace: Workspace, options: Options, started: Startup) -> "
         from testrunner.app.steps import cluster
 
         cluster.check(options)
-    if not options.record or options.dry_run:
+    if not options.traces or options.dry_run:
         return None
     from testrunner.app.steps import stored_traces
 
-    return stored_traces.import_graph(workspace, started.sources)
+    return stored_traces.import_graph(
+        started.passes.tree if started.passes else workspace.tree, started.sources
+    )
 
 
 def _plan(
@@ -246,4 +257,4 @@ def _any_untracked(workspace: Workspace, jobs: Sequence[Job]) -> bool:
 
 def _explains_emptiness(omissions: Sequence[Omission], results: Sequence[JobResult]) -> bool:
     steps = {omission.step for omission in omissions}
-    return "impact" in steps or (not results and "platform" in steps)
+    return not steps.isdisjoint(("impact", "unchanged")) or (not results and "platform" in steps)

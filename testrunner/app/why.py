@@ -1,9 +1,11 @@
 """Explaining whether a module would run with these flags, for what reason, and in which shard."""
 
+import dataclasses
 from copy import copy
 
 from testrunner.app.options import Options
 from testrunner.app.steps import discovery, make_plan, startup
+from testrunner.app.steps.passes import Passes
 from testrunner.errors import ExitCode
 from testrunner.impact.reasons import LINK
 from testrunner.model import Plan, Value
@@ -26,6 +28,8 @@ def explain(options: Options) -> int:
     found = discovery.discover_and_close(workspace, run)
     modules = {module for selector in options.selectors for module in found.resolve(selector)}
     keys = {job.key for job in found.selection.jobs if modules.intersection(job.modules)}
+    if options.changed:
+        found = dataclasses.replace(found, selection=Passes(workspace, run).narrow(found))
     plan, _ = make_plan.for_run(workspace, run, found, shard[1] if shard else None)
     answers = _answers(plan, modules, keys, options)
     if options.json:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from testrunner.app.options import Options
 from testrunner.errors import RunnerError
 from testrunner.history.store import FolderStore, Store, open_store
 from testrunner.model import Platform
@@ -30,6 +31,7 @@ class Workspace:
     root: Path
     config: config.Config
     opened: float = field(default_factory=time.time)  # when the command began, before any test process
+    asks_git: bool = True  # without git, a run has no commit and feeds no shared history
     _warned: set[str] = field(default_factory=set)
 
     @classmethod
@@ -70,6 +72,14 @@ class Workspace:
         """The runner's own files and folders that the settings name."""
         return [self.root / name for name in (self.config.times_file, self.config.store) if name]
 
+    def outputs_in(self, tree: Tree, options: Options) -> list[str]:
+        """The paths in the checkout that the runner itself reads or writes, and that no test depends on."""
+        return [
+            path.relative_to(tree.top).as_posix()
+            for path in map(Path.resolve, [*options.paths, *self.outputs])
+            if tree.top in path.parents and path != self.root and path not in self.root.parents
+        ]
+
     @cached_property
     def tree(self) -> Tree:
         return Tree(self.root)
@@ -80,7 +90,7 @@ class Workspace:
 
     @cached_property
     def checkout(self) -> git.Checkout:
-        return git.checkout(self.root, os.environ)
+        return git.checkout(self.root, os.environ) if self.asks_git else git.Checkout()
 
     @cached_property
     def base(self) -> str:
@@ -101,11 +111,17 @@ class Workspace:
                 }
         return set()
 
+    def ask_git_now(self) -> None:
+        """Have git read the checkout's files at this moment, and not when its answers are first needed."""
+        _ = self.checkout, self.changed_files
+
     @cached_property
     def feeds_history(self) -> bool:
         """Whether runs upload to the shared store, which takes a clean checkout of the history branch."""
+        if not self.checkout.clean:
+            return False
         branch = self.config.history_branch or self.base.removeprefix("origin/")
-        return self.checkout.clean and bool(branch) and self.checkout.branch == branch
+        return bool(branch) and self.checkout.branch == branch
 
     @cached_property
     def torch_build(self) -> str:

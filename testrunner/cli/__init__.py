@@ -4,16 +4,32 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from testrunner.cli import streams
-from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError, shortage, suggestion
+from testrunner.execution.daemon import client
 
-COMMANDS = ("plan", "merge", "why", "stats", "completion")
+if TYPE_CHECKING:
+    from testrunner.execution.daemon.server import Visit
+
+COMMANDS = ("watch", "plan", "merge", "why", "stats", "completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not (arguments and arguments[0] in COMMANDS) and client.is_possible(arguments):
+        for name in client.names_here():
+            if call := client.call(name, arguments):
+                return call.wait_in_its_place()
+    return carry_out(arguments)
+
+
+def carry_out(arguments: list[str], visit: "Visit | None" = None) -> int:
+    """With `visit`, this process is a daemon's fork."""
+    from testrunner.cli import streams
+    from testrunner.errors import ExitCode
+
     outlet = streams.protect()
-    code = _run(list(sys.argv[1:] if argv is None else argv))
+    code = _run(arguments, visit)
     sys.stdout.flush()
     if outlet and outlet.error and outlet.lost_output:
         print(f"error: cannot write to standard output: {outlet.error.strerror}.", file=sys.stderr)
@@ -21,11 +37,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def _run(arguments: list[str]) -> int:
+def _run(arguments: list[str], visit: "Visit | None") -> int:
+    from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError, shortage, suggestion
+
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "run"
     passthrough = arguments[arguments.index("--") :] if "--" in arguments else []
     try:
-        return int(importlib.import_module(f"testrunner.cli.{command}").main(arguments))
+        return int(
+            importlib.import_module(f"testrunner.cli.{command}").main(arguments, *[visit] * bool(visit))
+        )
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED
     except Exception as caught:

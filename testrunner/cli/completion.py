@@ -16,6 +16,7 @@ SELECTOR_METAVARS = ("SELECTOR", "S")
 MOST_FOLDERS = 10_000
 PARSERS = {
     (): "options.run_parser",
+    ("watch",): "options.run_parser",
     ("plan",): "plan.plan_parser",
     ("merge",): "merge.merge_parser",
     ("why",): "options.run_parser",

@@ -55,6 +55,15 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def duration(text: str) -> float:
+    from testrunner.project import durations
+
+    try:
+        return durations.seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def build_parser(prog: str, usage: str, description: str) -> Parser:
     parser = Parser(prog=prog, usage=usage, description=description)
     selector = "a path, glob, node id, module name or module.Class[.method]"
@@ -92,6 +101,7 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add(
         "--changed-since", metavar="REF", help="run what the changes since the merge base with REF can affect"
     )
+    add("--changed", **switch, help="run what has not passed on exactly this code; needs no git")
     add("--run-all", **switch, help="override change selection")
     add("--audit", **switch, help="run everything, and report failures that selection would have skipped")
     add("--record", **switch, help="store traces, which make selection precise")
@@ -120,6 +130,14 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
     for name in ("controller", "root"):  # for `pytest --testrunner`, under names that no project would choose
         add(f"--calling-pytest-{name}", dest=name, type=Path, help=argparse.SUPPRESS)
+    add(
+        "--keep-warm",
+        type=duration,
+        metavar="TIME",
+        help="keep servers for later commands, such as 30m; 0 ends them",
+    )
+    add("--calling-watch-outcome", dest="outcome", type=Path, help=argparse.SUPPRESS)
+    add("--calling-watch-only", dest="only", action="append", help=argparse.SUPPRESS)
     add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
     add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
@@ -148,6 +166,7 @@ def run_parser() -> Parser:
         "Any option that is not listed here goes to pytest.\n"
         "ARGS go to pytest or to the script, whatever they are.\n\n"
         "other commands (each has --help):\n"
+        "  watch       run what has changed, again after each save\n"
         "  plan        write a plan for several shards\n"
         "  merge       join the shards' reports and verify them\n"
         "  why         explain why a module runs or not\n"
@@ -185,6 +204,9 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Options:
         "--times and --plan both decide the shards. Give one.": options.times and options.plan,
         "--determine-from and --changed-since both name the changes. Give one.": (
             options.determine_from and options.changed_since
+        ),
+        "--changed reads this machine's passes. Drop it, or the flags for shards, clusters and other changes.": (
+            options.changed and (sharded or by_change or options.plan or options.cluster)
         ),
         "--audit checks a selection. Add --changed-since or --determine-from.": options.audit
         and not by_change,

@@ -1,17 +1,14 @@
 """The arguments of `plan`."""
 
-import argparse
-import re
 from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.app.plan import write_plan
-from testrunner.cli.options import Parser, at_least, build_parser, parse
+from testrunner.cli.options import Parser, at_least, build_parser, duration, parse
 from testrunner.errors import UsageError
 from testrunner.planning.sharding import MAX_SHARDS
 
 MATRIX_LIMIT = 256  # GitHub's
-UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
 def plan_parser() -> Parser:
@@ -24,7 +21,7 @@ def plan_parser() -> Parser:
     size = group.add_mutually_exclusive_group()
     size.add_argument("--shards", type=at_least(1), metavar="N", help="the number of shards")
     size.add_argument(
-        "--target-duration", type=_seconds, metavar="TIME", help="use enough shards for 90s, 10m or 1h30m"
+        "--target-duration", type=duration, metavar="TIME", help="use enough shards for 90s, 10m or 1h30m"
     )
     group.add_argument(
         "--max-shards", type=at_least(1), default=MATRIX_LIMIT, metavar="N", help="for --target-duration"
@@ -44,13 +41,7 @@ def _check(options: Options) -> None:
         raise UsageError("plan needs a size. Give --shards N or --target-duration TIME.")
     if max(options.shards or 0, options.max_shards) > MAX_SHARDS:
         raise UsageError(f"a plan has at most {MAX_SHARDS} shards. Ask for fewer.")
-    if options.shard or options.shard_from_env or options.plan or options.last_failed:
-        raise UsageError("--shard, --shard-from-env, --plan and --lf belong to a run. Drop them from `plan`.")
-
-
-def _seconds(value: str) -> float:
-    part = r"(\d+(?:\.\d+)?)([hms]|$)"
-    seconds = sum(float(number) * UNITS[unit or "s"] for number, unit in re.findall(part, value))
-    if not seconds or re.sub(part, "", value).strip():
-        raise argparse.ArgumentTypeError(f"expected a time such as 90s, 10m or 1h30m, got {value!r}")
-    return seconds
+    if options.shard or options.shard_from_env or options.plan or options.last_failed or options.changed:
+        raise UsageError(
+            "--shard, --shard-from-env, --plan, --lf and --changed belong to a run. Drop them from `plan`."
+        )

@@ -10,6 +10,7 @@ from testrunner.execution.attempt import launch_modes
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.recipes import Invocation, Recipe
 from testrunner.execution.scratch import Scratch
+from testrunner.execution.servers.kept import KeptServers
 from testrunner.execution.servers.pool import Fork, ServerPool
 from testrunner.execution.servers.warm_spawn import WarmSpawn
 from testrunner.execution.tasks import Progress, Stop
@@ -19,11 +20,13 @@ from testrunner.protocol.requests import Order
 
 
 class Host:
-    def __init__(self, root: Path, cores: int, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, root: Path, cores: int, environ: Mapping[str, str] = os.environ, kept: KeptServers | None = None
+    ) -> None:
         """Call `close` when done."""
         self.root, self.cores, self.environ = root, cores, environ
         self.scratch = Scratch()
-        self.servers = ServerPool(root, self.scratch, environ)
+        self.servers = ServerPool(root, self.scratch, environ, kept)
         self.warm_spawn = WarmSpawn(root, self.scratch, self.servers)
 
     def recipe(self, settings: Settings, invocation: Invocation, survey: Survey | None = None) -> Recipe:

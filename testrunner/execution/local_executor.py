@@ -78,6 +78,12 @@ class LocalExecutor:
             variables = {**self.host.environ, **dict(recipe.env)}
             self.host.warm_spawn.foresee(libraries, variables, self.host.root / recipe.cwd)
 
+    def keep_for_later(self, jobs: Sequence[Job]) -> None:
+        """Ask for kept servers with all that these jobs are known to import, the most common recipe first."""
+        for recipe, own in sorted(self._by_recipe(jobs).items(), key=lambda each: -len(each[1])):
+            libraries = self.hints.all_libraries(own, self.survey)
+            self.host.servers.keep_for_later(recipe, libraries, self.survey.set_variables)
+
     def would_wait(self, task: Task) -> bool:
         preloader = self.host.servers.find(self._recipe(task))
         return preloader is not None and preloader.would_wait(task.job.id)
@@ -208,7 +214,8 @@ class LocalExecutor:
         state = supervisor.states[0]
         if stale := supervisor.stale:
             # Remember the step, so that later runs avoid it from the start.
-            if state.collections and stale.step not in SLOT_LABELS:
+            is_kept = fork and stale.step in fork.server.interpreter.servers[0].labels
+            if state.collections and stale.step not in SLOT_LABELS and not is_kept:
                 self.hints.learn_unwanted(task.job, stale.step, stale.reason)
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)

@@ -103,6 +103,8 @@ class Decider:
         return next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
 
     def _without_trace(self, job: Job, flaw: str) -> str:
+        if self._question.needs_traces:
+            return Ground.NEW.because(*[flaw] * bool(self._entries[job.key]))
         if reason := self._static.reason(job):
             return f"{reason} ({flaw})"
         question = self._question
@@ -163,11 +165,18 @@ class Decider:
         entries.sort(key=lambda each: (bool(each[0].trace.flaw), each[0].trace.seconds, each[1]))
         checks: dict[str, str] = {}
         for path in sorted(disturbed):
-            loading = (
-                key
+            loading = [
+                (entry, key)
                 for surely in (True, False)
-                for (traced, position, _), key in entries
-                if traced.loaders(path, surely=surely) >> position & 1
-            )
-            checks.setdefault(next(loading, ""), Ground.CANARY.because(path))
+                for entry, key in entries
+                if entry.traced.loaders(path, surely=surely) >> entry.position & 1
+            ]
+            if loading and not any(self._has_imported(entry, path) for entry, _ in loading):
+                checks.setdefault(loading[0][1], Ground.CANARY.because(path))
         return checks
+
+    def _has_imported(self, entry: _TraceEntry, path: str) -> bool:
+        """Whether this job has passed with the file and all its other code as they are now."""
+        traced = entry.traced
+        jobs = traced.loaders(path, surely=True) & ~traced.with_edits
+        return bool(jobs >> entry.position & 1) and not self._flaw([entry])

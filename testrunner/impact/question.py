@@ -31,6 +31,7 @@ class Question:
     ignore: tuple[str, ...] = ()
     arguments: Sequence[str] = ()  # what every job's pytest gets
     outputs: Sequence[str] = ()  # files and folders that the runner itself reads or writes
+    needs_traces: bool = False  # nothing else shows what has changed, so a job without one runs
 
     def ignores(self, path: str) -> bool:
         return is_within(path, self.outputs) or self.matches(self.ignore, path)

@@ -13,6 +13,7 @@ class Ground(StrEnum):
 
     OWN = "its own file changed"
     RAN = "it ran changed code"
+    NEW = "it has no pass that still holds"
     READ = "it depends on a changed file"
     VARIABLE = "an environment variable has changed"
     USES = "it uses a changed name"

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from testrunner.errors import UsageError, suggestion
 from testrunner.files import read_text
 from testrunner.model import Framework, InitMethod, Isolation, Launch, Platform
+from testrunner.project import durations
 from testrunner.protocol.journal import Backend
 
 Count = Annotated[int, Meta(ge=0)]
@@ -72,6 +73,9 @@ class Config(Table, frozen=True, kw_only=True):
     retries: Count | None = None
     split: bool | None = None
     keep_going: bool = False
+    keep_warm: (
+        Annotated[str, Meta(pattern=durations.PATTERN)] | Annotated[float, Meta(ge=0, le=1e9)] | None
+    ) = None
     quarantine: str | None = None
     shard_cores: Positive | None = None
     cluster_env: tuple[str, ...] = ()

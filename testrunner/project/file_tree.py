@@ -37,11 +37,11 @@ def is_within(path: str, places: Collection[str]) -> bool:
 
 
 class Tree:
-    def __init__(self, root: Path, *, in_git: bool = True) -> None:
-        """With `in_git=False`, the folder is treated as if it were in no repository."""
-        top = git.ask(root, "rev-parse", "--show-toplevel") if in_git else ""
-        self.in_git = bool(top)
-        self.top = Path(top or root).resolve()
+    def __init__(self, root: Path, *, in_git: bool = True, top: str = "") -> None:
+        """With `in_git=False`, the folder is treated as if it were in no repository. Paths then start at `top`."""
+        found = git.ask(root, "rev-parse", "--show-toplevel") if in_git else ""
+        self.in_git = bool(found)
+        self.top = Path(found or top or root).resolve()
         self.prefix = "".join(f"{step}/" for step in root.resolve().relative_to(self.top).parts)
         self._submodules: list[str] = []
         self._links: list[str] = []
@@ -135,10 +135,14 @@ class Tree:
     def presence(self, path: str) -> str:
         return PRESENT if os.path.exists(self.top / path) else ABSENT
 
-    def listing(self, path: str, ignoring: Collection[str] = ()) -> str:
+    def names_in(self, path: str) -> list[str] | None:
         try:
-            names = os.listdir(self.top / path)
-        except OSError:
+            return os.listdir(self.top / path)
+        except (OSError, ValueError):
+            return None
+
+    def listing(self, path: str, ignoring: Collection[str] = ()) -> str:
+        if (names := self.names_in(path)) is None:
             return ABSENT
         folder = "" if path == "." else f"{path}/"
         kept = sorted(name for name in names if not is_clutter(name) and folder + name not in ignoring)

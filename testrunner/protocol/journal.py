@@ -129,6 +129,7 @@ class Survey(NamedTuple):
     """What pytest reports about the project without importing its test modules."""
 
     modules: tuple[str, ...]  # in discovery order
+    folders: tuple[str, ...]  # those in which pytest looked for them
     errors: dict[str, str]  # folder -> pytest's error text, for each folder whose conftest fails
     rootdir: str  # pytest's own, which a configuration file in a subfolder can move
     targets: tuple[str, ...]  # where pytest's walk starts
@@ -139,6 +140,7 @@ class Survey(NamedTuple):
     xdist_dist: str
     misnamed: str  # a path whose name does not read as UTF-8 here, in escapes
     assume: dict[str, str]  # variables that hooks set before collection
+    set_variables: dict[str, str]  # those too, and all that pytest's start has set before them
     pytest_cov: bool  # pytest's options ask for coverage
     imports: dict[str, int]  # as in WorkDone: what pytest itself imports late, in every job
     knows_xdist: bool  # the project's conftests or plugins tell xdist's workers from its controller

@@ -22,6 +22,14 @@ def is_pytests(path: str) -> bool:
     return f"{os.sep}_pytest{os.sep}" in path
 
 
+def repository_top(root: str) -> str:
+    """The nearest folder with a `.git`, or else the project's root. Traces hold paths from there."""
+    top = root = os.path.realpath(root)
+    while not os.path.exists(os.path.join(top, ".git")) and os.path.dirname(top) != top:
+        top = os.path.dirname(top)
+    return root if os.path.dirname(top) == top else top
+
+
 def namespace_of(module: object) -> dict[str, Any]:
     """Return a module's `__dict__` without making a lazy module load."""
     try:

@@ -178,9 +178,38 @@ class Extension:
     varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
     assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
     before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
+    is_kept: bool = False  # the server will outlive this run, so files that were only looked for count too
     args: list[str] = field(default_factory=list)  # for pytest
     environment: dict[str, str] = field(default_factory=dict)  # for "spawned": the child's variables
     cwd: str = ""
+
+
+@message
+class Relaunch:
+    """To a kept server: fork, and be what a new interpreter with this `boot` would be.
+
+    The descriptors follow: the three standard streams, and those for the boot's `control` and `requests`.
+    """
+
+    boot: Boot
+    environment: dict[str, str]
+    cwd: str
+    harmless: list[str]  # variables that differ from the server's, and that none of its imports has read
+
+
+@message
+class AskInputs:
+    """To a server that is to be kept. It answers with `Inputs`."""
+
+
+@message
+class Inputs:
+    """What the imports of a server have depended on."""
+
+    files: list[str]
+    variables: list[str]  # perhaps with WHOLE_ENVIRONMENT
+    binaries: list[str]  # which may read any variable whose name they contain
+    path: list[str]  # `sys.path`
 
 
 @message

@@ -7,7 +7,7 @@ moment it is set, so that the runner can mask it even if the process crashes rig
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import wraps
 from os import fsdecode
@@ -19,32 +19,43 @@ from testrunner.protocol.journal import Journal
 
 _encode = json.JSONEncoder().encode
 _variables: dict[str, str] = {}  # those that hold a secret
+_path = ""  # where new ones are announced
 
 
 def start(scratch: str, root: str) -> None:
     """Call once in each new interpreter. Its forks inherit the watch, so a job's start pays nothing."""
-    known = {**secret_values.in_dotenv(root), **os.environ}
-    _variables.update((name, value) for name, value in known.items() if secret_values.held_by(name, value))
+    report_to(scratch, root, os.environ)
     kind: Any = type(os.environ)
-    path, plain_setitem = os.path.join(scratch, secret_values.ANNOUNCED), kind.__setitem__
+    plain_setitem = kind.__setitem__
 
     @wraps(plain_setitem)
     def setitem(self: object, name: str | bytes, value: str | bytes) -> None:
         plain_setitem(self, name, value)
         # pytest sets this one three times for each case, to an id that may hold a made-up URL.
         if (variable := fsdecode(name)) != "PYTEST_CURRENT_TEST":
-            _notice(variable, fsdecode(value), path)
+            _notice(variable, fsdecode(value))
 
     kind.__setitem__ = setitem  # `update` and `setdefault` go through it too
 
 
-def hear_options(arguments: list[str], scratch: str) -> None:
+def report_to(scratch: str, root: str, environment: Mapping[str, str]) -> None:
+    """Begin a run, whose runner knows the secrets in `environment` and in the project's `.env`."""
+    global _path
+    _path, known = (
+        os.path.join(scratch, secret_values.ANNOUNCED),
+        {**secret_values.in_dotenv(root), **environment},
+    )
+    _variables.clear()
+    _variables.update((name, value) for name, value in known.items() if secret_values.held_by(name, value))
+
+
+def hear_options(arguments: list[str]) -> None:
     """Report the secrets in pytest's `addopts`, which the runner does not read itself."""
     for name, value in secret_values.options(arguments):
-        _notice(name, value, os.path.join(scratch, secret_values.ANNOUNCED))
+        _notice(name, value)
 
 
-def _notice(name: str, value: str, path: str) -> None:
+def _notice(name: str, value: str) -> None:
     if (
         _variables.get(name) == value
         or not secret_values.held_by(name, value)
@@ -53,7 +64,7 @@ def _notice(name: str, value: str, path: str) -> None:
         return
     _variables[name] = value
     with suppress(OSError):  # setting a variable must not fail because of us
-        Journal.append(path, f"\n{_encode([name, value])}\n".encode())
+        Journal.append(_path, f"\n{_encode([name, value])}\n".encode())
 
 
 def _is_literal_in_caller(value: str) -> bool:

@@ -44,7 +44,7 @@ def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: b
         if shared:
             raise
         notes.append(f"Selecting without the shared traces: {error}")
-    traces, outputs = stored_form.join(sets), stored_traces.outputs(workspace, options, tree)
+    traces, outputs = stored_form.join(sets), workspace.outputs_in(tree, options)
     accesses = {access for recording in traces.recordings for access in recording.touched} if shared else ()
     loose = sorted(
         access
@@ -122,7 +122,7 @@ def _question(
         paths += changed_files.former_names(tree, paths)
     else:
         paths = changed_files.since(tree, base)
-    outputs = stored_traces.outputs(workspace, options, tree)
+    outputs = workspace.outputs_in(tree, options)
     # Drop caches and the runner's own output files, which would make an empty diff look like a change.
     paths = [
         path
@@ -130,7 +130,7 @@ def _question(
         if not is_clutter(path) and (path in tree.tracked or not is_within(path, outputs))
     ]
     paths += sorted(set(tree.through_links(paths)).difference(paths))
-    ignore, arguments = workspace.config.ignore_changes, stored_traces.arguments(options)
+    ignore, arguments = workspace.config.ignore_changes, options.pytest_arguments()
     return Question(tree, selection.jobs, sources, paths, base, ignore, arguments, outputs)
 
 

@@ -1,5 +1,6 @@
 """Starting this machine's first warm server, before the rest of the runner is even imported."""
 
+import dataclasses
 import os
 import sys
 import zlib
@@ -21,12 +22,15 @@ from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
 from testrunner.execution.scratch import lack_of_room
 from testrunner.execution.servers.hints import PreloadHints
+from testrunner.execution.servers.kept import KeptServers
 from testrunner.execution.tasks import Stop
 from testrunner.model import Settings
 from testrunner.project import test_files
 from testrunner.project.source_index import SourceIndex
 
 if TYPE_CHECKING:
+    from testrunner.app.steps.passes import Passes
+    from testrunner.execution.daemon.server import Visit
     from testrunner.impact.traces.open_watch import OpenWatch
 
 FLAGS = ("isolation", "timeout", "retries")
@@ -42,17 +46,25 @@ class Startup:
     sources: SourceIndex
     hints: PreloadHints
     controller: Controller  # only a run starts it
-    watch: "OpenWatch | None"  # for --record
+    watch: "OpenWatch | None"  # for --record and --changed
+    passes: "Passes | None"
+    afterwards: ExitStack | None  # where servers are kept: for what the caller need not wait for
 
 
 @contextmanager
-def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
+def start(
+    workspace: Workspace, options: Options, passes: "Passes | None" = None, visit: "Visit | None" = None
+) -> Iterator[Startup]:
     """Start the host. A `RunnerError` in the block is masked, or replaced if the cause is a full disk."""
-    invocation, cache = _invocation(workspace, options), workspace.state / "cache"
-    host = Host(workspace.root, 1 if options.interactive else workspace.config.jobs or system.usable_cores())
+    kept = visit.kept if visit and workspace.config.keep_warm not in (0, "0") else None
+    invocation, cache = _invocation(workspace, options, kept), workspace.state / "cache"
+    cores = 1 if options.interactive else workspace.config.jobs or system.usable_cores()
+    host = Host(workspace.root, cores, kept=kept)
     with ExitStack() as cleanup:
-        cleanup.callback(host.close)
-        watch = _watch_opens(workspace, cleanup) if options.record and options.cluster is None else None
+        (visit.afterwards if visit and not options.interactive else cleanup).callback(host.close)
+        watch = (
+            _watch_opens(workspace, passes, cleanup) if options.traces and options.cluster is None else None
+        )
         host.warm_up(invocation)
         sources = SourceIndex(workspace.root, cache)
         hints = PreloadHints(workspace.root, sources, cache)
@@ -61,7 +73,16 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
         controller = Controller(host, invocation, partial(print, file=sys.stderr))
         cleanup.callback(controller.finish, Stop(requested=True))  # so that its hooks stop what they started
         try:
-            yield Startup(host, invocation, sources, hints, controller, watch)
+            yield Startup(
+                host,
+                invocation,
+                sources,
+                hints,
+                controller,
+                watch,
+                passes,
+                visit.afterwards if visit and kept else None,
+            )
         except RunnerError as error:
             if full := lack_of_room(host.scratch.path):
                 raise full from None
@@ -69,11 +90,11 @@ def start(workspace: Workspace, options: Options) -> Iterator[Startup]:
             raise
 
 
-def _watch_opens(workspace: Workspace, cleanup: ExitStack) -> "OpenWatch":
-    """git is asked its questions first, or the files that it reads would count for the first jobs."""
+def _watch_opens(workspace: Workspace, passes: "Passes | None", cleanup: ExitStack) -> "OpenWatch":
     from testrunner.impact.traces.open_watch import OpenWatch
 
-    tree, _ = workspace.tree, workspace.changed_files
+    workspace.ask_git_now()  # or the files that git reads would count for the first jobs
+    tree = passes.tree if passes else workspace.tree
     return cleanup.enter_context(closing(OpenWatch(tree.top, [*tree.tracked, *tree.untracked])))
 
 
@@ -84,9 +105,16 @@ def guess_libraries(workspace: Workspace, options: Options, started: Startup) ->
     """
     root, invocation = workspace.root, started.invocation
     by_name = (options.selectors or options.include) and not invocation.targets
-    by_change = options.determine_from or options.changed_since or options.last_failed
+    by_change = options.determine_from or options.changed_since or options.last_failed or options.changed
     by_rule = workspace.config.rule or options.first or options.last or options.plan
-    if by_name or by_change or by_rule or options.dry_run or options.cluster is not None:
+    if (
+        by_name
+        or by_change
+        or by_rule
+        or started.afterwards
+        or options.dry_run
+        or options.cluster is not None
+    ):
         return
     starts = invocation.targets or [name for name in ("tests", "test") if (root / name).is_dir()] or ["."]
     found = (path for start in starts for path in test_files.under(root / start, _SEARCHED_FOLDERS))
@@ -97,16 +125,20 @@ def guess_libraries(workspace: Workspace, options: Options, started: Startup) ->
 
 def open_workspace(options: Options) -> Workspace:
     """This also sorts the words after pytest's options into values and selectors."""
-    names = ("store", "history_key", "jobs", *FLAGS)
+    names = ("store", "history_key", "jobs", "keep_warm", *FLAGS)
     workspace = Workspace.open(options.root, **{name: getattr(options, name) for name in names})
+    if options.changed and not options.record:
+        workspace = dataclasses.replace(workspace, asks_git=False)
     if options.pytest_options:
         from testrunner.app.steps import pytest_options
 
         pytest_options.resolve(workspace, options)
+    if options.only:
+        options.selectors, options.include = options.only, []
     return workspace
 
 
-def _invocation(workspace: Workspace, options: Options) -> Invocation:
+def _invocation(workspace: Workspace, options: Options, kept: KeptServers | None) -> Invocation:
     # Pieces of a module may be collected on different machines, and sets must come out in one order on all.
     sharded = options.shard or options.shard_from_env
     entropy = workspace.checkout.commit.encode() if sharded else os.urandom(8)
@@ -120,9 +152,9 @@ def _invocation(workspace: Workspace, options: Options) -> Invocation:
         marker=options.marker or "",
         no_capture=options.no_capture,
         pdb=options.pdb,
-        trace=options.record,
+        trace=options.traces,
         coverage=options.coverage,
-        hash_seed=zlib.crc32(entropy) or 1,
+        hash_seed=kept.hash_seed if kept and not sharded else zlib.crc32(entropy) or 1,
     )
 
 

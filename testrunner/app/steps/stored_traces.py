@@ -1,9 +1,9 @@
 """Keeping a run's traces in the history, and reading them back."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -23,25 +23,10 @@ from testrunner.project import implicit_submodules, packages
 from testrunner.project.file_tree import Tree
 from testrunner.project.source_index import SourceIndex
 
-# These options make pytest choose cases from the previous run, so a trace would not hold next time.
-_STATEFUL = {"--lf", "--last-failed", "--sw", "--stepwise", "--sw-skip", "--stepwise-skip", "--testmon"}
+if TYPE_CHECKING:
+    from testrunner.impact.traces.recorder import TraceRecorder
+
 _NOT_UPLOADED = "The upload of the traces failed: {} They are kept in .testrunner/history."
-
-
-def arguments(options: Options) -> list[str]:
-    """Return the arguments that every job's pytest gets from the command line and PYTEST_ADDOPTS."""
-    filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
-    return [*filters, *options.passthrough, *os.environ.get("PYTEST_ADDOPTS", "").split()]
-
-
-def outputs(workspace: Workspace, options: Options, tree: Tree) -> list[str]:
-    """The paths in the checkout that the runner itself reads or writes, and that no test depends on."""
-    resolved = map(Path.resolve, [*options.paths, *workspace.outputs])
-    return [
-        path.relative_to(tree.top).as_posix()
-        for path in resolved
-        if tree.top in path.parents and path != workspace.root and path not in workspace.root.parents
-    ]
 
 
 class StoredTraces:
@@ -62,42 +47,65 @@ class StoredTraces:
         stored.write(self._store, self._key, stored_form.VERSION, content, self._bundles, tidy)
 
 
-def import_graph(workspace: Workspace, sources: SourceIndex) -> "Future[Graph]":
+@dataclass(frozen=True)
+class Observed:
+    """What the tracers and the watch on opened files saw of a run."""
+
+    record: RunRecord
+    found: Discovered
+    borrowed: set[str]  # the submodules that jobs used without importing them
+    graph: "Future[Graph]"
+    watch: OpenWatch | None
+
+    def feed(
+        self,
+        recorder: "TraceRecorder",
+        tree: Tree,
+        results: Sequence[JobResult],
+        ids: Mapping[str, str],
+        packages: str,
+    ) -> Recording:
+        """Give the recorder these jobs' traces. Returns the head of the recording."""
+        from testrunner.impact.traces.recorder import read_job
+
+        record, found, watch, scratch = self.record, self.found, self.watch, self.found.local.host.scratch
+        lent = self.borrowed | implicit_submodules.imported_by(found.selection.jobs, found.sources)
+        for result in results:
+            modules = [tree.path_of(module) for module in result.job.modules]
+            seen = read_job(scratch.artifacts_of(result.job), scratch.artifacts / ARTIFACTS)
+            used = sorted(implicit_submodules.named_by(result.job, found.sources) & lent)
+            recorder.add(_entry(result, record, ids[result.job.key]), modules, used, seen)
+        if watch:
+            watch.close()
+            recorder.add_native_reads(watch)
+        is_complete = bool(watch and watch.is_complete)
+        return Recording(
+            record.id, record.started, record.commit, packages, {}, (), saw_all_opens=is_complete
+        )
+
+
+def import_graph(tree: Tree, sources: SourceIndex) -> "Future[Graph]":
     """Build the import graph in a thread, since a core is idle while the first server imports."""
-    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(workspace.tree)))
+    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(tree)))
 
 
-def store(
-    workspace: Workspace,
-    options: Options,
-    record: RunRecord,
-    found: Discovered,
-    borrowed: set[str],
-    graph: "Future[Graph]",
-    watch: OpenWatch | None,
-) -> list[str]:
+def store(workspace: Workspace, options: Options, observed: Observed) -> list[str]:
     """Store the run's traces, and return notes for the user. A failed upload does not fail the run."""
-    from testrunner.impact.traces.recorder import TraceRecorder, read_job
+    from testrunner.impact.traces.recorder import TraceRecorder
 
-    told = arguments(options)
+    record = observed.record
     started = [result for result in record.results if result.attempts]
     results = [
         result for result in started if not (result.job.select or result.job.deselect or result.job.rerun)
     ]
-    if options.last_failed or _STATEFUL.intersection(told) or not results:
+    if options.is_stateful or not results:
         return ["Recorded no traces: only a module that runs whole gives one."] if started else []
-    tree, scratch = Tree(workspace.root), found.local.host.scratch
-    recorder = TraceRecorder(tree, graph.result(), outputs(workspace, options, tree), workspace.opened)
-    ids = validity.trace_ids((result.job for result in results), told)
-    lent = borrowed | implicit_submodules.imported_by(found.selection.jobs, found.sources)
-    for result in results:
-        modules = [tree.path_of(module) for module in result.job.modules]
-        seen = read_job(scratch.artifacts_of(result.job), scratch.artifacts / ARTIFACTS)
-        used = sorted(implicit_submodules.named_by(result.job, found.sources) & lent)
-        recorder.add(_entry(result, record, ids[result.job.key]), modules, used, seen)
-    if watch:
-        watch.close()
-        recorder.add_native_reads(watch)
+    tree = Tree(workspace.root)
+    recorder = TraceRecorder(
+        tree, observed.graph.result(), workspace.outputs_in(tree, options), workspace.opened
+    )
+    ids = validity.trace_ids((result.job for result in results), options.pytest_arguments())
+    head = observed.feed(recorder, tree, results, ids, packages.fingerprint(tree.top))
     notes: list[str] = []
     places = [StoredTraces(workspace.local_store, workspace, notes.append)]
     try:
@@ -105,15 +113,6 @@ def store(
             places.append(StoredTraces(shared, workspace, notes.append))
     except RunnerError as error:
         notes.append(_NOT_UPLOADED.format(error))
-    head = Recording(
-        record.id,
-        record.started,
-        record.commit,
-        packages.fingerprint(tree.top),
-        {},
-        (),
-        saw_all_opens=bool(watch and watch.is_complete),
-    )
     new = recorder.finish(head, [each for place in places for each in place.sets], record.cores)
     for place in places:
         is_local = place is places[0]

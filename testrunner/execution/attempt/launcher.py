@@ -18,13 +18,16 @@ from typing_extensions import override
 import testrunner
 from testrunner import system
 from testrunner.protocol import messages
-from testrunner.protocol.requests import Boot, Forked, Gone, Kill
+from testrunner.protocol.requests import Boot, Forked, Gone, Kill, Relaunch
 
 # The checkout need not be installed, and the project's folder must not shadow what the worker imports.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import testrunner; del sys.path[0]; "
     "from testrunner.worker.main import main; main()"
 )
+
+
+_RELAUNCH_SECONDS = 2.0
 
 
 class Process:
@@ -124,6 +127,26 @@ def python_command(boot: Boot) -> list[str]:
     with open(descriptor, "wb") as stream:
         stream.write(messages.encode(boot))
     return [sys.executable, "-c", _BOOTSTRAP, str(Path(testrunner.__file__).parent.parent), path]
+
+
+def relaunch(channel: socket.socket, request: Relaunch, log: str) -> Process:
+    """As `start`, but by a kept server's fork, which `channel` leads to. Raises OSError if that is dead."""
+    with ExitStack() as stack:
+        files = [] if request.boot.interactive else [open(os.devnull), open(log, "ab")]  # noqa: SIM115
+        streams = [stack.enter_context(each).fileno() for each in files]
+        ours, theirs = socket.socketpair()
+        stack.enter_context(theirs)
+        messages.send(channel, request)
+        descriptors = [
+            *([*streams, streams[1]] if streams else range(3)),
+            theirs.fileno(),
+            request.boot.requests,
+        ]
+        socket.send_fds(channel, [b"."], descriptors)
+        if not (readable([channel], _RELAUNCH_SECONDS) and messages.receive(channel)):
+            ours.close()
+            raise ConnectionError("the kept server does not answer")
+    return Process(ours, lambda _: ours.close())
 
 
 def start(boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> Process:

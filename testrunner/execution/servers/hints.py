@@ -95,6 +95,12 @@ class PreloadHints:
                 demand.varying = (*JOB_VARIABLES, *SLOT_VARIABLES)
         return demand
 
+    def all_libraries(self, jobs: Sequence[Job], survey: Survey) -> list[str]:
+        """Those that the jobs' source names, and then those that they or pytest have been seen to import."""
+        named = [step for job in jobs for step in self.needs(job).libraries]
+        seen = [*survey.imports, *(name for job in jobs for name in self.learned(job.module))]
+        return list(dict.fromkeys([*named, *seen]))
+
     def of_children(self, jobs: Sequence[Job]) -> tuple[Job, tuple[str, ...]] | None:
         """The first job that is likely to spawn children, and the libraries that they would import."""
         for job in jobs:

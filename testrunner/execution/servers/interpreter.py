@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -53,14 +53,19 @@ class Server:
 
 
 class Interpreter:
-    def __init__(self, boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> None:
-        """Starts the first server without waiting for it. Requests queue up in its socket meanwhile."""
+    def __init__(self, process: Process, requests: socket.socket, labels: Iterable[str] = ()) -> None:
+        """`requests` leads to its first server, which has taken the steps in `labels`."""
         self.abandoned = False
+        self.process = process
+        self.servers = [Server(self, requests, frozenset(labels))]
+        self._sockets = threading.Lock()
+
+    @classmethod
+    def start(cls, boot: Boot, cwd: Path, env: Mapping[str, str], log: str) -> "Interpreter":
+        """Start the first server without waiting for it. Requests queue up in its socket meanwhile."""
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = launcher.start(replace(boot, requests=theirs.fileno()), cwd, env, log)
-        self.servers = [Server(self, ours)]
-        self._sockets = threading.Lock()
+            return cls(launcher.start(replace(boot, requests=theirs.fileno()), cwd, env, log), ours)
 
     def hand_over(self, server: Server, channel: socket.socket) -> bool:
         """Have the server fork, and the fork read its request from `channel`. False if the server is dead."""
@@ -134,9 +139,9 @@ class Interpreter:
         """Send SIGINT to every process below this interpreter's keeper, adopted orphans included."""
         import psutil
 
-        self._process.poll()
+        self.process.poll()
         with suppress(psutil.Error):
-            keeper = psutil.Process(self._process.pid).parent() if self._process.pid else None
+            keeper = psutil.Process(self.process.pid).parent() if self.process.pid else None
             for process in keeper.children(recursive=True) if keeper else ():
                 with suppress(psutil.Error):
                     process.send_signal(signal.SIGINT)
@@ -152,9 +157,9 @@ class Interpreter:
 
     def kill(self) -> None:
         self.abandoned = True
-        self._process.kill()
+        self.process.kill()
 
     def close(self) -> None:
         self.kill()
         self.retire()
-        self._process.close()
+        self.process.close()

@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from testrunner.execution.recipes import Recipe
 from testrunner.execution.scratch import Scratch
 from testrunner.execution.servers.interpreter import Interpreter, Server
+from testrunner.execution.servers.kept import KeptServers, Wanted
 from testrunner.execution.servers.preloader import Preloader
 from testrunner.execution.servers.tree import Branch, Demand, Needs
 from testrunner.protocol.requests import Boot
@@ -28,9 +29,12 @@ class Fork:
 
 
 class ServerPool:
-    def __init__(self, root: Path, scratch: Scratch, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, root: Path, scratch: Scratch, environ: Mapping[str, str], kept: KeptServers | None = None
+    ) -> None:
         self.trouble = ""  # why the pool has stopped using servers, if it has
         self._root, self._scratch, self._environ = root, scratch, environ
+        self._kept = kept
         self._demands: dict[Recipe, Demand] = {}
         self._open: dict[Recipe, Preloader] = {}  # the least recently used first
         self._interpreters: list[Interpreter] = []
@@ -41,7 +45,7 @@ class ServerPool:
     def start_interpreter(self, boot: Boot, cwd: Path, env: Mapping[str, str]) -> Interpreter:
         """Start an interpreter that is killed when the pool closes."""
         self._interpreters.append(
-            interpreter := Interpreter(boot, cwd, env, str(self._scratch.new_path(".log")))
+            interpreter := Interpreter.start(boot, cwd, env, str(self._scratch.new_path(".log")))
         )
         return interpreter
 
@@ -49,8 +53,11 @@ class ServerPool:
         with self._lock:
             preloader = self._open.pop(recipe, None)
             if preloader is None:
-                boot, env = recipe.boot(self._root, self._scratch), recipe.variables(self._environ)
-                interpreter = self.start_interpreter(boot, self._root / recipe.cwd, env)
+                launch, log = self._launch(recipe), str(self._scratch.new_path(".log"))
+                if self._kept and (interpreter := self._kept.relaunch(*launch, log)):
+                    self._interpreters.append(interpreter)
+                else:
+                    interpreter = self.start_interpreter(*launch)
                 args = list(recipe.args) if recipe.framework == "pytest" else None
                 preloader = Preloader(interpreter, args, timeout, self._remarks.append)
                 if recipe in self._demands:
@@ -59,6 +66,18 @@ class ServerPool:
             if len(self._open) > _MOST_RECIPES:
                 self._open.pop(next(iter(self._open))).interpreter.retire()
             return preloader
+
+    def _launch(self, recipe: Recipe) -> tuple[Boot, Path, dict[str, str]]:
+        return (
+            recipe.boot(self._root, self._scratch),
+            self._root / recipe.cwd,
+            recipe.variables(self._environ),
+        )
+
+    def keep_for_later(self, recipe: Recipe, libraries: Sequence[str], set_variables: dict[str, str]) -> None:
+        """Have a server with these libraries made once the run is over, if servers are being kept."""
+        if self._kept:
+            self._kept.want(Wanted(*self._launch(recipe), libraries, set_variables))
 
     def find(self, recipe: Recipe) -> Preloader | None:
         return self._open.get(recipe)
@@ -92,13 +111,19 @@ class ServerPool:
         """
         with self._lock:
             demand = self._demands.get(recipe, Demand())
-            if self.trouble or (
-                recipe not in self._open and sum(j.processes for j in list(demand.jobs.values())) < 2
-            ):
+            is_at_hand = recipe in self._open or (self._kept and self._kept.has(*self._launch(recipe)))
+            if self.trouble or not (is_at_hand or sum(j.processes for j in list(demand.jobs.values())) > 1):
                 return None
             preloader = self.open(recipe, demand.timeout)
-        server, branch, note = preloader.server_for(job, needs, env, avoid, bare=bare)
-        return Fork(preloader, branch, server, note)
+        if found := preloader.server_for(job, needs, env, avoid, bare=bare):
+            return Fork(preloader, *found)
+        with self._lock:  # a kept server has imported what the job must import itself
+            assert self._kept
+            self._kept.has_misled(*self._launch(recipe))
+            if self._open.get(recipe) is preloader:
+                del self._open[recipe]
+                self.open(recipe, demand.timeout)
+        return self.fork_for(recipe, job, needs, env, avoid, bare=bare)
 
     def take_remarks(self) -> list[str]:
         """Return the messages for the user that have come up since the last call."""

@@ -42,6 +42,7 @@ class Preloader:
         self._demand = Demand(timeout=timeout)
         self._start = [Work(self._root, USUAL_PYTEST)] if pytest_args is not None else []
         self._unusual: set[str] = set()
+        self._stale: set[str] = set()  # the steps of a kept server that a later one has found outdated
         self._queue: list[Work] = []
         self._working = False
         self._hazards: Counter[str] = Counter()  # by package
@@ -68,7 +69,7 @@ class Preloader:
 
     def _replan(self) -> None:
         is_spent = len(self.interpreter.servers) > _MOST_SERVERS or self._hazards.total() > _MOST_HAZARDS
-        stopped = is_spent or self.interpreter.abandoned
+        stopped = is_spent or self.interpreter.abandoned or self._stale
         self._queue = [] if stopped else self._start or list(plan(self._root, self._demand.jobs))
         if self._queue and not self._working:
             self._working = True
@@ -133,6 +134,9 @@ class Preloader:
         is_library = loaded.stale.startswith("libraries ")
         if work.child and is_library and branch.remake_without(work.child, loaded.stale):
             return
+        if loaded.stale in self._root.servers[0].labels:
+            self._stale.add(loaded.stale)
+            return
         step = work.child or Preload("libraries", (*work.libraries, "")[loaded.done])
         self._hazards[package_of(step.name)] += not loaded.expected
         if work.child:
@@ -165,15 +169,18 @@ class Preloader:
         avoid: Collection[str],
         *,
         bare: bool = False,
-    ) -> tuple[Server, Branch, str]:
+    ) -> tuple[Branch, Server, str] | None:
         """Wait for the server that has imported most for the job, without the steps in `avoid`.
 
         Also returns its branch, and the reason if a better one was ruled out. The survey has no `needs`.
+        Returns None if even the first server has imported too much, as a kept one may have.
         """
         with self._changed:
             self._changed.wait_for(
                 lambda: not any(work in self._start or key in work.waiting for work in self._queue)
             )
+            if not self._root.servers[0].labels.isdisjoint([*avoid, *self._stale]):
+                return None
             self._demand.jobs.pop(key, None)
             way = self._root.way_of(needs)
             note = way[-1].problem if way[-1].step and way[-1].step.kind != "project" else ""
@@ -182,8 +189,8 @@ class Preloader:
                     if name := server.clashing_variable(env):
                         note = f"a conftest or plugin reads {name}, which differs between jobs"
                     elif server.labels.isdisjoint(avoid):
-                        return server, branch, note
-        raise AssertionError("the first server has taken no step")
+                        return branch, server, note
+        raise AssertionError("the first server has no conftest, and none of those steps")
 
     def await_library(self, name: str) -> None:
         """Wait while the server for a question may be about to import this library."""

@@ -21,19 +21,14 @@ from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.pool import ServerPool
 from testrunner.model import Source
 from testrunner.protocol import messages, spawn_requests
+from testrunner.protocol.machine_variables import READ_AT_START
 from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Boot, Extension, Preload
 from testrunner.protocol.spawn_requests import SpawnRequest
 
-# Prefixes of variables that native code reads at start-up. Other values need another interpreter.
-_READ_AT_START = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "NPY_", "ATEN_", "TORCH_"),
-    *("PYTORCH_", "CUDA_", "HIP_", "TF_", "XLA_", "GLOG_", "LD_", "PYTHON", "LANG", "LC_", "TZ"),
-    *("MALLOC_", "GLIBC_", "COV"),
-)
 _VARYING = [
     name
     for name in (*JOB_VARIABLES, *SLOT_VARIABLES, "PYTEST_CURRENT_TEST")
-    if not name.startswith(_READ_AT_START)
+    if not name.startswith(READ_AT_START)
 ]
 _MOST_SERVERS = 40
 _MOST_HAZARDS = 30
@@ -135,7 +130,7 @@ class WarmSpawn:
         return [step for step in seen if not f"{step}.".startswith(packages)]
 
     def _interpreter_for(self, request: SpawnRequest) -> Interpreter:
-        variables = sorted(item for item in request.environment.items() if item[0].startswith(_READ_AT_START))
+        variables = sorted(item for item in request.environment.items() if item[0].startswith(READ_AT_START))
         folders = [folder for folder in request.path if folder.endswith("-packages")]
         start = (tuple(variables), tuple(folders))
         while sum(len(each.servers) for each in self._open.values()) > _MOST_SERVERS:

@@ -7,7 +7,7 @@ from posixpath import basename, dirname
 from testrunner.impact.by_traces.edits import Versions
 from testrunner.impact.by_traces.name_links import NameLinks
 from testrunner.impact.by_traces.name_search import NameSearch
-from testrunner.impact.by_traces.program import Program
+from testrunner.impact.by_traces.program import Program, union
 from testrunner.impact.by_traces.reach import Reach
 from testrunner.impact.file_kinds import Kind
 from testrunner.impact.lint_settings import essence
@@ -44,6 +44,11 @@ class TraceRules:
         return sorted(
             p for p in paths if then.get(p, "") != tree.fingerprint(p) and not self._question.ignores(p)
         )
+
+    @cached_property
+    def with_edits(self) -> int:
+        """The jobs that loaded a file which differs now."""
+        return union(map(self._program.loaders, self._program.edits))
 
     def explains(self, path: str) -> bool:
         """Whether the traces show all jobs that use this file."""

@@ -56,7 +56,6 @@ class OpenWatch:
             self._openings.update(Opening(path, since, now) for path in paths)
             since = looked
             self._is_over.wait(_TICK)
-        os.close(self._descriptor)
 
     def _drain(self) -> Iterable[str]:
         while data := _read(self._descriptor):
@@ -73,6 +72,7 @@ class OpenWatch:
         self._is_over.set()
         if self._thread.is_alive():
             self._thread.join()
+            threading.Thread(target=os.close, args=[self._descriptor], daemon=True).start()  # it takes 20 ms
 
     def unexplained(self, traced: Iterable[tuple[str, float]]) -> list[Opening]:
         """The openings beyond those that tracers saw, which are given as path and time."""

@@ -20,14 +20,13 @@ from testrunner.impact.lint_settings import essence
 from testrunner.impact.outlines.outline import encoded_outline
 from testrunner.impact.traces import library_names, validity
 from testrunner.impact.traces.open_watch import OpenWatch, opened_during
-from testrunner.impact.traces.states import KEPT, state_of
+from testrunner.impact.traces.states import KEPT, UNSTABLE, state_of
 from testrunner.impact.traces.stored_form import VERSION, Recording, Trace, Traces
 from testrunner.project.file_tree import Tree, digest, is_clutter, is_within
 from testrunner.project.import_resolver import folders_above, stem
 from testrunner.protocol.observations import LISTED, LOOKED, READ, STARTED, VARIABLE, Observations
 
 Key = TypeVar("Key", str, int)
-_UNSTABLE = "unstable"  # a fingerprint that no file has
 _FILES_FOR_EACH_CORE = 50  # with fewer, starting processes costs more than it saves
 
 
@@ -54,7 +53,7 @@ class TraceRecorder:
     def __init__(self, tree: Tree, graph: Graph, outputs: Collection[str], since: float) -> None:
         self._tree, self._graph, self._outputs, self._since = tree, graph, outputs, since
         self._traces: list[Trace] = []
-        self._loaded: dict[str, int] = {}
+        self.loaded: dict[str, int] = {}
         self._assumed: dict[str, int] = {}
         self._exposed: dict[str, int] = {}
         self._fetched: dict[str, int] = {}
@@ -64,10 +63,11 @@ class TraceRecorder:
         self._documented: dict[str, int] = {}
         self._inherited: set[str] = set()
         self._foreign: set[str] = set()
-        self._library_files: set[tuple[str, str]] = set()
+        self.library_files: set[tuple[str, str]] = set()
         self._inspected: dict[str, dict[int, int]] = defaultdict(dict)
         self._periods: list[set[tuple[float, float]]] = []
         self._opens: set[tuple[str, float]] = set()
+        self.written: set[str] = set()
         self._touched: dict[str, int] = {}
         self._plain: set[tuple[str, str, tuple[str, ...]]] = set()
         self._seekers: set[str] = set()  # libraries whose code names `__subclasses__`
@@ -94,12 +94,13 @@ class TraceRecorder:
         self._seekers |= seen.seekers
         for path in files:
             if path.endswith(".py"):
-                self._loaded[path] = self._loaded.get(path, 0) | bit
+                self.loaded[path] = self.loaded.get(path, 0) | bit
         self._inherited |= seen.inherited
         self._foreign |= seen.foreign
-        self._library_files |= seen.library_files
+        self.library_files |= seen.library_files
         self._periods.append(seen.periods)
         self._opens |= seen.opens
+        self.written.update(path for path, _ in seen.written)
         for by_file, functions in ((self._lines, seen.ran), (self._inspected, seen.inspected)):
             for path, line in functions:
                 if path in files:
@@ -108,7 +109,7 @@ class TraceRecorder:
             (how, path) for how, path, users in seen.accesses if not users or files.intersection(users)
         }
         touched = set(self._inputs(accesses, seen.written))
-        touched.update(f"read:{path}" for path in (*files, *modules) if path not in self._loaded)
+        touched.update(f"read:{path}" for path in (*files, *modules) if path not in self.loaded)
         for masks, keys in (
             (self._touched, touched),
             (self._names, seen.names),
@@ -177,16 +178,18 @@ class TraceRecorder:
     def finish(self, head: Recording, known: Sequence[Traces], cores: int) -> Traces:
         """Complete `head`, which describes the run, with the jobs' traces. What `known` has is reused."""
         tree = self._tree
-        files = {**tree.tracked, **tree.sources, **{path: tree.fingerprint(path) for path in self._loaded}}
+        files = {**tree.tracked, **tree.sources, **{path: tree.fingerprint(path) for path in self.loaded}}
         outlines = {value: text for each in known for value, text in each.outlines.items()}
-        outlines |= _outline_all(tree, {files[p]: p for p in self._loaded if files[p] not in outlines}, cores)
-        libraries = digest(repr((head.packages, sorted(self._library_files))).encode())
-        earlier = (each.looked_for[libraries] for each in known if libraries in each.looked_for)
-        looked_for = next(earlier, "") or " ".join(sorted(library_names.looked_for(self._library_files)))
+        missing = {files[path]: path for path in self.loaded if files[path] not in outlines}
+        made = _outline_all(tree, missing, cores)
+        outlines |= {
+            value: text for value, text in made.items() if not self._changed_meanwhile(missing[value])
+        }
+        libraries, looked_for = self._library_names(head, known)
         plain: dict[str, tuple[str, ...]] = {}
         for path, name in sorted({each[:2] for each in self._plain if self._seekers.isdisjoint(each[2])}):
             plain[path] = (*plain.get(path, ()), name)
-        for path, jobs in self._loaded.items():
+        for path, jobs in self.loaded.items():
             for pattern in validity.variable_patterns(bytes(outlines.get(files[path], b""))):
                 key = f"{VARIABLE}:{pattern}"
                 self._touched[key] = self._touched.get(key, 0) | jobs
@@ -203,7 +206,7 @@ class TraceRecorder:
             libraries=(libraries,),
             foreign=tuple(sorted(self._foreign - sys.stdlib_module_names)),
             inherited=tuple(sorted(self._inherited)),
-            loaded=_in_hex(self._loaded),
+            loaded=_in_hex(self.loaded),
             assumed=_in_hex(self._assumed),
             exposed=_in_hex(self._exposed),
             fetched=_in_hex(self._fetched),
@@ -218,12 +221,18 @@ class TraceRecorder:
         )
         return Traces(VERSION, (recording,), outlines, {libraries: looked_for})
 
+    def _library_names(self, head: Recording, known: Sequence[Traces]) -> tuple[str, str]:
+        """A key and its value for `Traces.looked_for`."""
+        key = digest(repr((head.packages, sorted(self.library_files))).encode())
+        earlier = (each.looked_for[key] for each in known if key in each.looked_for)
+        return key, next(earlier, "") or " ".join(sorted(library_names.looked_for(self.library_files)))
+
     def _state(self, key: str) -> str:
         how, _, path = key.partition(":")
         unstable = (
             how in (READ, LOOKED) and (self._tree.top / path).is_file() and self._changed_meanwhile(path)
         )
-        return _UNSTABLE if unstable else state_of(self._tree, key, self._outputs)
+        return UNSTABLE if unstable else state_of(self._tree, key, self._outputs)
 
     def _changed_meanwhile(self, path: str) -> bool:
         try:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -12,6 +12,7 @@ from testrunner.protocol.machine_variables import describes_the_machine
 from testrunner.protocol.observations import LISTED, LOOKED, VARIABLE
 
 KEPT = "kept"  # a file that the job both reads and writes, such as a cache. Only its presence counts
+UNSTABLE = "unstable"  # a fingerprint that no file has
 _VALUE_DIGITS = 4  # too few to tell which of many guesses is right, should a value be a secret after all
 
 
@@ -33,8 +34,11 @@ def _variables(pattern: str) -> str:
     if "*" in pattern:
         fitting = (name for name in os.environ if fnmatchcase(f"_{name.upper()}", pattern))
         names = sorted(name for name in fitting if not describes_the_machine(name))
-    values = [(name, _without_secrets(name, os.environ[name])) for name in names]
-    return digest(repr(values).encode())[:_VALUE_DIGITS] if values else ABSENT
+    return digest_of_variables(names)[:_VALUE_DIGITS] if names else ABSENT
+
+
+def digest_of_variables(names: Iterable[str]) -> str:
+    return digest(ascii([(name, _without_secrets(name, os.environ[name])) for name in names]).encode())
 
 
 def _without_secrets(name: str, value: str) -> str:

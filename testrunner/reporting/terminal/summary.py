@@ -7,7 +7,7 @@ from pathlib import Path
 from testrunner.errors import ExitCode
 from testrunner.model import RunRecord
 from testrunner.reporting import folder, hints, isolation_notes, overview
-from testrunner.reporting.terminal import lines
+from testrunner.reporting.terminal import lines, unchanged
 from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
 from testrunner.reporting.text import duration, inline, plural
 
@@ -63,6 +63,10 @@ def _verdict(style: Style, record: RunRecord, report_dir: Path) -> list[str]:
     counts = style.counts(overview.tally_run(record))
     if code is ExitCode.NO_TESTS:
         counts = "no test matches the selection"
+    if skipped := sum(each.step == "unchanged" for each in record.omissions):
+        if not record.results and code is ExitCode.PASSED:
+            return [unchanged.line(style, skipped)]
+        counts += style.aside(f"{plural(skipped, 'job')} unchanged")
     shard = style.aside("shard {} of {}".format(*record.shard)) if record.shard[1] > 1 else ""
     page = Path(os.path.abspath(report_dir), folder.PAGE)
     if page.is_relative_to(here := Path.cwd()):

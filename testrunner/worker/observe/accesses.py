@@ -25,11 +25,14 @@ class Accesses:
             False  # in a server, an access counts only for the jobs that need the files on the stack
         )
         self.outside: set[str] = set()  # what was read beyond the repository
+        self._own: set[str | None] = set()  # what it has written from the start is no input from then on
         self._owners, self._seen = owners, seen
 
     def opened(self, frame: FrameType, target: object, mode: object, flags: int) -> None:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self.writes(frame, target)
+        if flags & os.O_TRUNC and self.is_job:
+            self._own.add(self._path(target))
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             self.reads(frame, target)
         path = self._path(target)
@@ -99,7 +102,7 @@ class Accesses:
 
     def _access(self, frame: FrameType, how: str, target: object) -> None:
         path = self._path(target)
-        if path is None or (how, path, ()) in self._seen.accesses:
+        if path is None or path in self._own or (how, path, ()) in self._seen.accesses:
             return
         is_data = how == READ and not path.endswith((".py", ".pyc"))
         # What pytest takes from pyproject.toml counts for all jobs anyway.

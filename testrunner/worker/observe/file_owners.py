@@ -31,10 +31,7 @@ _MAX_LINKS = 40
 
 class FileOwners:
     def __init__(self, root: str) -> None:
-        top = root = os.path.realpath(root)
-        while not os.path.exists(join(top, ".git")) and dirname(top) != top:
-            top = dirname(top)
-        self.top = root if dirname(top) == top else top
+        self.top = origins.repository_top(root)
         self._environment = os.path.realpath(sys.prefix) + sep
         self._folders: dict[str, str] = {}
         self._recent = lru_cache(4096)(self._locate)

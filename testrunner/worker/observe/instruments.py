@@ -32,7 +32,6 @@ class Instrument(Protocol):
 
 class Instruments:
     def __init__(self, boot: Boot) -> None:
-        self._boot = boot
         self._folder = ""  # the job's artifacts folder; empty in a server
         self._tracer: Tracer | None = None
         self._meter: CoverageMeter | None = None
@@ -40,6 +39,11 @@ class Instruments:
             from testrunner.worker.observe import tracer
 
             self._tracer = tracer.Tracer(boot.root, boot.artifacts)
+        self.reboot(boot)
+
+    def reboot(self, boot: Boot) -> None:
+        """A kept server's fork calls this again. Only the tracer has to be there before the libraries."""
+        self._boot = boot
         if "coverage" in boot.instruments:
             self._start_measuring(None)
 

@@ -46,6 +46,9 @@ if TYPE_CHECKING:
     from testrunner.worker.slot.session import SlotSession
 
 
+_first_environment: dict[str, str] = {}
+
+
 def run(job: JobProcess) -> int:
     conftests = Conftests(job.conftest_folders if job.order.modules else None)
     gate = Gate(lambda _: job, conftests)
@@ -64,7 +67,7 @@ def start_and_serve(
         extending.watch.__exit__()
         config.pluginmanager.register(QuickFixtureSearch(config))
         pytest_shortcuts.speed_up_fixtures()
-        order = serve.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
+        order, _ = serve.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
         return JobProcess(order, boot, instruments, preloaded)
 
     gate = Gate(fork_job, preloaded.conftests, extending.watch)
@@ -77,6 +80,7 @@ def start_and_serve(
 
 
 def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
+    _first_environment.update(os.environ)
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     # Libraries that start worker processes look for the main module, as anyio and multiprocessing do.
@@ -129,7 +133,7 @@ class Gate:
             job.end(0)
         self.open_slot(job)
         self._capture_for(job)
-        secret_watch.hear_options(config.getini("addopts"), job.scratch)
+        secret_watch.hear_options(config.getini("addopts"))
         self._load_conftests(job)
         os.environ.update(job.order.session_env)
         config.pluginmanager.register(tmp_path := TmpPath(config, job.scratch))
@@ -192,7 +196,7 @@ class Gate:
 
 def _survey(config: pytest.Config, job: JobProcess) -> SurveyPlugin:
     survey = SurveyPlugin(config, job.root, job.journal, is_controller=job.order.kind == "controller")
-    survey.late_imports = job.late.libraries
+    survey.late_imports, survey.first_environment = job.late.libraries, _first_environment
     config.pluginmanager.register(survey)
     xdist_roles.switch_off_pool(config)
     if job.order.as_worker:

@@ -44,12 +44,15 @@ class SurveyPlugin:
         self.pytest_cov = config.pluginmanager.has_plugin("_cov")
         self._config, self._root, self._journal, self._is_controller = config, root, journal, is_controller
         self._modules: dict[str, None] = {}
+        self._folders: list[str] = []
         self._errors: dict[str, str] = {}
         self._header: list[str] = []
         self._answered = False
         self._xdist = _xdist_options(config)
         self._environment = dict(os.environ)
+        self.first_environment = self._environment  # as it was before pytest started
         self._assume: dict[str, str] = {}
+        self._set_variables: dict[str, str] = {}
         self._knows_xdist = xdist_roles.project_knows_xdist(config)
         self._ports = system.fixed_listening_ports() if _has_project_plugins(config) else None
 
@@ -86,8 +89,11 @@ class SurveyPlugin:
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Session):
             self._assume = {k: v for k, v in os.environ.items() if self._environment.get(k) != v}
+            self._set_variables = dict(os.environ.items() - self.first_environment.items())
             self.on_started()
-        elif not isinstance(collector, pytest.Directory):
+        elif isinstance(collector, pytest.Directory):
+            self._folders.append(self._name(collector.path))
+        else:
             self._modules[self._name(collector.path)] = None
             collector.collect = list  # type: ignore[method-assign]
 
@@ -144,6 +150,7 @@ class SurveyPlugin:
         junit = getattr(config.option, "xmlpath", None)
         survey = Survey(
             modules=tuple(self._modules),
+            folders=tuple(self._folders),
             errors=self._errors,
             rootdir=str(config.rootpath),
             targets=tuple(targets),
@@ -154,6 +161,7 @@ class SurveyPlugin:
             xdist_dist=self._xdist[1],
             misnamed=case_ids.misnamed([self._root, *targets, *self._modules]),
             assume=self._assume,
+            set_variables=self._set_variables,
             pytest_cov=self.pytest_cov,
             imports=self.late_imports(),
             knows_xdist=self._knows_xdist,

@@ -156,10 +156,14 @@ def _translated(given: Namespace, typed: list[str]) -> list[str]:
     flags = ["--lf"] * bool(getattr(given, "lf", False)) + ["-s"] * any(map(_TYPED_S.fullmatch, typed))
     if (workers := getattr(given, "numprocesses", None)) is not None:
         flags += ["-n", str(workers)]
+    if (idle := given.testrunner_keep_warm) is not None:
+        flags += ["--keep-warm", idle]
     return flags
 
 
 def without_session_options(arguments: Sequence[str]) -> list[str]:
     """pytest's arguments for a process that has no debugger, and must not report to an editor."""
     joined = "".join(f"\0{argument}" for argument in arguments)
-    return re.sub(r"\0(--pdb|--trace|-p\0?vscode_pytest)(?=\0|$)", "", joined).split("\0")[1:]
+    return re.sub(r"\0(--pdb|--trace|--keep-warm[\0=][^\0]*|-p\0?vscode_pytest)(?=\0|$)", "", joined).split(
+        "\0"
+    )[1:]

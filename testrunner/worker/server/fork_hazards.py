@@ -92,6 +92,20 @@ class HazardWatch:
             sys.setprofile(None)
         self._undo.close()
 
+    def watch_lookups(self) -> None:
+        """Also record the files whose presence an import checks, for a server that must notice a new one."""
+
+        def look(path: object = None, *_: object, **__: object) -> None:
+            caller = sys._getframe(2).f_code.co_filename
+            if (
+                isinstance(path, str | os.PathLike)
+                and not caller.startswith(origins.RUNNER)
+                and _is_data(fspath := os.fspath(path))
+            ):
+                self._recorder.used_file(fspath, listed=False)
+
+        self._intercept(os, "stat", look)
+
     def ignore(self, files: Collection[str]) -> None:
         """Do not count these open files as left open by an import."""
         self._open.update(files)

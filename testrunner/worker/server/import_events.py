@@ -2,19 +2,17 @@
 
 import atexit
 import dis
-import mmap
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 from testrunner.protocol import origins
-from testrunner.protocol.unmocked import real
+from testrunner.protocol.file_search import file_holds
 from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES
 from testrunner.worker.server.module_snapshots import Change, Snapshot
 
@@ -104,19 +102,7 @@ class ReadEnvironment(NamedTuple):
 
     def _may_read(self, name: str) -> bool:
         """Whether the variable may have been read. Native code counts if its binary contains the name."""
-        return self.binaries is None or any(_holds(path, name) for path in self.binaries)
-
-
-@cache
-def _holds(path: str, word: str) -> bool:
-    with suppress(OSError, ValueError):
-        descriptor = real.open(path, os.O_RDONLY)
-        try:
-            with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as content:
-                return content.find(os.fsencode(word)) >= 0
-        finally:
-            real.close(descriptor)
-    return False
+        return self.binaries is None or any(file_holds(path, name) for path in self.binaries)
 
 
 class UsedFile(NamedTuple):
@@ -206,7 +192,7 @@ class UsedModule(NamedTuple):
             return any(user.uses_at_import(change) for user in users)
         # Everybody imports the standard library, so a patch there counts only for those who name it.
         is_standard = self.name.partition(".")[0] in sys.stdlib_module_names
-        return not is_standard or any(_holds(user.path, str(change.key)) for user in users)
+        return not is_standard or any(file_holds(user.path, str(change.key)) for user in users)
 
 
 class ClosedCycle(NamedTuple):

@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
-from testrunner.protocol import messages, origins
+from testrunner.protocol import messages, origins, spawn_requests
 from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.requests import Extension, Loaded, Preload, StepStarted
 from testrunner.worker.compat import import_hook
@@ -42,6 +42,18 @@ class Preloaded:
         import_hook.observer = self.modules
         fork_hazards.install_audit_hook()
         gc_calls.watch(self.modules)
+
+    def note_native_variables(self) -> None:
+        self.native_variables |= spawn_requests.real_environment().items() - os.environ.items()
+
+    def adopt(self, environment: dict[str, str], cwd: str) -> None:
+        """Take on the variables and the folder of a process that would have been started anew."""
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        for name, value in self.native_variables.items():
+            os.putenv(name, value)
+        os.environ.update(environment.items() - os.environ.items())
+        os.chdir(cwd)
 
 
 class Extending:
@@ -102,6 +114,8 @@ class Extending:
     def _import_libraries(self) -> Loaded:
         start, modules = time.monotonic(), self._modules
         with self.watch:
+            if self._request.is_kept:
+                self.watch.watch_lookups()
             for step in self._request.steps:
                 if not _is_imported(step, modules):
                     if self._done and step in self._request.doubtful:

@@ -10,18 +10,18 @@ from contextlib import suppress
 from typing import Any
 
 from testrunner.protocol import messages
-from testrunner.protocol.requests import Boot, Kill, Loaded, Order
+from testrunner.protocol.requests import AskInputs, Boot, Kill, Loaded, Order, Relaunch
 from testrunner.protocol.spawn_requests import ChildSetup
 from testrunner.worker import keeper
 from testrunner.worker.compat import interpreter_exit
 from testrunner.worker.observe.instruments import Instruments
-from testrunner.worker.server import seeds
+from testrunner.worker.server import kept, seeds
 from testrunner.worker.server.preload import Extending, Preloaded
 
 
 def serve(
     requests: socket.socket, loaded: Loaded, boot: Boot, instruments: Instruments, preloaded: Preloaded
-) -> Order:
+) -> tuple[Order, Boot]:
     """Announce `loaded` and serve. Returns only in the process of a job."""
     while True:
         with preloaded.modules.shown():
@@ -37,8 +37,13 @@ def serve(
         if seeded:
             seeds.restore(seeded)
         if isinstance(request, Order):
-            return request
-        if boot.serves == "children":
+            return request, boot
+        if isinstance(request, AskInputs):
+            messages.send(requests, kept.inputs(preloaded))
+            os._exit(0)
+        if isinstance(request, Relaunch):
+            requests, boot = kept.relaunch(requests, request, instruments, preloaded), request.boot
+        elif boot.serves == "children":
             from testrunner.worker.server import spawned_child
 
             if isinstance(request, ChildSetup):
@@ -51,7 +56,7 @@ def serve(
         else:
             if (
                 preloaded.conftests and request.steps
-            ):  # several jobs are coming, and each slot would need this
+            ) or request.is_kept:  # several jobs are coming, and each slot would need this
                 import testrunner.worker.slot.session  # noqa: F401
 
                 preloaded.modules.hide()

@@ -64,7 +64,8 @@ FILES = {
     "tools/__init__.py": "",
     "tools/shown.py": "SHOWN = 1\n",
     "tests/test_tool.py": check(
-        "import pkg, subprocess, sys", "subprocess.check_output([sys.executable, '-m', 'tools.tool']) == b'1\\n'"
+        "import pkg, subprocess, sys",
+        "subprocess.check_output([sys.executable, '-m', 'tools.tool']) == b'1\\n'",
     ),
     "tests/test_beside_tool.py": check("import pkg, tools.tool, tools.shown", 1),
     "examples/sample.bin": "1",

@@ -1,0 +1,161 @@
+"""The steps of a run with --changed: leaving out what has passed on this code, and remembering new passes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from testrunner.app.options import Options
+from testrunner.app.workspace import Workspace
+from testrunner.impact.passes import memory, settled, surroundings
+from testrunner.impact.passes.memory import Memory
+from testrunner.impact.traces.states import UNSTABLE
+from testrunner.model import JobResult, Omission, RunRecord, Selection
+from testrunner.project.file_tree import digest
+from testrunner.project.local_tree import LocalTree
+from testrunner.protocol.observations import LISTED, READ
+
+if TYPE_CHECKING:
+    from testrunner.app.steps.discovery import Discovered
+    from testrunner.app.steps.stored_traces import Observed
+    from testrunner.impact.traces.stored_form import Recording
+
+_FAILED = "failed"  # the fact that holds the trace ids of the jobs which failed when they last ran
+_REASON = "it has passed before, and nothing that it depends on has changed"
+
+
+class Passes:
+    def __init__(self, workspace: Workspace, options: Options) -> None:
+        """This takes the snapshot of the files, so make it before any test process starts."""
+        self.tree = LocalTree(workspace.root, workspace.state / "cache")
+        self.written: set[str] = set()  # by the tests
+        self.accesses: set[str] = set()  # all that the jobs depend on, besides the tracked files
+        self._workspace, self._options = workspace, options
+        self._outputs = workspace.outputs_in(self.tree, options)
+        self._arguments = options.pytest_arguments(that_matter=True)
+        flags = (options.timeout, options.isolation, options.pytest, options.no_capture)
+        self._packages = surroundings.fingerprint(self.tree.top, flags)
+        self._ids: dict[str, str] = {}
+        self._unchanged: set[str] = set()
+        with self._memory() as known:
+            surroundings.forget_if_libraries_differ(known)
+
+    @contextmanager
+    def _memory(self) -> Iterator[Memory]:
+        """A block that cannot use the database is given up, so its jobs run or are not remembered."""
+        try:
+            with memory.opened(self._workspace.state / "cache") as known:
+                yield known
+        except memory.Unusable as error:
+            self._workspace.warn(f"Running without the earlier passes: {error}")
+
+    @cached_property
+    def _command(self) -> str:
+        variables = sorted(each for each in os.environ.items() if each[0] == "TESTRUNNER_IGNORE_CHANGES")
+        return digest(
+            ascii(
+                (self._packages, os.getcwd(), self._options.what_to_run, self._arguments, variables)
+            ).encode()
+        )
+
+    def all_unchanged(self) -> int:
+        """The number of the command's jobs, if it is known without pytest that none has to run. Else 0."""
+        with self._memory() as known:
+            if found := settled.find(known, self._command, self.tree, self._outputs):
+                self.accesses = set(found.states)
+                return found.jobs
+        return 0
+
+    def narrow(self, found: "Discovered") -> Selection:
+        from testrunner.impact.passes.choice import Choice, choose
+        from testrunner.impact.question import Question
+        from testrunner.impact.traces.validity import trace_ids
+
+        selection, ignore = found.selection, self._workspace.config.ignore_changes
+        self._ids, choice = trace_ids(selection.jobs, self._arguments), Choice()
+        question = Question(
+            self.tree, selection.jobs, found.sources, (), "", ignore, self._arguments, self._outputs, True
+        )
+        with self._memory() as known:
+            choice = choose(known, question, self._ids, self._packages, known.fact(_FAILED, set[str]) or ())
+            self._unchanged = self._ids.keys() - choice.reasons.keys()
+        for recording in choice.recordings:
+            self._depend_on(recording)
+        self.tree.finish_looking()
+        skipped = set() if self._options.run_all else self._unchanged
+        return replace(
+            selection,
+            jobs=tuple(job for job in selection.jobs if job.key not in skipped),
+            omissions=(
+                *selection.omissions,
+                *(Omission(key, "unchanged", _REASON) for key in sorted(skipped)),
+            ),
+            reasons=choice.reasons,
+        )
+
+    def _depend_on(self, recording: "Recording") -> None:
+        self.accesses.update(recording.touched, (f"{READ}:{path}" for path in recording.loaded))
+
+    def remember(self, record: RunRecord, found: "Discovered", observed: "Observed") -> None:
+        from testrunner.impact.passes.recorder import PassRecorder
+        from testrunner.impact.traces.stored_form import Traces
+
+        tree, options = self.tree, self._options
+        started = [result for result in record.results if result.attempts]
+        failed = {
+            r.job.key for r in started if any(case.outcome.is_failure or case.flaky for case in r.cases)
+        }
+        whole = [] if record.problems or options.pdb else [r for r in started if self._ran_whole(r)]
+        recorder = PassRecorder(tree, observed.graph.result(), self._outputs)
+        head = observed.feed(recorder, tree, started, self._ids, self._packages)
+        counted = {self._ids[result.job.key] for result in whole}
+        with self._memory() as known:
+            outlines = known.outlines(map(tree.fingerprint, recorder.loaded))
+            traces = recorder.finish(head, [Traces(outlines=outlines)], record.cores)
+            recording = _without(traces.recordings[0], counted)
+            passed = {trace.id for trace in recording.traces if not trace.flaw}
+            if passed and surroundings.add_libraries(known, recorder.library_files, tree.taken):
+                known.add(replace(traces, recordings=(recording,)), outlines)
+            else:
+                passed = set()
+            self.written = recorder.written
+            self._depend_on(recording)
+            good = passed | {self._ids[key] for key in self._unchanged - failed}
+            known.set_fact(
+                _FAILED, ((known.fact(_FAILED, set[str]) or set()) - good) | {self._ids[k] for k in failed}
+            )
+            if refuted := {self._ids[key] for key in failed & self._unchanged}:
+                known.forget(refuted)
+                settled.forget(known)
+            elif good and good >= {*self._ids.values()} and not record.problems:
+                self._settle(known, found)
+        tree.save()
+
+    def _ran_whole(self, result: JobResult) -> bool:
+        job, options = result.job, self._options
+        is_narrowed = job.select or job.deselect or job.rerun or options.keyword or options.marker
+        return not (is_narrowed or options.is_stateful or (result.deselected and self._arguments))
+
+    def _settle(self, known: Memory, found: "Discovered") -> None:
+        tree, jobs = self.tree, found.selection.jobs
+        if not any(job.settings.always_run for job in jobs):
+            folders = (f"{LISTED}:{tree.path_of(folder)}" for folder in found.local.survey.folders)
+            loose = (each for each in self.accesses if each.removeprefix(f"{READ}:") not in tree.tracked)
+            settled.note(known, self._command, len(jobs), tree, self._outputs, [*loose, *folders])
+
+
+def _without(recording: "Recording", counted: set[str]) -> "Recording":
+    """Give a flaw to each trace that is not `counted`, or that has an input which was touched during the run."""
+    unstable = 0
+    for state, jobs in recording.touched.values():
+        unstable |= int(jobs, 16) if state == UNSTABLE else 0
+    traces = (
+        trace
+        if trace.id in counted and not unstable >> position & 1
+        else replace(trace, flaw="it is no pass")
+        for position, trace in enumerate(recording.traces)
+    )
+    return replace(recording, traces=tuple(traces))

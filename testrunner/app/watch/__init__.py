@@ -1,0 +1,1 @@
+"""The `watch` use case: --changed, again after each save."""

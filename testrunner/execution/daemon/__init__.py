@@ -1,0 +1,1 @@
+"""The process that --keep-warm and `watch` leave running, and how a command reaches it."""

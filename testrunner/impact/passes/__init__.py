@@ -1,0 +1,1 @@
+"""What --changed remembers: each job's passes on this machine, as traces."""

@@ -1,0 +1,52 @@
+"""What a server does that outlives its run: it says what it depends on, and stands in for new interpreters."""
+
+import os
+import socket
+import sys
+
+from testrunner import system
+from testrunner.protocol import messages, origins
+from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Inputs, Loaded, Relaunch
+from testrunner.worker import keeper, secret_watch
+from testrunner.worker.observe.instruments import Instruments
+from testrunner.worker.server.import_events import ReadEnvironment, ReadVariable, UsedFile
+from testrunner.worker.server.preload import Preloaded
+
+
+def inputs(preloaded: Preloaded) -> Inputs:
+    records = preloaded.modules.records.values()
+    files = {origins.file_in(each) for each in (*sys.modules.values(), *(r.module for r in records))}
+    variables, binaries = set[str](), system.binaries()
+    for event in (event for record in records for event in record.events):
+        if isinstance(event, ReadVariable):
+            variables.add(event.name)
+        elif isinstance(event, ReadEnvironment) and event.binaries is None:
+            variables.add(WHOLE_ENVIRONMENT)
+        elif isinstance(event, UsedFile) and not os.path.isdir(event.path):
+            files.add(os.path.abspath(event.path))
+    return Inputs(
+        sorted(filter(os.path.isabs, files | binaries)), sorted(variables), sorted(binaries), sys.path
+    )
+
+
+def relaunch(
+    channel: socket.socket, request: Relaunch, instruments: Instruments, preloaded: Preloaded
+) -> socket.socket:
+    """Become a keeper and the first server below it. Returns, in that server, the socket for its requests."""
+    with channel:
+        *streams, control, requests = socket.recv_fds(channel, 1, 5)[1] or os._exit(0)
+        messages.send(channel, Loaded())
+    os.setsid()
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    boot, connection = request.boot, socket.socket(fileno=requests)
+    connection.set_inheritable(False)
+    keeper.fork_kept(socket.socket(fileno=control), boot.scratch, connection)
+    sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())  # type: ignore[union-attr]
+    secret_watch.report_to(boot.scratch, boot.root, request.environment)
+    preloaded.adopt({k: v for k, v in request.environment.items() if k not in boot.hidden_env}, request.cwd)
+    preloaded.modules.excused.update(request.harmless)
+    instruments.reboot(boot)
+    preloaded.modules.hide()
+    return connection
