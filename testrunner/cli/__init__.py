@@ -16,7 +16,8 @@ COMMANDS = ("watch", "plan", "merge", "why", "stats", "completion")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if not (arguments and arguments[0] in COMMANDS) and client.is_possible(arguments):
+    has_streams = sys.stdin and sys.stderr and sys.stdout and sys.stdout is sys.__stdout__
+    if has_streams and not (arguments and arguments[0] in COMMANDS) and client.is_possible(arguments):
         for name in client.names_here():
             if call := client.call(name, arguments):
                 return call.wait_in_its_place()

@@ -44,6 +44,10 @@ def _run(workspace: "Workspace", options: Options, visit: "Visit | None") -> int
             from testrunner.reporting.terminal import unchanged
 
             return unchanged.show(jobs)
+    elif visit:
+        from testrunner.project.local_tree import remove_stale_bytecode
+
+        remove_stale_bytecode(workspace.root, workspace.state / "cache")
     child = visit.caller if visit else os.getpid()
     with (
         Signals(follow_parent_of=child if options.controller else 0) as signals,

@@ -57,9 +57,7 @@ class _Folder(Value, frozen=True, array_like=True):
 
 class _Stored(Value, frozen=True):
     folders: dict[str, _Folder] = {}
-    files: dict[
-        str, tuple[int, str]
-    ] = {}  # each one's stamp, which is GONE while it is young, and fingerprint
+    files: dict[str, tuple[int, str, bool]] = {}  # each one's stamp and fingerprint, and whether it was young
 
 
 class LocalTree(Tree):
@@ -112,19 +110,19 @@ class LocalTree(Tree):
             is_link = os.path.islink(self._base + path)
             return digest(os.fsencode(os.readlink(self._base + path))) if is_link else FOLDER
         self._stamps[path] = now = stamp_of(status)
-        then, value = self._earlier.files.get(path, (GONE, ""))
-        if now != then:
+        then, value, was_young = self._earlier.files.get(path, (GONE, "", False))
+        if now != then or was_young:
             earlier, self._is_saved = value, False
             value = self._hash(self.top / path) if status.st_size <= _LARGEST_HASHED else f"stamp {now:x}"
-            if path.endswith(".py") and (then != GONE or value != earlier):
+            if path.endswith(".py") and (now, value) != (then, earlier):
                 _remove_bytecode(self._base + path, older_than=float("inf") if earlier else status.st_ctime)
-        self._now.files[path] = (self._unless_young(status), value)
+        self._now.files[path] = (now, value, self._is_young(status))
         return value
 
-    def _unless_young(self, status: os.stat_result) -> int:
+    def _is_young(self, status: os.stat_result) -> bool:
+        """Whether a further write could leave the stamp as it is."""
         is_coarse = status.st_ctime_ns % 10**7 == 0
-        is_young = status.st_ctime > self.taken - (_YOUNG if is_coarse else CLOCK_SLACK)
-        return GONE if is_young else stamp_of(status)
+        return status.st_ctime > self.taken - (_YOUNG if is_coarse else CLOCK_SLACK)
 
     @override
     def _walk(self) -> list[str]:
@@ -167,7 +165,7 @@ class LocalTree(Tree):
             )
             entries[name] = _Entry.IGNORED if is_ignored else _Entry.FOLDER if is_folder else _Entry.FILE
         self._is_saved = False
-        return _Folder(self._unless_young(status), rules, entries)
+        return _Folder(GONE if self._is_young(status) else stamp_of(status), rules, entries)
 
     def _ignores(self, path: str, is_folder: bool) -> bool:
         """The nearest .gitignore that has a pattern for the path decides, as in git."""
@@ -196,7 +194,7 @@ class LocalTree(Tree):
     def was_touched(self, path: str) -> bool:
         """Whether the file may not have been the same from the snapshot until now."""
         if path in self._seen_in_time and path in self._stamps:
-            is_young = self._now.files.get(path, (None,))[0] == GONE
+            is_young = path in self._now.files and self._now.files[path][2]
             return stamp(self._base + path) != self._stamps[path] or (is_young and self.differs_now(path))
         walked = self._now.folders.get(dirname(path))
         try:
@@ -220,6 +218,12 @@ class LocalTree(Tree):
             return os.stat(self._base + path).st_ctime >= self.taken - CLOCK_SLACK
         except (OSError, ValueError):
             return self.was_touched(path)
+
+
+def remove_stale_bytecode(root: Path, cache: Path) -> None:
+    """Taking a snapshot does that. Warm runs follow each other within a second, so they all need it."""
+    with suppress(UsageError):
+        LocalTree(root, cache)
 
 
 def _is_pattern(line: str) -> bool:

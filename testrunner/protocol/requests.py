@@ -142,7 +142,7 @@ class Boot:
     artifacts: str = ""
 
 
-PreloadKind = Literal["pytest", "conftest", "project", "libraries", "spawned"]
+PreloadKind = Literal["plugins", "pytest", "conftest", "project", "libraries", "spawned"]
 
 
 class Preload(NamedTuple):
@@ -150,6 +150,7 @@ class Preload(NamedTuple):
 
     For "pytest" and "conftest", the name is the folder whose conftests to load. Otherwise it is `module` or
     `module:name`. "spawned" is like "libraries", but for children started through multiprocessing.
+    "plugins" is the start of pytest as far as it needs none of the project's code. Its name is empty.
     """
 
     kind: PreloadKind
@@ -178,7 +179,8 @@ class Extension:
     varying: list[str] = field(default_factory=list)  # variables that differ between the jobs it will serve
     assume: dict[str, str] = field(default_factory=dict)  # variables that pytest's hooks will set
     before_pytest: bool = False  # pytest will start later, and must be the one to import its plugins
-    is_kept: bool = False  # the server will outlive this run, so files that were only looked for count too
+    is_kept: bool = False  # the server will outlive this run, so it notes all that it consults
+    changes: dict[str, str | None] = field(default_factory=dict)  # with `is_kept`, as in `Relaunch`
     args: list[str] = field(default_factory=list)  # for pytest
     environment: dict[str, str] = field(default_factory=dict)  # for "spawned": the child's variables
     cwd: str = ""
@@ -192,9 +194,8 @@ class Relaunch:
     """
 
     boot: Boot
-    environment: dict[str, str]
     cwd: str
-    harmless: list[str]  # variables that differ from the server's, and that none of its imports has read
+    changes: dict[str, str | None]  # the variables that differ from the server's
 
 
 @message
@@ -207,6 +208,7 @@ class Inputs:
     """What the imports of a server have depended on."""
 
     files: list[str]
+    looked_for: list[str]
     variables: list[str]  # perhaps with WHOLE_ENVIRONMENT
     binaries: list[str]  # which may read any variable whose name they contain
     path: list[str]  # `sys.path`

@@ -61,7 +61,8 @@ def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
         import testrunner.worker.server.spawned_child  # noqa: F401
     sys.path += [folder for folder in boot.path if folder not in sys.path]
     preloaded = Preloaded()
-    order, boot = serve.serve(requests, Loaded(), boot, instruments, preloaded)
+    order, _, boot = serve.serve(requests, Loaded(), boot, instruments, preloaded)
+    assert isinstance(order, Order)
     _carry_out(JobProcess(order, boot, instruments, preloaded))
 
 

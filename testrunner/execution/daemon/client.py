@@ -70,14 +70,9 @@ def _is_private() -> bool:
 
 
 def is_possible(arguments: Sequence[str]) -> bool:
-    """Not from inside a job, and not for a path like /dev/fd/63, which only the caller has. Nor for closed streams."""
+    """Not from inside a job, and not for a path like /dev/fd/63, which only the caller has."""
     names_a_descriptor = any("/dev/fd/" in each or "/proc/self/" in each for each in arguments)
-    has_streams = sys.stdin and sys.stdout is sys.__stdout__ is not None and sys.stderr
-    return (
-        bool(system.CAN_FORK_WARM and has_streams)
-        and "TESTRUNNER_SLOT" not in os.environ
-        and not names_a_descriptor
-    )
+    return system.CAN_FORK_WARM and "TESTRUNNER_SLOT" not in os.environ and not names_a_descriptor
 
 
 def _hash(value: object) -> str:

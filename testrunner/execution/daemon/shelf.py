@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from testrunner import system
 
-_MOST_ITEMS = 3
+_MOST_ITEMS = 6
 
 
 class Item(NamedTuple):

@@ -54,7 +54,7 @@ class ServerPool:
             preloader = self._open.pop(recipe, None)
             if preloader is None:
                 launch, log = self._launch(recipe), str(self._scratch.new_path(".log"))
-                if self._kept and (interpreter := self._kept.relaunch(*launch, log)):
+                if self._kept and (interpreter := self._kept.relaunch(*launch, recipe.args, log)):
                     self._interpreters.append(interpreter)
                 else:
                     interpreter = self.start_interpreter(*launch)
@@ -77,7 +77,7 @@ class ServerPool:
     def keep_for_later(self, recipe: Recipe, libraries: Sequence[str], set_variables: dict[str, str]) -> None:
         """Have a server with these libraries made once the run is over, if servers are being kept."""
         if self._kept:
-            self._kept.want(Wanted(*self._launch(recipe), libraries, set_variables))
+            self._kept.want(Wanted(*self._launch(recipe), recipe.args, libraries, set_variables))
 
     def find(self, recipe: Recipe) -> Preloader | None:
         return self._open.get(recipe)

@@ -34,7 +34,7 @@ class Conftests:
     def __init__(self, folders: Sequence[str] | None) -> None:
         """Start with the conftests in and above `folders`, or if None, those that all arguments share."""
         self.usual: list[str] = []  # where pytest would have looked
-        self._first = folders
+        self.first = folders
         self._can_choose = False
         self.config: Any = None
 
@@ -55,7 +55,7 @@ class Conftests:
                     plugins, "_loadconftestmodules", lambda path, *_, **__: self.usual.append(str(path))
                 )
                 plain(*arguments, **keywords)
-            self._load(_shared(self.usual) if self._first is None else self._first)
+            self._load(_shared(self.usual) if self.first is None else self.first)
             # If an option is still unknown, load the other conftests too, since one may define it.
             for place in self.usual:
                 if (

@@ -19,7 +19,7 @@ from testrunner import system
 from testrunner.protocol.case_filters import Remaining, Share
 from testrunner.protocol.clipping import clip, first_line
 from testrunner.protocol.journal import Outcome, Positionals, Problem, ProcessResult
-from testrunner.protocol.requests import Boot, Extension
+from testrunner.protocol.requests import Boot, Extension, Loaded, Order
 from testrunner.protocol.slot_requests import OWN_START
 from testrunner.worker import probe, secret_watch
 from testrunner.worker.compat import pytest_shortcuts
@@ -46,9 +46,6 @@ if TYPE_CHECKING:
     from testrunner.worker.slot.session import SlotSession
 
 
-_first_environment: dict[str, str] = {}
-
-
 def run(job: JobProcess) -> int:
     conftests = Conftests(job.conftest_folders if job.order.modules else None)
     gate = Gate(lambda _: job, conftests)
@@ -60,34 +57,69 @@ def start_and_serve(
     requests: socket.socket, request: Extension, boot: Boot, instruments: Instruments, preloaded: Preloaded
 ) -> NoReturn:
     """Start pytest, and be a server from the moment that it has parsed its arguments."""
-    extending = Extending(request, preloaded, requests)
-    preloaded.conftests = Conftests(request.steps if request.steps[0] else None)
-
-    def fork_job(config: pytest.Config) -> JobProcess:
-        extending.watch.__exit__()
-        config.pluginmanager.register(QuickFixtureSearch(config))
-        pytest_shortcuts.speed_up_fixtures()
-        order, _ = serve.serve(requests, extending.conclude_conftests(), boot, instruments, preloaded)
-        return JobProcess(order, boot, instruments, preloaded)
-
-    gate = Gate(fork_job, preloaded.conftests, extending.watch)
-    extending.announce()
-    extending.watch.__enter__()
-    status = _main(request.args, gate, instruments)
-    if gate.job:
-        gate.job.end(status)
+    start = _ServerStart(boot, instruments, preloaded)
+    start.take_on(request, requests)
+    status = _main(request.args, start.gate, instruments, *[start] * (request.kind == "plugins"))
+    if start.gate.job:
+        start.gate.job.end(status)
     os._exit(status)
 
 
-def _main(args: list[str], gate: "Gate", instruments: Instruments) -> int:
-    _first_environment.update(os.environ)
+class _ServerStart:
+    """pytest's start in a server. As a plugin, it also makes a server of the moment before the conftests."""
+
+    def __init__(self, boot: Boot, instruments: Instruments, preloaded: Preloaded) -> None:
+        self.gate = Gate(self._fork_job, Conftests(None))
+        self._boot, self._instruments, self._preloaded = boot, instruments, preloaded
+        self._job: JobProcess | None = None
+
+    def take_on(self, request: Extension, requests: socket.socket) -> None:
+        self._requests, self._extending = requests, Extending(request, self._preloaded, requests)
+        if request.kind == "pytest":
+            self._preloaded.conftests = self.gate.conftests
+            self.gate.conftests.first = request.steps if request.steps[0] else None
+        self.gate.watch = self._extending.watch
+        self._extending.announce()
+        self._extending.watch.__enter__()
+
+    def _serve(self, loaded: Loaded, *, is_paused: bool) -> None:
+        request, requests, self._boot = serve.serve(
+            self._requests, loaded, self._boot, self._instruments, self._preloaded, is_paused=is_paused
+        )
+        if isinstance(request, Order):
+            self._job = JobProcess(request, self._boot, self._instruments, self._preloaded)
+        else:
+            self.take_on(request, requests)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, None, None]:
+        self._serve(self._extending.conclude_plugins(), is_paused=True)
+        if job := self._job:
+            if job.order.kind == "probe":
+                job.end(probe.run(job))
+            self.gate.conftests.first = job.conftest_folders if job.order.modules else None
+            self.gate.job = job
+            self.gate.open_slot(job)
+        return (yield)
+
+    def _fork_job(self, config: pytest.Config) -> JobProcess:
+        if not self._job:
+            self._extending.watch.__exit__()
+            config.pluginmanager.register(QuickFixtureSearch(config))
+            pytest_shortcuts.speed_up_fixtures()
+            self._serve(self._extending.conclude_conftests(), is_paused=False)
+        assert self._job
+        return self._job
+
+
+def _main(args: list[str], gate: "Gate", instruments: Instruments, *further: object) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     # Libraries that start worker processes look for the main module, as anyio and multiprocessing do.
     vars(sys.modules["__main__"]).update(__file__=sys.argv[0], __spec__=find_spec("pytest.__main__"))
     plugins = [marker, project_options, unittest_names, gate, gate.conftests, instruments.pytest_plugin()]
     try:
-        return int(pytest.main(list(args), plugins=plugins))
+        return int(pytest.main(list(args), plugins=[*plugins, *further]))
     except StartAgain:
         return pytest.ExitCode.INTERRUPTED
 
@@ -97,12 +129,11 @@ class Gate:
         self,
         obtain_job: Callable[[pytest.Config], JobProcess],
         conftests: Conftests,
-        watch: HazardWatch | None = None,
     ) -> None:
         self.conftests = conftests
         self.job: JobProcess | None = None
         self._obtain_job = obtain_job
-        self._watch = watch
+        self.watch: HazardWatch | None = None
         self._captures: list[str] = []
         self._until_session = pytest.MonkeyPatch()
         self._slot: SlotSession | None = None
@@ -120,8 +151,8 @@ class Gate:
         if early_config.known_args_namespace.capture == "fd" and system.LINUX:
             streams = system.descriptors()
             self._captures = [streams[1], streams[2]]
-            if self._watch:
-                self._watch.ignore(self._captures)
+            if self.watch:
+                self.watch.ignore(self._captures)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, int, int]:
@@ -196,7 +227,9 @@ class Gate:
 
 def _survey(config: pytest.Config, job: JobProcess) -> SurveyPlugin:
     survey = SurveyPlugin(config, job.root, job.journal, is_controller=job.order.kind == "controller")
-    survey.late_imports, survey.first_environment = job.late.libraries, _first_environment
+    survey.late_imports = job.late.libraries
+    if job.preloaded:
+        survey.first_environment = job.preloaded.first_environment
     config.pluginmanager.register(survey)
     xdist_roles.switch_off_pool(config)
     if job.order.as_worker:

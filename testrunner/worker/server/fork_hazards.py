@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -46,6 +47,15 @@ def install_audit_hook() -> None:
     sys.addaudithook(audit)
 
 
+@dataclass
+class KeptInputs:
+    """What a server that outlives its run has consulted, apart from libraries."""
+
+    opened: set[str] = field(default_factory=set)
+    looked_for: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+
+
 class HazardWatch:
     """A context manager that records the variables and files that imports use, and refuses unsafe imports."""
 
@@ -61,6 +71,7 @@ class HazardWatch:
         self.reads: dict[str, str | None] = {}
         self.files: set[tuple[str, bool]] = set()  # (path, whether it was listed), for the project's code
         self.pytest_is_late = False  # a job would have configured pytest before these imports
+        self.kept: KeptInputs | None = None
         self._refuse = refuse
         self._recorder = recorder
         self._varying = varying
@@ -81,6 +92,8 @@ class HazardWatch:
         if logging := sys.modules.get("logging"):
             self._intercept(logging.Logger, "setLevel", self._recorder.set_log_level)
             self._intercept(logging.Logger, "__init__", self._making_logger)
+        if self.kept:
+            self._intercept(os, "stat", partial(_note_path, self.kept.looked_for))
         if self._argv_varies:
             self._watch_argv()
         return self
@@ -91,20 +104,6 @@ class HazardWatch:
         if sys.getprofile() == self._profile:
             sys.setprofile(None)
         self._undo.close()
-
-    def watch_lookups(self) -> None:
-        """Also record the files whose presence an import checks, for a server that must notice a new one."""
-
-        def look(path: object = None, *_: object, **__: object) -> None:
-            caller = sys._getframe(2).f_code.co_filename
-            if (
-                isinstance(path, str | os.PathLike)
-                and not caller.startswith(origins.RUNNER)
-                and _is_data(fspath := os.fspath(path))
-            ):
-                self._recorder.used_file(fspath, listed=False)
-
-        self._intercept(os, "stat", look)
 
     def ignore(self, files: Collection[str]) -> None:
         """Do not count these open files as left open by an import."""
@@ -117,6 +116,8 @@ class HazardWatch:
 
     def audited(self, event: str, args: tuple[Any, ...]) -> None:
         target = args[0]
+        if self.kept and event == "open":
+            _note_path(self.kept.opened, target)
         if event == "exec":
             if type(target) is CodeType and target.co_filename.endswith(".py"):
                 self._recorder.executing(target)
@@ -193,6 +194,8 @@ class HazardWatch:
 
     def _read(self, name: str, value: str | None) -> None:
         self.reads.setdefault(name, value)
+        if self.kept:
+            self.kept.variables.add(name)
         if name in self._varying or (
             name == WHOLE_ENVIRONMENT and set(self._varying).difference(SLOT_VARIABLES)
         ):
@@ -311,6 +314,11 @@ def _makes_own_mark(frame: FrameType) -> bool:
     """Whether the call is that of `pytest.mark.NAME`, for a name that pytest does not define itself."""
     is_mark = frame.f_code.co_qualname == "MarkGenerator.__getattr__"
     return is_mark and frame.f_locals.get("name") not in _BUILT_IN_MARKS
+
+
+def _note_path(paths: set[str], path: object = None, *_: object, **__: object) -> None:
+    if isinstance(path, str | os.PathLike) and _is_data(os.fspath(path)):
+        paths.add(os.path.abspath(path))
 
 
 def _is_data(path: object) -> bool:

@@ -9,23 +9,25 @@ from testrunner.protocol import messages, origins
 from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Inputs, Loaded, Relaunch
 from testrunner.worker import keeper, secret_watch
 from testrunner.worker.observe.instruments import Instruments
-from testrunner.worker.server.import_events import ReadEnvironment, ReadVariable, UsedFile
+from testrunner.worker.server.import_events import ReadEnvironment
 from testrunner.worker.server.preload import Preloaded
 
 
 def inputs(preloaded: Preloaded) -> Inputs:
     records = preloaded.modules.records.values()
     files = {origins.file_in(each) for each in (*sys.modules.values(), *(r.module for r in records))}
-    variables, binaries = set[str](), system.binaries()
+    files |= preloaded.inputs.opened
+    written = (name for name, _ in os.environ.items() ^ preloaded.first_environment.items())
+    variables, binaries = {*preloaded.inputs.variables, *written}, system.binaries()
     for event in (event for record in records for event in record.events):
-        if isinstance(event, ReadVariable):
-            variables.add(event.name)
-        elif isinstance(event, ReadEnvironment) and event.binaries is None:
+        if isinstance(event, ReadEnvironment) and event.binaries is None:
             variables.add(WHOLE_ENVIRONMENT)
-        elif isinstance(event, UsedFile) and not os.path.isdir(event.path):
-            files.add(os.path.abspath(event.path))
     return Inputs(
-        sorted(filter(os.path.isabs, files | binaries)), sorted(variables), sorted(binaries), sys.path
+        sorted(filter(os.path.isabs, files | binaries)),
+        sorted(preloaded.inputs.looked_for),
+        sorted(variables),
+        sorted(binaries),
+        sys.path,
     )
 
 
@@ -44,9 +46,11 @@ def relaunch(
     connection.set_inheritable(False)
     keeper.fork_kept(socket.socket(fileno=control), boot.scratch, connection)
     sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())  # type: ignore[union-attr]
-    secret_watch.report_to(boot.scratch, boot.root, request.environment)
-    preloaded.adopt({k: v for k, v in request.environment.items() if k not in boot.hidden_env}, request.cwd)
-    preloaded.modules.excused.update(request.harmless)
+    secret_watch.report_to(
+        boot.scratch, boot.root, {**os.environ, **{k: v or "" for k, v in request.changes.items()}}
+    )
+    preloaded.change_variables(request.changes)
+    os.chdir(request.cwd)  # a folder of that name may have taken the place of the server's
     instruments.reboot(boot)
     preloaded.modules.hide()
     return connection

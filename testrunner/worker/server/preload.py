@@ -5,14 +5,14 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
-from testrunner.protocol import messages, origins, spawn_requests
+from testrunner.protocol import messages, origins
 from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.requests import Extension, Loaded, Preload, StepStarted
 from testrunner.worker.compat import import_hook
@@ -38,22 +38,21 @@ class Preloaded:
         self.prefix: list[Preload] = []  # the project's imports, in order
         self.files: list[tuple[str, import_events.UsedFile]] = []  # (step label, a file that a conftest used)
         self.native_variables: dict[str, str] = {}  # set by native code, unseen by `os.environ`
+        self.first_environment = dict(os.environ)
+        self.inputs = fork_hazards.KeptInputs()
         self.can_hide = import_hook.install()
         import_hook.observer = self.modules
         fork_hazards.install_audit_hook()
         gc_calls.watch(self.modules)
 
-    def note_native_variables(self) -> None:
-        self.native_variables |= spawn_requests.real_environment().items() - os.environ.items()
-
-    def adopt(self, environment: dict[str, str], cwd: str) -> None:
-        """Take on the variables and the folder of a process that would have been started anew."""
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        for name, value in self.native_variables.items():
-            os.putenv(name, value)
-        os.environ.update(environment.items() - os.environ.items())
-        os.chdir(cwd)
+    def change_variables(self, changes: Mapping[str, str | None]) -> None:
+        """A kept server takes on those of a later command. The runner has checked that no import has read them."""
+        for name, value in changes.items():
+            import_events.set_variable(name, value)
+        self.first_environment = {
+            k: v for k, v in {**self.first_environment, **changes}.items() if v is not None
+        }
+        self.modules.excused.update(changes)
 
 
 class Extending:
@@ -69,8 +68,11 @@ class Extending:
         self._modules.on_stale = lambda label, reason: self._end(
             Loaded(self._done, hazard=reason, stale=label)
         )
-        argv_varies = preloaded.conftests is None and request.kind != "pytest"
+        argv_varies = preloaded.conftests is None and request.kind not in ("pytest", "plugins")
         self.watch = HazardWatch(self._refuse, preloaded.recorder, request.varying, argv_varies=argv_varies)
+        if request.is_kept:
+            preloaded.change_variables(request.changes)
+            self.watch.kept = preloaded.inputs
         self.watch.pytest_is_late = request.kind == "project"
         preloaded.recorder.refuse = self.watch.flag
 
@@ -108,14 +110,20 @@ class Extending:
         self._done = 1
         return self._answer(self.watch.reads)
 
+    def conclude_plugins(self) -> Loaded:
+        """Build the reply when pytest has come to the conftests. It must not have imported any of the project."""
+        self.watch.__exit__()
+        if self.watch.lasting_hazard() or self._unwanted():
+            self._refuse("")
+        self._modules.keep_revealed()
+        return Loaded(1)
+
     def _preload(self) -> Preload:
         return Preload(self._request.kind, self._request.steps[self._done], self._request.home)
 
     def _import_libraries(self) -> Loaded:
         start, modules = time.monotonic(), self._modules
         with self.watch:
-            if self._request.is_kept:
-                self.watch.watch_lookups()
             for step in self._request.steps:
                 if not _is_imported(step, modules):
                     if self._done and step in self._request.doubtful:

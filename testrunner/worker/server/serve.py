@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from testrunner.protocol import messages
-from testrunner.protocol.requests import AskInputs, Boot, Kill, Loaded, Order, Relaunch
+from testrunner.protocol.requests import AskInputs, Boot, Extension, Kill, Loaded, Order, Relaunch
 from testrunner.protocol.spawn_requests import ChildSetup
 from testrunner.worker import keeper
 from testrunner.worker.compat import interpreter_exit
@@ -20,9 +20,18 @@ from testrunner.worker.server.preload import Extending, Preloaded
 
 
 def serve(
-    requests: socket.socket, loaded: Loaded, boot: Boot, instruments: Instruments, preloaded: Preloaded
-) -> tuple[Order, Boot]:
-    """Announce `loaded` and serve. Returns only in the process of a job."""
+    requests: socket.socket,
+    loaded: Loaded,
+    boot: Boot,
+    instruments: Instruments,
+    preloaded: Preloaded,
+    *,
+    is_paused: bool = False,
+) -> tuple[Order | Extension, socket.socket, Boot]:
+    """Announce `loaded` and serve. Returns in the process of a job, with its request and the present boot.
+
+    If it `is_paused` within pytest's start, it also returns in a fork that is to go on with that.
+    """
     while True:
         with preloaded.modules.shown():
             instruments.checkpoint()
@@ -36,8 +45,10 @@ def serve(
             request = next_request(requests)  # a keeper serves job after job, which halves the forks
         if seeded:
             seeds.restore(seeded)
-        if isinstance(request, Order):
-            return request, boot
+        if isinstance(request, Order) or (
+            is_paused and isinstance(request, Extension) and request.kind == "pytest"
+        ):
+            return request, requests, boot
         if isinstance(request, AskInputs):
             messages.send(requests, kept.inputs(preloaded))
             os._exit(0)
@@ -49,7 +60,7 @@ def serve(
             if isinstance(request, ChildSetup):
                 spawned_child.run(requests, request, preloaded)
             loaded = spawned_child.extend(requests, request, preloaded)
-        elif request.kind == "pytest":
+        elif request.kind in ("plugins", "pytest"):
             from testrunner.worker.plugin import session
 
             session.start_and_serve(requests, request, boot, instruments, preloaded)

@@ -29,10 +29,10 @@ _TRAITS = spawn_requests.traits()
 
 def extend(channel: socket.socket, request: Extension, preloaded: Preloaded) -> Loaded:
     """Import under the variables and in the folder of the child that is waiting."""
-    preloaded.adopt(request.environment, request.cwd)
+    _adopt(request.environment, request.cwd, preloaded)
     preloaded.modules.excused.update(JOB_VARIABLES, SLOT_VARIABLES)
     loaded = Extending(request, preloaded, channel).run()
-    preloaded.note_native_variables()
+    preloaded.native_variables |= spawn_requests.real_environment().items() - os.environ.items()
     sys.stdout.flush()
     system.libc().fflush(None)
     return replace(loaded, reads={name: request.environment.get(name) for name in loaded.reads})
@@ -42,7 +42,7 @@ def run(caller: socket.socket, setup: ChildSetup, preloaded: Preloaded) -> NoRet
     if setup.traits != _TRAITS:
         os._exit(0)  # the caller then spawns for real
     _fork_child(caller, setup)
-    preloaded.adopt(setup.environment, setup.cwd)
+    _adopt(setup.environment, setup.cwd, preloaded)
     inherited, hidden = len(sys.modules), preloaded.modules
     seeds.reseed(hidden.find)
     torch_store.install(hidden.find)
@@ -57,6 +57,15 @@ def run(caller: socket.socket, setup: ChildSetup, preloaded: Preloaded) -> NoRet
         hidden.on_stale = lambda *_: None  # from here on the child does things that must not happen twice
 
     exit_quickly(multiprocessing_child.run(setup, import_needed), inherited, hidden)
+
+
+def _adopt(environment: dict[str, str], cwd: str, preloaded: Preloaded) -> None:
+    os.environ.clear()
+    system.libc().clearenv()
+    os.environ.update(environment)
+    for name, value in preloaded.native_variables.items():
+        os.putenv(name, value)
+    os.chdir(cwd)
 
 
 def _fork_child(caller: socket.socket, setup: ChildSetup) -> None:
