@@ -296,6 +296,6 @@ def main(argv: list[str]) -> None:
     ):
         if part:
             print(
-                f"the daemon in the {label} fifth: at most {max(p[0] for p in part)} MB, {max(p[1] for p in part)} open files"
+                f"the daemon, {label} fifth: {max(p[0] for p in part)} MB, {max(p[1] for p in part)} open files"
             )
     sys.exit(wrong > 0)

@@ -184,7 +184,9 @@ class Reach:
         stays = any((each.module, each.symbol) == (part.module, part.symbol) for each in remaining)
         if not targets and for_its_effect and not stays:
             # The import may have been there for a side effect, such as patching or registering something.
-            self._search.select(jobs & ~self._loading.proven_importers(part), Ground.LOADS, chain)
+            self._search.select(
+                jobs & ~self._loading.proven_importers(part, is_removed=True), Ground.LOADS, chain
+            )
 
 
 def _changed_code(program: Program, path: str, edit: Edit) -> Iterator[tuple[int, str]]:

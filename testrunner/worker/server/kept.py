@@ -18,12 +18,16 @@ def inputs(preloaded: Preloaded) -> Inputs:
     files = {origins.file_in(each) for each in (*sys.modules.values(), *(r.module for r in records))}
     files |= preloaded.inputs.opened
     written = (name for name, _ in os.environ.items() ^ preloaded.first_environment.items())
-    variables, binaries = {*preloaded.inputs.variables, *written}, system.binaries()
+    variables, binaries = (
+        {*preloaded.inputs.variables, *written},
+        {each for each in system.binaries() if not origins.is_standard(each) and origins.is_library(each)},
+    )
     for event in (event for record in records for event in record.events):
-        if isinstance(event, ReadEnvironment) and event.binaries is None:
-            variables.add(WHOLE_ENVIRONMENT)
+        if isinstance(event, ReadEnvironment):
+            variables.update([WHOLE_ENVIRONMENT] if event.binaries is None else ())
+            binaries.update(event.binaries or ())
     return Inputs(
-        sorted(filter(os.path.isabs, files | binaries)),
+        sorted(filter(os.path.isabs, files | system.binaries())),
         sorted(preloaded.inputs.looked_for),
         sorted(variables),
         sorted(binaries),

@@ -22,7 +22,7 @@ FILES = {
     "pkg/__init__.py": "from .early import EARLY\nfrom . import docs, hints, kept, manual, middle, simple, wraps\n"
     "from .late import LATE\nfrom . import added, found, heavy, typed\nfrom .deep import leaf\n",
     "pkg/early.py": "EARLY = 1\n",
-    "pkg/heavy.py": "from .early import EARLY\n",
+    "pkg/heavy.py": "import xml.dom.minidom\nfrom .early import EARLY\n",
     "pkg/deep/__init__.py": "from ..early import EARLY\n",
     "pkg/deep/leaf.py": "LEAF = 1\n",
     "pkg/added.py": "def k():\n    'Text.'\n\nk.__doc__ += 'More.'\n",
@@ -140,6 +140,7 @@ CHANGES = {
     "the code of a file as a program": ({"tools/tool.py": ("    show()", "    pass")}, {"tool"}),
     "a name that such code imports for the file": ({"tools/shown.py": ("1", "2")}, {"tool"}),
     "a standard module": ({"pkg/late.py": ("LATE", "from urllib.parse import quote\nLATE")}, {"watch"}),
+    "a standard submodule that goes": ({"pkg/heavy.py": ("import xml.dom.minidom", "")}, ALL),
     "a name that it lacks": ({"pkg/late.py": ("LATE", "from urllib.parse import quot\nLATE")}, ALL),
     "data that nothing opens": ({"examples/sample.bin": "2"}, set()),
     "native source among the examples": ({"examples/kernel.cu": ""}, ALL),
