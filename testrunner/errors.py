@@ -31,6 +31,12 @@ class RunnerError(Exception):
     exit_code = ExitCode.INFRASTRUCTURE
 
 
+class StartAnew(Exception):
+    """A run that `watch` has started ahead of the save cannot go on, and has shown nothing."""
+
+    exit_code = 75
+
+
 class UsageError(RunnerError):
     """A mistake in the arguments, the configuration or a file that the user handed us."""
 

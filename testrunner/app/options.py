@@ -87,6 +87,7 @@ class Options(argparse.Namespace):
     root: Path | None = None  # that pytest's rootdir
     keep_warm: float | None = None
     outcome: Path | None = None  # under `watch`: the file in which it expects to hear how the run has ended
+    waits: bool = False  # under `watch`: the run is started ahead of the save
     only: list[str] | None = None  # under `watch`: selectors in place of those that were typed
     output: Path | None = None  # the file that `plan` writes
     pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
@@ -112,7 +113,7 @@ class Options(argparse.Namespace):
     def needs_a_session(self) -> bool:
         """Whether the command has something to do even if every job is unchanged."""
         reports = self.report_dir or self.junit_xml or self.controller or self.coverage
-        return bool(reports or self.run_all or self.dry_run or self.require_backend)
+        return bool(reports or self.run_all or self.dry_run or self.require_backend or self.outcome)
 
     @property
     def is_stateful(self) -> bool:

@@ -38,6 +38,8 @@ from testrunner.planning import linked_modules, workload
 from testrunner.planning.admission import Admission
 from testrunner.planning.workload import Preferences, Workload
 from testrunner.project import git, implicit_submodules
+from testrunner.project.file_tree import Tree
+from testrunner.project.source_index import SourceIndex
 from testrunner.reporting import folder, github, isolation_notes
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal
@@ -50,7 +52,6 @@ if TYPE_CHECKING:
 
 def run(workspace: Workspace, options: Options, started: Startup, signals: Signals) -> int:
     host, passes, now, began = started.host, started.passes, time.time(), time.monotonic()
-    run_id = f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
     shard = make_plan.which_shard(options)
     masker = secrets.masker(workspace, options, host.scratch.path)
     quarantined = quarantine.load(workspace, options, masker)
@@ -58,10 +59,17 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     graph = _start_extras(workspace, options, started)
 
     startup.guess_libraries(workspace, options, started)
-    found = discovery.discover(workspace, options, started, to_run=not options.dry_run)
+    survey = discovery.ask_pytest(workspace, options, started, to_run=not options.dry_run)
+    if options.waits:
+        from testrunner.app.watch import head_start
+
+        passes = head_start.await_save(workspace, options, started, survey)
+        now, began = passes.tree.taken, time.monotonic()
+    run_id = f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}-{os.urandom(3).hex()}"
+    found = discovery.discover(workspace, options, started, survey, to_run=not options.dry_run)
     chosen = dataclasses.replace(found, selection=passes.narrow(found)) if passes else found
     work = _plan(workspace, options, chosen, shard, remembered, changed)
-    survey, controller = found.local.survey, started.controller
+    controller = started.controller
     if controller.gave_way:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
     rerun = rerun_command(workspace.root, options, survey.repeat_args, masker)
@@ -104,13 +112,16 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             dispatcher = Dispatcher(
                 work.jobs, executor, controller, relay, policy, terminal, signals.stop, began
             )
+            if passes and not graph:
+                graph = _import_graph(passes.tree, found.sources)
             with closing(slots):
                 results = dispatcher.run()
     controller.tell(*slots.endings.outputs)
     ending = controller.finish(signals.stop)
     host.servers.kill()
-    if started.afterwards and options.cluster is None:
-        started.afterwards.callback(found.local.keep_for_later, found.selection.jobs)
+    if (visit := started.visit) and options.cluster is None:
+        visit.wants_servers = True
+        visit.afterwards.callback(found.local.keep_for_later, found.selection.jobs)
 
     notes, checkout = (
         [
@@ -153,8 +164,6 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
 
         observed = stored_traces.Observed(record, found, dispatcher.borrowed, graph, started.watch)
         notes += stored_traces.store(workspace, options, observed) if options.record else []
-        if passes:
-            passes.remember(record, found, observed)
 
     if shard is None:  # a shard keeps its selectors as they are: `merge` checks them against the plan's id
         record = secrets.hide_in_jobs(record, masker)
@@ -170,10 +179,14 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         masker.value("\n".join([*slots.endings.problems.values(), ending.summary])).splitlines()
     )
     terminal.summary(record, report_dir, masker.value(notes))
+    if passes and graph:
+        passes.remember(observed)
     if options.outcome:
-        from testrunner.app.watch import outcome
+        from testrunner.app.watch import head_start, outcome
 
-        outcome.write(options.outcome, record, passes)
+        outcome.write(
+            options.outcome, record, passes, may_start_early=head_start.is_harmless(survey, host.scratch)
+        )
     if error:
         raise error
     return record.exit_code
@@ -189,13 +202,18 @@ def _start_extras(workspace: Workspace, options: Options, started: Startup) -> "
         from testrunner.app.steps import cluster
 
         cluster.check(options)
-    if not options.traces or options.dry_run:
+    if not options.record or options.dry_run:
         return None
-    from testrunner.app.steps import stored_traces
+    return _import_graph(workspace.tree, started.sources)
 
-    return stored_traces.import_graph(
-        started.passes.tree if started.passes else workspace.tree, started.sources
-    )
+
+def _import_graph(tree: Tree, sources: SourceIndex) -> "Future[Graph]":
+    """Build it in a thread, while the runner waits for other processes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from testrunner.impact.by_imports.graph import Graph
+
+    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(tree)))
 
 
 def _plan(

@@ -16,7 +16,13 @@ _OURS = (
         "app.steps.pytest_options",
         "app.steps.stored_traces",
     ),
-    *("app.watch.outcome", "impact.outlines.outline", "impact.passes.choice", "impact.passes.recorder"),
+    *(
+        "app.watch.head_start",
+        "app.watch.outcome",
+        "impact.outlines.outline",
+        "impact.passes.choice",
+        "impact.passes.recorder",
+    ),
     *("project.parsing", "project.scanning", "reporting.terminal.live"),
 )
 

@@ -137,6 +137,7 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
         help="keep servers for later commands, such as 30m; 0 ends them",
     )
     add("--calling-watch-outcome", dest="outcome", type=Path, help=argparse.SUPPRESS)
+    add("--calling-watch-waits", dest="waits", **switch, help=argparse.SUPPRESS)
     add("--calling-watch-only", dest="only", action="append", help=argparse.SUPPRESS)
     add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
     add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")

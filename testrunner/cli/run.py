@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from testrunner.app.options import SHOWING_FLAGS, Options
 from testrunner.cli.options import parse, run_parser
+from testrunner.errors import StartAnew
 
 if TYPE_CHECKING:
     from testrunner.app.workspace import Workspace
@@ -28,7 +29,14 @@ def main(arguments: list[str], visit: "Visit | None" = None) -> int:
         return show.show(workspace, options)
     if call := keep_warm.arrange(workspace, options, arguments, visit):
         return call.wait_in_its_place()
-    return _run(workspace, options, visit)
+    try:
+        if options.waits and visit:
+            from testrunner.app.watch import head_start
+
+            head_start.await_servers(visit.shelf)
+        return _run(workspace, options, visit)
+    except StartAnew:
+        return StartAnew.exit_code
 
 
 def _run(workspace: "Workspace", options: Options, visit: "Visit | None") -> int:

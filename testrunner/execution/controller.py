@@ -163,6 +163,15 @@ class Controller:
         variables = ready.variables | slot_variables(number, self.slots, self._run_uid)
         return replace(slot, variables=variables, worker_input=ready.worker_input)
 
+    def ready_a_fork(self) -> None:
+        """Have its server fork the keeper of the first job now."""
+        if server := self._fork and self._fork.server:
+            server.idle.append(server.interpreter.connect(server))
+
+    def abandon(self) -> None:
+        """Let it be killed without its last hooks, which would write the reports of a run without cases."""
+        self._is_over = True
+
     def stop_reason(self) -> str:
         """Why a plugin wants no further job to start."""
         self._wait(lambda: True, 0.0)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,8 +18,14 @@ class _Package(NamedTuple):
     metadata: Path
     origin: dict[str, Any]  # its direct_url.json, if it was installed from a folder or a repository
 
+    @property
+    def source(self) -> Path | None:
+        """The folder from which it was installed."""
+        url = urlsplit(str(self.origin.get("url")))
+        return Path(re.sub(r"^/(?=\w:/)", "", unquote(url.path))) if url.scheme == "file" else None
+
     def comes_from(self, top: Path) -> bool:
-        return f"{self.origin.get('url')}/".startswith(f"{top.as_uri()}/")
+        return self.source is not None and self.source.is_relative_to(top)
 
 
 def _installed(folders: Iterable[str]) -> Iterator[_Package]:
@@ -46,8 +53,7 @@ def working_copies(top: Path) -> list[str]:
     """The top-level modules that come from a folder outside the checkout, by PYTHONPATH or `pip install -e`."""
     folders = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     for package in _installed(each for each in sys.path if each.endswith("-packages")):
-        if package.origin.get("dir_info", {}).get("editable"):
-            source = Path(unquote(urlsplit(str(package.origin.get("url"))).path))
+        if (source := package.source) and package.origin.get("dir_info", {}).get("editable"):
             folders += [source, source / "src"]
     outside = (
         f

@@ -150,6 +150,8 @@ class Survey(NamedTuple):
     only_failures: bool  # pytest's `--lfnf none`
     header: tuple[str, ...]  # the lines that the project and its plugins add to pytest's header
     repeat_args: tuple[str, ...]  # the arguments that repeat a plugin's random choices
+    project_files: tuple[str, ...]  # the modules beside the libraries that pytest's start has imported
+    is_idle: bool  # the session's start has run no hook of the project that could have an effect
     junit: str  # the JUnit file that pytest itself will write
     configures_workers: bool  # some plugin has something to tell each worker
     reads_passes: bool  # some option or plugin needs more of the passed cases than their number

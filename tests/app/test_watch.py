@@ -65,12 +65,11 @@ def save(project, name, text):
 
 
 def test_each_kind_of_change_runs_what_it_reaches(warm, terminal):
-    warm.await_restocking()
-    imports = warm.imports
     save(warm, "calc.py", FILES["calc.py"].replace("return 2", "return 3"))
     screen = terminal.until()
     assert "Changed calc.py" in screen and "1 failed" in screen and "test_one" not in screen
 
+    imports = warm.imports
     save(warm, "conftest.py", "(")
     screen = terminal.until()
     assert "SyntaxError" in screen and "Failing test_two.py::test_it" in screen.rpartition("SyntaxError")[2]

@@ -55,21 +55,26 @@ class Discovered:
 def discover_and_close(workspace: Workspace, options: Options) -> Discovered:
     """Discover, and then shut the warm servers down. This is for commands that run no test."""
     with startup.start(workspace, options) as started:
-        return discover(workspace, options, started)
+        return discover(workspace, options, started, ask_pytest(workspace, options, started))
 
 
-def discover(workspace: Workspace, options: Options, started: Startup, *, to_run: bool = False) -> Discovered:
+def ask_pytest(workspace: Workspace, options: Options, started: Startup, *, to_run: bool = False) -> Survey:
     """A command that is `to_run` tests starts the controller, which lists the modules too."""
     rules = workspace.config.rule
     selection.check_tags([*options.tag, *options.exclude_tag], rules)
     has_scripts = any(rule.framework == "script" or rule.drop_args for rule in rules)
     if options.controller:
-        survey = started.controller.join(options.controller)
-    elif to_run:
+        return started.controller.join(options.controller)
+    if to_run:
         junit = os.path.abspath(options.junit_xml) if options.junit_xml else ""
-        survey = started.controller.start(junit, has_scripts=has_scripts)
-    else:
-        survey = questions.survey(started.host, started.invocation, has_scripts=has_scripts)
+        return started.controller.start(junit, has_scripts=has_scripts)
+    return questions.survey(started.host, started.invocation, has_scripts=has_scripts)
+
+
+def discover(
+    workspace: Workspace, options: Options, started: Startup, survey: Survey, *, to_run: bool = False
+) -> Discovered:
+    rules = workspace.config.rule
     local = LocalExecutor(started.host, started.invocation, survey, started.hints)
     options.project_options = survey.project_options
     _check_flags(options)

@@ -23,7 +23,7 @@ def arrange(
         for name in client.names_of_any(root):
             client.end(name)
     elif visit:
-        visit.set_idle(idle)
+        visit.shelf.set_idle(idle)
     elif client.start(name := client.name_for(root), idle):
         return client.call(name, arguments, is_new=True)
     else:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from testrunner.app.workspace import Workspace
 from testrunner.impact.passes import memory, settled, surroundings
 from testrunner.impact.passes.memory import Memory
 from testrunner.impact.traces.states import UNSTABLE
-from testrunner.model import JobResult, Omission, RunRecord, Selection
+from testrunner.model import JobResult, Omission, Selection
 from testrunner.project.file_tree import digest
 from testrunner.project.local_tree import LocalTree
 from testrunner.protocol.observations import LISTED, READ
@@ -36,12 +35,19 @@ class Passes:
         self._workspace, self._options = workspace, options
         self._outputs = workspace.outputs_in(self.tree, options)
         self._arguments = options.pytest_arguments(that_matter=True)
-        flags = (options.timeout, options.isolation, options.pytest, options.no_capture)
-        self._packages = surroundings.fingerprint(self.tree.top, flags)
+        self._checked = ""  # the fingerprint of the surroundings
         self._ids: dict[str, str] = {}
         self._unchanged: set[str] = set()
-        with self._memory() as known:
-            surroundings.forget_if_libraries_differ(known)
+
+    def check_surroundings(self) -> str:
+        """Returns their fingerprint. It can be called early, while there is nothing else to do."""
+        if not self._checked:
+            options = self._options
+            flags = (options.timeout, options.isolation, options.pytest, options.no_capture)
+            self._checked = surroundings.fingerprint(self.tree.top, flags)
+            with self._memory() as known:
+                surroundings.forget_if_libraries_differ(known)
+        return self._checked
 
     @contextmanager
     def _memory(self) -> Iterator[Memory]:
@@ -52,21 +58,20 @@ class Passes:
         except memory.Unusable as error:
             self._workspace.warn(f"Running without the earlier passes: {error}")
 
-    @cached_property
+    @property
     def _command(self) -> str:
-        variables = sorted(each for each in os.environ.items() if each[0] == "TESTRUNNER_IGNORE_CHANGES")
-        return digest(
-            ascii(
-                (self._packages, os.getcwd(), self._options.what_to_run, self._arguments, variables)
-            ).encode()
-        )
+        ignored = self._workspace.config.ignore_changes
+        return digest(ascii((os.getcwd(), self._options.what_to_run, self._arguments, ignored)).encode())
 
     def all_unchanged(self) -> int:
         """The number of the command's jobs, if it is known without pytest that none has to run. Else 0."""
+        found = None
         with self._memory() as known:
-            if found := settled.find(known, self._command, self.tree, self._outputs):
-                self.accesses = set(found.states)
-                return found.jobs
+            found = settled.find(known, self._command, self.tree, self._outputs)
+        if not found or found.surroundings != self.check_surroundings():
+            return 0
+        with self._memory() as known:
+            return found.jobs if settled.has(known, self._command) else 0  # the check may have cleared it
         return 0
 
     def narrow(self, found: "Discovered") -> Selection:
@@ -79,8 +84,9 @@ class Passes:
         question = Question(
             self.tree, selection.jobs, found.sources, (), "", ignore, self._arguments, self._outputs, True
         )
+        packages = self.check_surroundings()
         with self._memory() as known:
-            choice = choose(known, question, self._ids, self._packages, known.fact(_FAILED, set[str]) or ())
+            choice = choose(known, question, self._ids, packages, known.fact(_FAILED, set[str]) or ())
             self._unchanged = self._ids.keys() - choice.reasons.keys()
         for recording in choice.recordings:
             self._depend_on(recording)
@@ -99,18 +105,18 @@ class Passes:
     def _depend_on(self, recording: "Recording") -> None:
         self.accesses.update(recording.touched, (f"{READ}:{path}" for path in recording.loaded))
 
-    def remember(self, record: RunRecord, found: "Discovered", observed: "Observed") -> None:
+    def remember(self, observed: "Observed") -> None:
         from testrunner.impact.passes.recorder import PassRecorder
         from testrunner.impact.traces.stored_form import Traces
 
-        tree, options = self.tree, self._options
+        tree, options, record, found = self.tree, self._options, observed.record, observed.found
         started = [result for result in record.results if result.attempts]
         failed = {
             r.job.key for r in started if any(case.outcome.is_failure or case.flaky for case in r.cases)
         }
         whole = [] if record.problems or options.pdb else [r for r in started if self._ran_whole(r)]
         recorder = PassRecorder(tree, observed.graph.result(), self._outputs)
-        head = observed.feed(recorder, tree, started, self._ids, self._packages)
+        head = observed.feed(recorder, tree, started, self._ids, self._checked)
         counted = {self._ids[result.job.key] for result in whole}
         with self._memory() as known:
             outlines = known.outlines(map(tree.fingerprint, recorder.loaded))
@@ -144,7 +150,8 @@ class Passes:
         if not any(job.settings.always_run for job in jobs):
             folders = (f"{LISTED}:{tree.path_of(folder)}" for folder in found.local.survey.folders)
             loose = (each for each in self.accesses if each.removeprefix(f"{READ}:") not in tree.tracked)
-            settled.note(known, self._command, len(jobs), tree, self._outputs, [*loose, *folders])
+            head = settled.Settled(len(jobs), self._checked)
+            settled.note(known, self._command, head, tree, self._outputs, [*loose, *folders])
 
 
 def _without(recording: "Recording", counted: set[str]) -> "Recording":

@@ -48,7 +48,7 @@ class Startup:
     controller: Controller  # only a run starts it
     watch: "OpenWatch | None"  # for --record and --changed
     passes: "Passes | None"
-    afterwards: ExitStack | None  # where servers are kept: for what the caller need not wait for
+    visit: "Visit | None"  # only if it keeps servers
 
 
 @contextmanager
@@ -66,6 +66,8 @@ def start(
             _watch_opens(workspace, passes, cleanup) if options.traces and options.cluster is None else None
         )
         host.warm_up(invocation)
+        if passes and not options.waits:
+            passes.check_surroundings()
         sources = SourceIndex(workspace.root, cache)
         hints = PreloadHints(workspace.root, sources, cache)
         cleanup.callback(sources.save)
@@ -81,7 +83,7 @@ def start(
                 controller,
                 watch,
                 passes,
-                visit.afterwards if visit and kept else None,
+                visit if kept else None,
             )
         except RunnerError as error:
             if full := lack_of_room(host.scratch.path):
@@ -107,14 +109,7 @@ def guess_libraries(workspace: Workspace, options: Options, started: Startup) ->
     by_name = (options.selectors or options.include) and not invocation.targets
     by_change = options.determine_from or options.changed_since or options.last_failed or options.changed
     by_rule = workspace.config.rule or options.first or options.last or options.plan
-    if (
-        by_name
-        or by_change
-        or by_rule
-        or started.afterwards
-        or options.dry_run
-        or options.cluster is not None
-    ):
+    if by_name or by_change or by_rule or started.visit or options.dry_run or options.cluster is not None:
         return
     starts = invocation.targets or [name for name in ("tests", "test") if (root / name).is_dir()] or ["."]
     found = (path for start in starts for path in test_files.under(root / start, _SEARCHED_FOLDERS))

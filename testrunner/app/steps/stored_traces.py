@@ -1,7 +1,7 @@
 """Keeping a run's traces in the history, and reading them back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,6 @@ from testrunner.impact.traces.stored_form import Recording, Trace, Traces
 from testrunner.model import JobResult, RunRecord
 from testrunner.project import implicit_submodules, packages
 from testrunner.project.file_tree import Tree
-from testrunner.project.source_index import SourceIndex
 
 if TYPE_CHECKING:
     from testrunner.impact.traces.recorder import TraceRecorder
@@ -82,11 +81,6 @@ class Observed:
         return Recording(
             record.id, record.started, record.commit, packages, {}, (), saw_all_opens=is_complete
         )
-
-
-def import_graph(tree: Tree, sources: SourceIndex) -> "Future[Graph]":
-    """Build the import graph in a thread, since a core is idle while the first server imports."""
-    return ThreadPoolExecutor(1).submit(lambda: Graph(sources.references(tree)))
 
 
 def store(workspace: Workspace, options: Options, observed: Observed) -> list[str]:

@@ -14,7 +14,7 @@ from testrunner.app.watch.changes import Changes
 from testrunner.app.watch.keyboard import Keyboard
 from testrunner.app.watch.runs import Run, Runs
 from testrunner.app.workspace import Workspace
-from testrunner.errors import ExitCode
+from testrunner.errors import ExitCode, StartAnew
 from testrunner.reporting.terminal.watch_screen import Screen, saved
 
 _COMPLETE = (ExitCode.PASSED, ExitCode.FAILED, ExitCode.NO_TESTS)
@@ -73,11 +73,14 @@ class _Loop:
             if self._due and not self._current:
                 self._start(self._due)
             has_keys = self._keyboard.is_open and not self._has_terminal
-            ready = select.select([self._news, *[0] * has_keys], [], [])[0]
+            early = [self._runs.early.fileno()] if self._runs.early else []
+            ready = select.select([self._news, *[0] * has_keys, *early], [], [])[0]
             if self._news in ready:
                 self._hear(os.read(self._news, 4096))
-            else:
+            elif 0 in ready:
                 self._press(self._keyboard.key())
+            else:
+                self._runs.conclude_early()
         return self._code
 
     @property
@@ -94,18 +97,23 @@ class _Loop:
             self._screen.ask_for_filter()
             self._filter = self._keyboard.line()
             request = _Request("Watch", f"only {self._filter}" if self._filter else "all that has changed")
-        flags = ["--changed", "--calling-watch-outcome", str(self._outcome), *request.flags]
-        flags += [] if self._options.maxfail else ["--continue-through-error"]
-        narrowing = [] if request.debugs else [*["--lf"] * self._only_failures, *_as_flags(self._filter)]
-        self._is_whole = not (narrowing or request.debugs)
+        self._is_whole = not (self._only_failures or self._filter or request.debugs)
         self._screen.before_run(request.label, request.cause, self._failures)
         if self._is_interactive(request):
             self._keyboard.release()
-        cut = self._arguments.index("--") if "--" in self._arguments else len(self._arguments)
-        arguments = [*self._arguments[:cut], *flags, *narrowing, *self._arguments[cut:]]
-        run = self._runs.start(arguments, reads_keys=self._is_interactive(request))
+        self._launch(request)
+
+    def _launch(self, request: _Request) -> None:
+        run = self._runs.start(self._arguments_for(request), reads_keys=self._is_interactive(request))
         self._current = run, request
         threading.Thread(target=self._await, args=[run], daemon=True).start()
+
+    def _arguments_for(self, request: _Request) -> list[str]:
+        flags = ["--changed", "--calling-watch-outcome", str(self._outcome), *request.flags]
+        flags += [] if self._options.maxfail else ["--continue-through-error"]
+        flags += [] if request.debugs else [*["--lf"] * self._only_failures, *_as_flags(self._filter)]
+        cut = self._arguments.index("--") if "--" in self._arguments else len(self._arguments)
+        return [*self._arguments[:cut], *flags, *self._arguments[cut:]]
 
     def _await(self, run: Run) -> None:
         self._code = run.wait()
@@ -144,6 +152,9 @@ class _Loop:
     def _conclude(self) -> None:
         assert self._current
         request, self._current, ended = self._current[1], None, outcome.take(self._outcome)
+        if self._code == StartAnew.exit_code and not self._is_dropped:
+            self._launch(request)
+            return
         self._keyboard.grab()
         is_complete = self._code in ([ExitCode.PASSED] if self._options.maxfail else _COMPLETE)
         earlier = {} if is_complete and self._is_whole else self._failures
@@ -164,6 +175,9 @@ class _Loop:
             ]
             scope, has_keys = ", ".join(scopes) or "for changes", self._keyboard.is_open
             self._screen.after_run(earlier, scope, has_failures=bool(self._failures), has_keys=has_keys)
+            options = self._options
+            if ended.may_start_early and not (options.interactive or options.record or options.coverage):
+                self._runs.start_early(self._arguments_for(_Request("", "")))
 
     def _press(self, key: str) -> None:
         if key in ("q", "\x04"):

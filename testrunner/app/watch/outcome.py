@@ -17,15 +17,17 @@ class RunOutcome(Value, frozen=True):
     decided: frozenset[str] = frozenset()  # the cases and modules that have a verdict
     written: frozenset[str] = frozenset()  # this and the next are as in `Passes`
     accesses: frozenset[str] = frozenset()
+    may_start_early: bool = False  # as head_start.py says
 
 
-def write(path: Path, record: RunRecord, passes: "Passes | None") -> None:
+def write(path: Path, record: RunRecord, passes: "Passes | None", *, may_start_early: bool) -> None:
     cases = [(job, case) for job, case in record.cases() if case.outcome is not Outcome.NOT_RUN]
     outcome = RunOutcome(
         {case.id: overview.reason(case) for _, case in cases if case.blocks},
         frozenset(name for job, case in cases for name in (case.id, *job.modules)),
         frozenset(passes.written if passes else ()),
         frozenset(passes.accesses if passes else ()),
+        may_start_early,
     )
     write_cache(path, outcome)
 

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from testrunner import system
+from testrunner.errors import StartAnew
 from testrunner.execution.daemon import client
 
 Run = client.Call | subprocess.Popen[bytes]
@@ -15,21 +18,60 @@ class Runs:
     def __init__(self) -> None:
         """Call `close` when done."""
         self._name = f"watch-{os.getpid()}-{os.urandom(4).hex()}"
+        self.early: client.Call | None = None  # the run that has been started ahead of the next save
+        self._early_arguments: Sequence[str] = ()
+        self._go = -1  # the other end of its standard input
 
-    def start(self, arguments: Sequence[str], *, reads_keys: bool) -> Run:
+    def start(self, arguments: Sequence[str], *, reads_keys: bool = False) -> Run:
+        """A run that was started early may end with `StartAnew`. Then call this again."""
+        if (early := self.early) and arguments == self._early_arguments:
+            with suppress(BrokenPipeError):
+                os.write(self._go, b".")
+            self.early = None
+            os.close(self._go)
+            return early
+        self.drop_early()
         with open(os.devnull, "rb") as nothing:
             stdin = 0 if reads_keys else nothing.fileno()
-            if system.CAN_FORK_WARM:
-                call = client.call(self._name, arguments, (stdin, 1, 2))
-                if not call and client.start(self._name, float("inf"), is_for_us=True):
-                    call = client.call(self._name, arguments, (stdin, 1, 2), is_new=True)
-                if call:
-                    return call
+            if call := self._call(arguments, stdin):
+                return call
             command = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1], *arguments]
-            return subprocess.Popen(
-                command, stdin=stdin, start_new_session=True
-            )  # Ctrl-C reaches it through us
+            # It has a session of its own, so that Ctrl-C reaches it once, through us.
+            return subprocess.Popen(command, stdin=stdin, start_new_session=True)
+
+    def _call(self, arguments: Sequence[str], stdin: int) -> client.Call | None:
+        if not system.CAN_FORK_WARM:
+            return None
+        call = client.call(self._name, arguments, (stdin, 1, 2))
+        if not call and client.start(self._name, float("inf"), is_for_us=True):
+            return client.call(self._name, arguments, (stdin, 1, 2), is_new=True)
+        return call
+
+    def start_early(self, arguments: Sequence[str]) -> None:
+        self.drop_early()
+        theirs, self._go = os.pipe()
+        self.early, self._early_arguments = (
+            self._call(["--calling-watch-waits", *arguments], theirs),
+            arguments,
+        )
+        os.close(theirs)
+        if not self.early:
+            os.close(self._go)
+
+    def conclude_early(self) -> None:
+        """Call this if the early run has ended by itself. It does so when there are newer servers."""
+        early, self.early = self.early, None
+        os.close(self._go)
+        if early and early.wait() == StartAnew.exit_code:
+            self.start_early(self._early_arguments)
+
+    def drop_early(self) -> None:
+        if early := self.early:
+            self.early = None
+            os.close(self._go)
+            threading.Thread(target=early.wait, daemon=True).start()
 
     def close(self) -> None:
+        self.drop_early()
         if system.CAN_FORK_WARM:
             client.end(self._name)

@@ -33,6 +33,10 @@ class Call:
     def __init__(self, connection: socket.socket, pid: int) -> None:
         self._connection, self.pid = connection, pid
 
+    def fileno(self) -> int:
+        """It is readable once the command has ended."""
+        return self._connection.fileno()
+
     def send_signal(self, number: int) -> None:
         if self._connection.fileno() >= 0:
             with suppress(ProcessLookupError):

@@ -31,8 +31,9 @@ class Visit:
 
     def __init__(self, shelf: Shelf, caller: int) -> None:
         self.kept = KeptServers(shelf)
-        self.set_idle = shelf.set_idle
+        self.shelf = shelf
         self.caller = caller  # its process id
+        self.wants_servers = False
         self.afterwards = ExitStack()  # what the caller need not wait for
 
 
@@ -106,13 +107,15 @@ def _carry_out(
         except SystemExit as ending:
             code = int(ending.code or 0)
         is_over.set()
+        has_turn = visit.wants_servers and visit.shelf.take_turn()
         sys.stdout.flush()
         for number in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
         with suppress(OSError):
             connection.send(b"%d" % code)
     os.chdir("/")
-    visit.kept.restock()
+    if has_turn:
+        visit.kept.restock()
 
 
 def _follow_caller(connection: socket.socket, is_over: threading.Event) -> None:

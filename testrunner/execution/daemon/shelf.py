@@ -31,7 +31,18 @@ class Shelf:
             os.lockf(self._turn, os.F_TLOCK, 0)
         except OSError:
             return False
-        return os.fstat(self._turn).st_size == self._heard
+        return not self.is_outdated()
+
+    def is_being_changed(self) -> bool:
+        try:
+            os.lockf(self._turn, os.F_TEST, 0)
+        except OSError:
+            return True
+        return False
+
+    def is_outdated(self) -> bool:
+        """Whether another fork has changed the items since this one was made."""
+        return os.fstat(self._turn).st_size != self._heard
 
     def put(self, key: str, item: Item) -> None:
         facts = system.memory_file()  # they are too large for a message

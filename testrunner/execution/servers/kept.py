@@ -57,6 +57,7 @@ class KeptServers:
         self._shelf = shelf
         self._checked: dict[str, Facts | None] = {}
         self._misleading: dict[str, Facts | None] = {}
+        self._taken: dict[str, Facts] = {}
         self._wanted: dict[str, Wanted] = {}
 
     def _facts(self, key: str, environment: Mapping[str, str], args: tuple[str, ...] = ()) -> Facts | None:
@@ -86,10 +87,17 @@ class KeptServers:
                     replace(boot, requests=theirs.fileno()), str(cwd), facts.changes(environment)
                 )
                 with theirs, kept.connect(kept.servers[0]) as channel, suppress(OSError):
-                    return Interpreter(launcher.relaunch(channel, request, log), ours, facts.labels)
+                    interpreter = Interpreter(launcher.relaunch(channel, request, log), ours, facts.labels)
+                    self._taken[library] = facts
+                    return interpreter
                 ours.close()
                 self._checked[key] = None
         return None
+
+    def still_holds(self, boot: Boot, cwd: Path, environment: Mapping[str, str]) -> bool:
+        """Check again the server that `relaunch` has taken."""
+        key = _key(boot, cwd, environment)
+        return key in self._taken and key not in self._misleading and self._taken[key].holds(environment)
 
     def has_misled(self, boot: Boot, cwd: Path, environment: Mapping[str, str]) -> None:
         """One of its imports has turned out to differ from a job's own. The rest of this run does without it."""
@@ -101,8 +109,8 @@ class KeptServers:
             self._wanted.setdefault(_key(wanted.boot, wanted.cwd, wanted.environment), wanted)
 
     def restock(self) -> None:
-        """Make the servers that the run has wanted. This takes as long as their imports, so nobody waits for it."""
-        for key, wanted in self._wanted.items() if self._wanted and self._shelf.take_turn() else ():
+        """Make the servers that the run has wanted. The caller does not wait for that."""
+        for key, wanted in self._wanted.items():
             with suppress(OSError):
                 self._restock(key, wanted)
 

@@ -79,6 +79,11 @@ class ServerPool:
         if self._kept:
             self._kept.want(Wanted(*self._launch(recipe), recipe.args, libraries, set_variables))
 
+    def still_hold(self) -> bool:
+        """Whether all servers come from kept ones, which would be taken again now."""
+        kept = self._kept
+        return bool(kept and all(kept.still_holds(*self._launch(recipe)) for recipe in self._open))
+
     def find(self, recipe: Recipe) -> Preloader | None:
         return self._open.get(recipe)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from testrunner.impact.passes.memory import Memory
 from testrunner.impact.traces.states import UNSTABLE, state_of
 from testrunner.model import Value
@@ -15,8 +17,9 @@ _MOST_COMMANDS = 10
 
 class Settled(Value, frozen=True):
     jobs: int
-    files: str  # a digest of the tracked ones
-    states: dict[str, str]  # as in `Recording.touched`, for all else
+    surroundings: str
+    files: str = ""  # a digest of the tracked ones
+    states: dict[str, str] = {}  # as in `Recording.touched`, for all else
 
 
 def find(memory: Memory, command: str, tree: LocalTree, outputs: Collection[str]) -> Settled | None:
@@ -29,10 +32,14 @@ def find(memory: Memory, command: str, tree: LocalTree, outputs: Collection[str]
     return found if holds else None
 
 
+def has(memory: Memory, command: str) -> bool:
+    return command in _all(memory)
+
+
 def note(
     memory: Memory,
     command: str,
-    jobs: int,
+    head: Settled,
     tree: LocalTree,
     outputs: Collection[str],
     accesses: Iterable[str],
@@ -41,7 +48,9 @@ def note(
     states = {access: settled_state(tree, access, outputs, ()) for access in accesses}
     if UNSTABLE not in states.values():
         others = [each for each in _all(memory).items() if each[0] != command][-_MOST_COMMANDS:]
-        memory.set_fact(_FACT, {**dict(others), command: Settled(jobs, _digest(tree, outputs), states)})
+        memory.set_fact(
+            _FACT, {**dict(others), command: replace(head, files=_digest(tree, outputs), states=states)}
+        )
 
 
 def forget(memory: Memory) -> None:

@@ -170,7 +170,7 @@ class Gate:
         config.pluginmanager.register(tmp_path := TmpPath(config, job.scratch))
         tmp_path.assign(job.order)
         if job.order.kind == "controller":
-            summary = _control(config, job)
+            summary = _control(config, job, self.conftests)
             summary.finish(status := (yield))
             return status
         if job.order.kind == "survey":
@@ -237,14 +237,15 @@ def _survey(config: pytest.Config, job: JobProcess) -> SurveyPlugin:
     return survey
 
 
-def _control(config: pytest.Config, job: JobProcess) -> SummaryPlugin:
+def _control(config: pytest.Config, job: JobProcess, conftests: Conftests) -> SummaryPlugin:
     controller = ControllerPlugin(config, job.root, job.order.files, job.order.slots)
     config.pluginmanager.register(controller, "dsession")
     config.pluginmanager.register(summary := SummaryPlugin(job, controller))
     config.option.lf = config.option.stepwise = False  # the runner has its own --lf
     if job.order.junit and _customises_junit(config):
         config.option.xmlpath = job.order.junit
-    _survey(config, job).on_started = job.instruments.stop_tracing
+    survey = _survey(config, job)
+    survey.on_started, survey.is_idle = job.instruments.stop_tracing, lambda: not conftests.early_hook()
     return summary
 
 

@@ -1,9 +1,11 @@
 """The pytest plugin that lists a project's test modules without importing them."""
 
 import os
+import sys
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,7 @@ class SurveyPlugin:
     def __init__(self, config: pytest.Config, root: str, journal: Journal, *, is_controller: bool) -> None:
         """Make it before xdist's options are switched off. Unless it is the controller, the session then ends."""
         self.late_imports: Callable[[], dict[str, int]] = dict
+        self.is_idle: Callable[[], bool] = bool
         self.on_started: Callable[[], None] = lambda: None  # the session's start is over
         self.pytest_cov = config.pluginmanager.has_plugin("_cov")
         self._config, self._root, self._journal, self._is_controller = config, root, journal, is_controller
@@ -173,6 +176,8 @@ class SurveyPlugin:
             only_failures=getattr(config.option, "last_failed_no_failures", "") == "none",
             header=tuple(self._header),
             repeat_args=other_plugins.repeat_args(config),
+            project_files=tuple(filterfalse(origins.is_library, map(origins.file_of, list(sys.modules)))),
+            is_idle=self.is_idle(),
             junit=os.path.abspath(os.path.expanduser(os.path.expandvars(junit))) if junit else "",
             configures_workers=any(getattr(manager.hook, name).get_hookimpls() for name in _WORKER_HOOKS),
             reads_passes=_reads_passes(config),
