@@ -50,7 +50,7 @@ CONTESTANTS = {
     "testrunner watch": ("testrunner watch {test}", r"(Passed|Failed) \["),
     "testrunner --keep-warm": ("testrunner --keep-warm 1m {test}", ""),
     "pytest --testrunner --keep-warm": ("python -m pytest -q --testrunner --keep-warm 1m {test}", ""),
-    "pytest-watcher with testmon": ("ptw . --now --delay 0 --testmon -q {test}", r" in \d+\.\d+s"),
+    "pytest-watcher with testmon": ("ptw $PWD --now --delay 0 --testmon -q {test}", r" in \d+\.\d+s"),
     "rstest --watch": ("rstest --watch -n 1 {test}", r" in \d+\.\d+s"),
     "pytest-fast": (
         'PYTEST_ADDOPTS="$PYTEST_ADDOPTS {test}" pytest-fast --address fast.sock --workers 1',
@@ -71,6 +71,8 @@ class Contestant:
         for file, text in {} if case.suite else RANKS.items():
             self.folder.mkdir(exist_ok=True)
             (self.folder / file).write_text(text)
+        for path in set(self.folder.glob("test*/**/test_*.py")) - {self.folder / case.test}:
+            path.unlink()  # rstest would run them all, whatever it was given
         command, self._ending = CONTESTANTS[name]
         self._command, self._case = command.format(test=case.test), case
         self._env = suites.environment(NO_COLOR="1", INNER_LOOP=str(os.getpid()))

@@ -96,10 +96,11 @@ class PreloadHints:
         return demand
 
     def all_libraries(self, jobs: Sequence[Job], survey: Survey) -> list[str]:
-        """Those that the jobs' source names, and then those that they or pytest have been seen to import."""
-        named = [step for job in jobs for step in self.needs(job).libraries]
-        seen = [*survey.imports, *(name for job in jobs for name in self.learned(job.module))]
-        return list(dict.fromkeys([*named, *seen]))
+        """All that the jobs are known to import. The order is their own, as a cycle must begin where theirs does."""
+        conftests = dict.fromkeys(path for job in jobs for path in self._files(job)[len(job.modules) :])
+        named = (step for job in jobs for step in self.needs(job).libraries)
+        late = (name for job in jobs for name in self.learned(job.module))
+        return list(dict.fromkeys([*self._imports.libraries(conftests), *survey.imports, *named, *late]))
 
     def of_children(self, jobs: Sequence[Job]) -> tuple[Job, tuple[str, ...]] | None:
         """The first job that is likely to spawn children, and the libraries that they would import."""

@@ -34,7 +34,7 @@ from testrunner.protocol.requests import (
 )
 
 _LONGEST_IMPORT = 120.0
-_MOST_PACKAGE_HAZARDS = 3  # after this many unsafe imports from one package, the rest of it is not tried
+_MOST_PACKAGE_HAZARDS = 20  # after this many unsafe imports from one package, the rest of it is not tried
 _STARTED = " with pytest"  # ends the key of a library server's fork in which pytest has begun to start
 _MOST_RECIPES = 2  # for which one run has servers kept
 
@@ -205,16 +205,21 @@ def _interpreter(item: Item, facts: Facts) -> Interpreter:
 def _import_all(server: Server, request: Extension) -> Server:
     """The server that has taken as many of the request's steps as are safe."""
     pending, seen, hazards = list(request.steps), set(request.steps), Counter[str]()
+    safe = (
+        None  # after a refusal: how many steps came before it. They get a server, so as not to be lost again
+    )
     while True:
-        match server.interpreter.extend(server, replace(request, steps=pending), _LONGEST_IMPORT):
+        match server.interpreter.extend(server, replace(request, steps=pending[:safe]), _LONGEST_IMPORT):
             case None:
                 raise ConnectionError("the server has died")
             case (loaded, None):
                 hazards[package_of(pending[loaded.done])] += 1
                 instead = [step for step in loaded.instead if step not in seen]
                 seen.update(instead)
-                pending[loaded.done : loaded.done + 1] = instead
-                pending = [step for step in pending if hazards[package_of(step)] < _MOST_PACKAGE_HAZARDS]
+                rest = [*instead, *pending[loaded.done + 1 :]]
+                pending[loaded.done :] = (s for s in rest if hazards[package_of(s)] < _MOST_PACKAGE_HAZARDS)
+                safe = loaded.done or None
             case (loaded, Server() as server):
-                if not (pending := pending[loaded.done :]):
+                pending, safe = pending[loaded.done :], None
+                if not pending:
                     return server

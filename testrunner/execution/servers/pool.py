@@ -77,7 +77,11 @@ class ServerPool:
     def keep_for_later(self, recipe: Recipe, libraries: Sequence[str], set_variables: dict[str, str]) -> None:
         """Have a server with these libraries made once the run is over, if servers are being kept."""
         if self._kept:
-            self._kept.want(Wanted(*self._launch(recipe), recipe.args, libraries, set_variables))
+            servers = self._open[recipe].interpreter.servers if recipe in self._open else []
+            labels = (label.partition(" ") for server in servers for label in sorted(server.labels))
+            preloaded = (step for kind, _, step in labels if kind == "libraries")
+            steps = list(dict.fromkeys([*libraries, *preloaded]))
+            self._kept.want(Wanted(*self._launch(recipe), recipe.args, steps, set_variables))
 
     def still_hold(self) -> bool:
         """Whether all servers come from kept ones, which would be taken again now."""

@@ -136,6 +136,7 @@ class Preloader:
             return
         if loaded.stale in self._root.servers[0].labels:
             self._stale.add(loaded.stale)
+            self._remark(f"the kept server is not used: {loaded.hazard}")
             return
         step = work.child or Preload("libraries", (*work.libraries, "")[loaded.done])
         self._hazards[package_of(step.name)] += not loaded.expected

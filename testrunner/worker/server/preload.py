@@ -205,7 +205,8 @@ class Extending:
         self.watch.__exit__()
         step = self._preload()
         name = step.name.partition(":")[0]
-        tainted = culprits or {package_of(name)}
+        # A kept server is made at leisure, so it also tries the other modules of the package.
+        tainted = culprits or {name if self._request.is_kept else package_of(name)}
         if self._request.before_pytest:  # otherwise each module of each plugin would be tried, and refused
             tainted = tainted | _plugin_packages()
         earlier = self._before | (self._modules.records.keys() - set(self._preloaded.recorder.new))
