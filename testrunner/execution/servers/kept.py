@@ -58,6 +58,7 @@ class KeptServers:
         self._checked: dict[str, Facts | None] = {}
         self._misleading: dict[str, Facts | None] = {}
         self._taken: dict[str, Facts] = {}
+        self._is_restocking = False
         self._wanted: dict[str, Wanted] = {}
 
     def _facts(self, key: str, environment: Mapping[str, str], args: tuple[str, ...] = ()) -> Facts | None:
@@ -65,7 +66,7 @@ class KeptServers:
         if key.removesuffix(_STARTED) in self._misleading or (item := self._shelf.items.get(key)) is None:
             return None
         if key not in self._checked and (facts := Facts(**marshal.loads(item.facts))).args == args:
-            self._checked[key] = facts if facts.holds(environment) else None
+            self._checked[key] = facts if facts.holds(environment, is_patient=self._is_restocking) else None
         return found if (found := self._checked.get(key)) and found.args == args else None
 
     def has(self, boot: Boot, cwd: Path, environment: Mapping[str, str]) -> bool:
@@ -110,6 +111,10 @@ class KeptServers:
 
     def restock(self) -> None:
         """Make the servers that the run has wanted. The caller does not wait for that."""
+        self._is_restocking, self._checked = (
+            True,
+            {key: facts for key, facts in self._checked.items() if facts},
+        )
         for key, wanted in self._wanted.items():
             with suppress(OSError):
                 self._restock(key, wanted)

@@ -10,6 +10,7 @@ from testrunner.protocol.file_search import file_holds
 from testrunner.protocol.machine_variables import SET_BY_THE_SHELL
 from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Inputs
 
+_QUICK = 2**28  # bytes
 _FINDABLE = (".py", ".so", ".dist-info", ".egg-info")
 
 
@@ -36,7 +37,8 @@ class Facts:
     def changes(self, environment: Mapping[str, str]) -> dict[str, str | None]:
         return {name: environment.get(name) for name, _ in self.environment.items() ^ environment.items()}
 
-    def holds(self, environment: Mapping[str, str]) -> bool:
+    def holds(self, environment: Mapping[str, str], *, is_patient: bool = False) -> bool:
+        """Unless it `is_patient`, the answer is no where searching the binaries would take long."""
         names = self.changes(environment).keys()
         others = names - SET_BY_THE_SHELL
         return (
@@ -45,6 +47,10 @@ class Facts:
             and all(os.path.exists(path) == then for path, then in self.present.items())
             and all(_findable(folder) == then for folder, then in self.modules.items())
             and stamps.hold(self.stamps)
+            and (
+                is_patient
+                or sum(os.path.getsize(p) for _ in others - self.unread for p in self.binaries) < _QUICK
+            )
             and not any(file_holds(path, name) for name in others - self.unread for path in self.binaries)
         )
 

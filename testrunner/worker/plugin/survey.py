@@ -16,6 +16,7 @@ from testrunner.protocol import case_ids, origins
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.journal import Journal, Survey
 from testrunner.worker.compat import other_plugins
+from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES
 from testrunner.worker.plugin import project_options, xdist_roles
 
 _LINKING_MARKS = {"pytest_dependency": "dependency", "pytest_order.plugin": "order"}  # by their plugins
@@ -92,7 +93,8 @@ class SurveyPlugin:
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Session):
             self._assume = {k: v for k, v in os.environ.items() if self._environment.get(k) != v}
-            self._set_variables = dict(os.environ.items() - self.first_environment.items())
+            changed = os.environ.items() - self.first_environment.items()
+            self._set_variables = {name: value for name, value in changed if name not in INSTRUMENT_VARIABLES}
             self.on_started()
         elif isinstance(collector, pytest.Directory):
             self._folders.append(self._name(collector.path))
