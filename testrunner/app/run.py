@@ -29,6 +29,7 @@ from testrunner.app.steps.signals import Signals
 from testrunner.app.steps.startup import Startup
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError
+from testrunner.events import Notice
 from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.relay import Relay
 from testrunner.execution.tasks import Executor
@@ -40,7 +41,7 @@ from testrunner.planning.workload import Preferences, Workload
 from testrunner.project import git, implicit_submodules
 from testrunner.project.file_tree import Tree
 from testrunner.project.source_index import SourceIndex
-from testrunner.reporting import folder, github, isolation_notes
+from testrunner.reporting import folder, github, isolation_notes, overview
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal
 
@@ -178,9 +179,16 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     terminal.show_pytest(
         masker.value("\n".join([*slots.endings.problems.values(), ending.summary])).splitlines()
     )
-    terminal.summary(record, report_dir, masker.value(notes))
+    if not (options.outcome and record.signal):  # `watch` stops runs all the time
+        terminal.summary(record, report_dir, masker.value(notes))
     if passes and graph:
         passes.remember(observed)
+        for note in masker.value(passes.notes):
+            terminal(Notice(note, verbose=True))
+    elif overview.failures(record):
+        from testrunner.app.steps.passes import note_failures
+
+        note_failures(workspace, record)
     if options.outcome:
         from testrunner.app.watch import head_start, outcome
 
@@ -226,7 +234,7 @@ def _plan(
 ) -> Workload:
     front = [module for name in options.bring_to_front for module in found.resolve(name, "--bring-to-front")]
     plan, shared = make_plan.for_run(workspace, options, found, shard[1] if shard else None)
-    likely = {key: reasons.likelihood(reason) for key, reason in plan.reasons.items()}
+    likely = {key: reasons.likelihood(reason, key) for key, reason in plan.reasons.items()}
     if options.last_failed:
         remembered = last_failed.with_pytests_failures(remembered, options, found)
     timings = run_history.layered(remembered, over=shared)  # a new machine has no local timings

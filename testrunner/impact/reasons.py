@@ -3,6 +3,7 @@
 A plan stores only the text of a reason, so `likelihood` parses that text to order the jobs.
 """
 
+import re
 from enum import StrEnum
 
 LINK = " -> "
@@ -30,9 +31,14 @@ class Ground(StrEnum):
         return f"{self}: {LINK.join(chain)}" if chain else str(self)
 
 
-def likelihood(reason: str) -> float:
-    """A score for ordering jobs: higher for an earlier `Ground` and, within one, for a shorter chain."""
+def likelihood(reason: str, job: str = "") -> float:
+    """A score for ordering jobs: higher for an earlier `Ground` and, within one, for a shorter chain.
+
+    It is also higher for a job that is named after the changed file, as test_nn.py is after nn.py.
+    """
+    changed = re.search(r"(\w+)\.py\b", reason)
+    is_namesake = bool(changed and re.search(rf"[/_]{changed[1].lstrip('_')}(_test)?\.py", f"/{job}"))
     for rank, ground in enumerate(reversed(Ground)):
         if reason.startswith(ground):
-            return rank + 1 / (2 + reason.count(LINK))
+            return rank + 1 / (2 + reason.count(LINK)) + 0.4 * is_namesake
     return 0.0

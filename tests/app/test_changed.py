@@ -4,7 +4,7 @@ import os
 import sqlite3
 
 import pytest
-from selecting import check, edit, short
+from selecting import Listing, check, edit, short
 from support import wait_for
 
 FILES = {
@@ -52,6 +52,15 @@ def test_with_nothing_changed_pytest_is_not_started_but_a_new_module_is_found(pr
     assert project.shell(command).returncode == 1
 
 
+def test_the_last_failure_starts_first_and_then_the_module_named_after_the_edit(project):
+    project.write(FILES | {f"test_{name}.py": FILES["test_one.py"] for name in ("a", "calc", "z")})
+    project.write({"test_two.py": check("", False)})
+    ran(project, code=1)
+    edit(project, {"calc.py": ("return 1", "return 0 + 1")})
+
+    assert list(Listing(project, "--changed").reasons)[:2] == ["two", "calc"]
+
+
 def test_a_changed_import_is_checked_once(project):
     project.write(FILES)
     ran(project)
@@ -78,9 +87,10 @@ def test_a_pass_on_retry_is_not_remembered_and_a_failure_undoes_an_earlier_pass(
     assert ran(project, "--retries", 1) == ran(project, "--retries", 1) == {"one"}
     assert ran(project) == set()
 
-    marks.touch()
-    ran(project, "--run-all", code=1)
-    assert ran(project) == {"one"}
+    for flags in (["--changed", "--run-all"], ["--changed", "-k", "it"], []):
+        marks.touch()
+        assert project.run(*flags).code == 1
+        assert ran(project) == {"one"}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +143,15 @@ def test_bytecode_from_the_same_second_is_not_used(project):
     os.utime(project.root / "calc.py", ns=(status.st_atime_ns, status.st_mtime_ns))
 
     assert ran(project, code=1) == {"two"}
+
+
+def test_a_coverage_threshold_is_not_held_against_a_part_of_the_suite(project):
+    project.write(FILES | {".coveragerc": "[run]\ninclude = calc.py\n[report]\nfail_under = 100\n"})
+    project.write({"htmlcov/.gitignore": "*"})
+    ran(project, "--coverage")
+    edit(project, {"calc.py": ("return 2", "return 1 + 1")})
+
+    assert ran(project, "--coverage") == {"two"}
 
 
 def test_a_damaged_database_costs_one_run(project):

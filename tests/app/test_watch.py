@@ -76,7 +76,7 @@ def test_each_kind_of_change_runs_what_it_reaches(warm, terminal):
     edit(warm, {"conftest.py": None})
     assert "1 failed" in terminal.until()
     edit(warm, {"test_two.py": None})
-    assert "Failing" not in terminal.until().rpartition("Nothing to run")[2]
+    assert "Cleared 1 earlier failure" in terminal.until()
 
     (warm.home / "new").mkdir()
     warm.write({"../new/test_new.py": check("", 1)})
@@ -100,6 +100,8 @@ def test_the_keys(warm, terminal):
     assert "1 passed" in screen and "Failing test_two.py::test_it" in screen.rpartition("Passed")[2]
     terminal.press("/", until="empty for none")
     assert "1 failed" in terminal.press("\n")
+    terminal.press("/", until="empty for none")
+    assert "1 failed" in terminal.press("one\x1b")
 
     terminal.press("d", until="(Pdb)")
     assert "300" in terminal.press("p calc.two() * 100\n", until="(Pdb)")
@@ -120,10 +122,19 @@ def test_a_newer_save_drops_the_run_and_what_tests_write_starts_none(warm, termi
     began = warm.home / "began"
     save(warm, "test_one.py", check("import time", f"open({str(began)!r}, 'w') and time.sleep(200)"))
     wait_for(began.exists)
-    writes = "open('made.py', 'w').write(f'# {os.getpid()}') and os.system('date +%N > native.txt')"
-    save(warm, "test_one.py", check("import os", writes))
+    writes = "open('made.py', 'w').write(f'# {os.getpid()}') and not sqlite3.connect(f'{os.getpid()}.db')"
+    save(warm, "test_one.py", check("import os, sqlite3", f"{writes} or os.system('date +%N > native.txt')"))
 
     assert "1 failed" in terminal.until()
     assert terminal.is_quiet()
-    assert "1 failed" in terminal.press("\n")
-    assert terminal.is_quiet()
+
+
+def test_a_new_file_in_an_ignored_folder_that_a_test_lists_starts_a_run(warm, terminal):
+    warm.write({".gitignore": "local/", "local/a": ""})
+    terminal.until()
+    save(warm, "test_one.py", check("import os", "os.listdir('local') == ['a']"))
+    while "1 passed" not in terminal.until():
+        pass
+    save(warm, "local/b", "")
+
+    assert "1 failed" in terminal.until()

@@ -50,7 +50,10 @@ def conclude(
         counts, whole = record.counts(), record.shard[1] == 1
         failed = any(case.blocks for _, case in record.cases())
         reports = whole and not record.signal and not (failed and asked.no_cov_on_fail)
-        judge = bool(counts) and not counts[Outcome.NOT_RUN]
+        is_partial = any(each.step == "unchanged" for each in record.omissions)
+        judge = bool(counts) and not (counts[Outcome.NOT_RUN] or is_partial)
+        if is_partial and counts:
+            findings.notes.append("Coverage lacks the unchanged jobs, so its threshold is not checked.")
         coverage.publish(workspace.root, report_dir, asked, findings, reports=reports, judge=judge)
         if lost or counts[Outcome.CRASHED] or counts[Outcome.TIMED_OUT]:
             killed = max(len(lost), counts[Outcome.CRASHED] + counts[Outcome.TIMED_OUT])

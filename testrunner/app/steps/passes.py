@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.impact.passes import memory, settled, surroundings
+from testrunner.impact.passes import failures, memory, settled, surroundings
 from testrunner.impact.passes.memory import Memory
 from testrunner.impact.traces.states import UNSTABLE
-from testrunner.model import JobResult, Omission, Selection
+from testrunner.impact.traces.stored_form import members
+from testrunner.masking import Masker
+from testrunner.model import JobResult, Omission, RunRecord, Selection
 from testrunner.project.file_tree import digest
 from testrunner.project.local_tree import LocalTree
 from testrunner.protocol.observations import LISTED, READ
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from testrunner.app.steps.stored_traces import Observed
     from testrunner.impact.traces.stored_form import Recording
 
-_FAILED = "failed"  # the fact that holds the trace ids of the jobs which failed when they last ran
+_PARTIAL = "it ran only in part, or the run had a problem"
 _REASON = "it has passed before, and nothing that it depends on has changed"
 
 
@@ -31,6 +33,7 @@ class Passes:
         """This takes the snapshot of the files, so make it before any test process starts."""
         self.tree = LocalTree(workspace.root, workspace.state / "cache")
         self.written: set[str] = set()  # by the tests
+        self.notes: list[str] = []  # on the jobs that have passed, but will run again
         self.accesses: set[str] = set()  # all that the jobs depend on, besides the tracked files
         self._workspace, self._options = workspace, options
         self._outputs = workspace.outputs_in(self.tree, options)
@@ -61,7 +64,12 @@ class Passes:
     @property
     def _command(self) -> str:
         ignored = self._workspace.config.ignore_changes
-        return digest(ascii((os.getcwd(), self._options.what_to_run, self._arguments, ignored)).encode())
+        hidden = Masker(
+            os.environ, self._arguments
+        ).with_placeholders  # a digest could reveal a weak password
+        return digest(
+            hidden(ascii((os.getcwd(), self._options.what_to_run, self._arguments, ignored))).encode()
+        )
 
     def all_unchanged(self) -> int:
         """The number of the command's jobs, if it is known without pytest that none has to run. Else 0."""
@@ -86,7 +94,7 @@ class Passes:
         )
         packages = self.check_surroundings()
         with self._memory() as known:
-            choice = choose(known, question, self._ids, packages, known.fact(_FAILED, set[str]) or ())
+            choice = choose(known, question, self._ids, packages)
             self._unchanged = self._ids.keys() - choice.reasons.keys()
         for recording in choice.recordings:
             self._depend_on(recording)
@@ -111,9 +119,7 @@ class Passes:
 
         tree, options, record, found = self.tree, self._options, observed.record, observed.found
         started = [result for result in record.results if result.attempts]
-        failed = {
-            r.job.key for r in started if any(case.outcome.is_failure or case.flaky for case in r.cases)
-        }
+        failed = _failed(record)
         whole = [] if record.problems or options.pdb else [r for r in started if self._ran_whole(r)]
         recorder = PassRecorder(tree, observed.graph.result(), self._outputs)
         head = observed.feed(recorder, tree, started, self._ids, self._checked)
@@ -127,16 +133,19 @@ class Passes:
                 known.add(replace(traces, recordings=(recording,)), outlines)
             else:
                 passed = set()
+            self.notes = [
+                f"{key} is not remembered: {trace.flaw}."
+                for trace in recording.traces
+                if trace.flaw and (key := trace.id.rpartition(" ")[0]) not in failed
+            ]
             self.written = recorder.written
             self._depend_on(recording)
-            good = passed | {self._ids[key] for key in self._unchanged - failed}
-            known.set_fact(
-                _FAILED, ((known.fact(_FAILED, set[str]) or set()) - good) | {self._ids[k] for k in failed}
+            good = {key for key, name in self._ids.items() if name in passed} | (self._unchanged - failed)
+            explained = {result.job.key for result in started if self._ran_whole(result)} & (
+                failed - self._unchanged
             )
-            if refuted := {self._ids[key] for key in failed & self._unchanged}:
-                known.forget(refuted)
-                settled.forget(known)
-            elif good and good >= {*self._ids.values()} and not record.problems:
+            failures.update(known, passed=good, explained=explained, others=failed - explained)
+            if good and good == self._ids.keys() and not record.problems:
                 self._settle(known, found)
         tree.save()
 
@@ -156,13 +165,25 @@ class Passes:
 
 def _without(recording: "Recording", counted: set[str]) -> "Recording":
     """Give a flaw to each trace that is not `counted`, or that has an input which was touched during the run."""
-    unstable = 0
-    for state, jobs in recording.touched.values():
-        unstable |= int(jobs, 16) if state == UNSTABLE else 0
+    flaws = {
+        position: f"{access.partition(':')[2]} was touched during the run"
+        for access, (state, jobs) in recording.touched.items()
+        if state == UNSTABLE
+        for position in members(int(jobs, 16))
+    }
     traces = (
-        trace
-        if trace.id in counted and not unstable >> position & 1
-        else replace(trace, flaw="it is no pass")
+        replace(trace, flaw=trace.flaw or flaws.get(position, "" if trace.id in counted else _PARTIAL))
         for position, trace in enumerate(recording.traces)
     )
     return replace(recording, traces=tuple(traces))
+
+
+def _failed(record: RunRecord) -> set[str]:
+    return {job.key for job, case in record.cases() if case.outcome.is_failure or case.flaky}
+
+
+def note_failures(workspace: Workspace, record: RunRecord) -> None:
+    """For a run without --changed. What has failed there must run again, whatever passes it has."""
+    if memory.exists(cache := workspace.state / "cache"):
+        with suppress(memory.Unusable), memory.opened(cache) as known:
+            failures.update(known, passed=(), explained=(), others=_failed(record))

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +21,7 @@ from testrunner.protocol.observations import LISTED, READ, VARIABLE
 PACKAGES = "the installed packages"  # in place of a path
 _QUIET_MS = 5  # a save is over when nothing has happened for this long
 _INSTALL_PAUSE = 0.5
+_MOST_ACCESSES = 100_000  # of earlier runs that are still watched
 
 
 class Changes:
@@ -38,7 +38,7 @@ class Changes:
         self._outputs = outputs(self._tree)
         self._accesses: frozenset[str] = frozenset()
         self._written: set[str] = set()
-        self._repeats: Counter[str] = Counter()  # during how many runs in a row each file has changed
+        self._was_for_data = False  # the last run was due to data that had changed during the one before
         self._watched: set[str] = set()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -48,7 +48,12 @@ class Changes:
         tree = self._tree = LocalTree(self._root, self._cache)
         used = {each.partition(":")[2] for each in self._accesses if not each.startswith((VARIABLE, LISTED))}
         files = {path: tree.fingerprint(path) for path in used} | tree.tracked
-        folders = {*tree.folders, *map(dirname, used)}
+        listed = {each.partition(":")[2] for each in self._accesses if each.startswith(LISTED)} - {
+            ".",
+            *tree.folders,
+        }
+        files |= {f"{folder}/": tree.listing(folder, self._written) for folder in listed}
+        folders = {*tree.folders, *listed, *map(dirname, used)}
         self._watch({os.path.join(tree.top, folder) for folder in folders}.union(_package_folders()))
         kept = {path: value for path, value in files.items() if not is_within(path, self._outputs)}
         return kept | {PACKAGES: _installed()}
@@ -70,21 +75,32 @@ class Changes:
     def after_run(self, outcome: RunOutcome) -> list[str]:
         """As `take`, without what the tests have written."""
         self._written |= outcome.written
-        paths, known = self.take(), self._accesses
-        self._accesses = outcome.accesses | (known if len(known) < 100_000 else frozenset())
+        earlier, paths, known = self._files, self.take(), self._accesses
+        self._accesses = outcome.accesses | (known if len(known) < _MOST_ACCESSES else frozenset())
         if self._accesses != known:
             self._files = self._look() | self._files
-        self._repeats = Counter({path: self._repeats[path] + 1 for path in paths})
-        return [path for path in paths if self._is_code(path) or self._is_edited_data(path)]
+        # No trace shows what native code writes, so such a file may start one further run, but never two.
+        data = (
+            []
+            if self._was_for_data
+            else [p for p in paths if self._is_edited_data(p, is_new=not earlier.get(p))]
+        )
+        code = list(filter(self._is_code, paths))
+        self._was_for_data = bool(data) and not code
+        return sorted({*code, *data})
 
     def _is_code(self, path: str) -> bool:
         kind = kind_of(path, self._tree.prefix, True)
         return path == PACKAGES or (kind in (Kind.PYTHON, Kind.CONFIGURATION) and path not in self._written)
 
-    def _is_edited_data(self, path: str) -> bool:
-        """No trace shows what native code writes. But such a file changes during every run."""
-        is_used = not self._accesses.isdisjoint([f"{READ}:{path}", f"{LISTED}:{dirname(path) or '.'}"])
-        return is_used and path not in self._written and self._repeats[path] < 2
+    def _is_edited_data(self, path: str, *, is_new: bool) -> bool:
+        """A new file that the run has opened too is taken for its own."""
+        was_read, was_listed = (
+            each in self._accesses for each in (f"{READ}:{path}", f"{LISTED}:{dirname(path) or '.'}")
+        )
+        return path not in self._written and (
+            was_listed and not was_read if is_new else was_read or was_listed
+        )
 
     def _watch(self, folders: set[str]) -> None:
         """Each folder is watched by itself, which leaves out environments and what git ignores."""

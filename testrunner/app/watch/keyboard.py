@@ -1,9 +1,14 @@
-"""Reading single keys from the terminal, and giving it back for a line of text or a debugger."""
+"""Reading single keys from the terminal, and giving it back for a debugger."""
 
+import codecs
 import os
+import select
 import termios
 import tty
+from collections.abc import Callable
 from contextlib import suppress
+
+_ESCAPE, _ERASING = "\x1b", ("\x7f", "\b")
 
 
 class Keyboard:
@@ -32,15 +37,21 @@ class Keyboard:
         self.is_open = bool(typed)
         return typed.decode("latin-1")
 
-    def line(self) -> str:
-        self.release()
-        try:
-            typed = b""
-            while (byte := os.read(0, 1)) not in (b"", b"\n"):
-                typed += byte
-            return os.fsdecode(typed).strip()
-        finally:
-            self.grab()
+    def line(self, is_cancelled: Callable[[], bool], wake: int) -> str | None:
+        """Read and show a line. None after Escape, or if `is_cancelled` says so when `wake` is readable."""
+        typed, decoder = "", codecs.getincrementaldecoder("utf-8")("ignore")
+        while True:
+            if 0 not in select.select([0, wake], [], [])[0]:
+                if is_cancelled():
+                    return None
+            elif (key := self.key()) in ("", "\n", _ESCAPE):
+                return typed.strip() if key == "\n" else None
+            elif key in _ERASING:
+                print("\b \b" * bool(typed), end="", flush=True)
+                typed = typed[:-1]
+            elif (letter := decoder.decode(key.encode("latin-1"))).isprintable():
+                print(letter, end="", flush=True)
+                typed += letter
 
 
 def _is_in_foreground() -> bool:

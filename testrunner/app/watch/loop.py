@@ -44,7 +44,7 @@ class _Loop:
     def __init__(
         self, workspace: Workspace, options: Options, arguments: Sequence[str], cleanup: ExitStack
     ) -> None:
-        self._options, self._arguments = options, arguments
+        self._root, self._options, self._arguments = workspace.root, options, arguments
         self._news, self._tell = os.pipe()
         os.set_blocking(self._tell, False)
         signal.set_wakeup_fd(self._tell)
@@ -72,7 +72,8 @@ class _Loop:
         while self._current or not self._is_leaving:
             if self._due and not self._current:
                 self._start(self._due)
-            has_keys = self._keyboard.is_open and not self._has_terminal
+                continue
+            has_keys = self._keyboard.is_open and not self._has_terminal and self._due is not _ASK_FOR_FILTER
             early = [self._runs.early.fileno()] if self._runs.early else []
             ready = select.select([self._news, *[0] * has_keys, *early], [], [])[0]
             if self._news in ready:
@@ -95,13 +96,22 @@ class _Loop:
         self._due, self._is_dropped = None, False
         if request is _ASK_FOR_FILTER:
             self._screen.ask_for_filter()
-            self._filter = self._keyboard.line()
+            typed = self._keyboard.line(self._cancels_prompt, self._news)
+            self._filter = self._filter if typed is None else typed
+            self._changes.take()
             request = _Request("Watch", f"only {self._filter}" if self._filter else "all that has changed")
+        if self._is_leaving:
+            return
         self._is_whole = not (self._only_failures or self._filter or request.debugs)
         self._screen.before_run(request.label, request.cause, self._failures)
         if self._is_interactive(request):
             self._keyboard.release()
         self._launch(request)
+
+    def _cancels_prompt(self) -> bool:
+        news = os.read(self._news, 4096)
+        self._is_leaving |= signal.SIGTERM in news or signal.SIGHUP in news
+        return self._is_leaving or signal.SIGINT in news
 
     def _launch(self, request: _Request) -> None:
         run = self._runs.start(self._arguments_for(request), reads_keys=self._is_interactive(request))
@@ -158,7 +168,12 @@ class _Loop:
         self._keyboard.grab()
         is_complete = self._code in ([ExitCode.PASSED] if self._options.maxfail else _COMPLETE)
         earlier = {} if is_complete and self._is_whole else self._failures
-        earlier = {case: reason for case, reason in earlier.items() if case not in ended.decided}
+        earlier = {
+            case: reason
+            for case, reason in earlier.items()
+            if case not in ended.decided and (self._root / case.partition("::")[0]).exists()
+        }
+        gone = len(self._failures.keys() - earlier.keys() - ended.failures.keys())
         self._failures = ended.failures | earlier
         self._run_for(self._changes.after_run(ended))
         if self._only_failures and self._code == ExitCode.PASSED and not request.debugs:
@@ -169,15 +184,16 @@ class _Loop:
         if self._is_leaving:
             self._due = None
         elif not self._due:
-            scopes = [
-                *["only failures"] * self._only_failures,
-                *[f"only {self._filter}"] * bool(self._filter),
-            ]
-            scope, has_keys = ", ".join(scopes) or "for changes", self._keyboard.is_open
-            self._screen.after_run(earlier, scope, has_failures=bool(self._failures), has_keys=has_keys)
-            options = self._options
-            if ended.may_start_early and not (options.interactive or options.record or options.coverage):
-                self._runs.start_early(self._arguments_for(_Request("", "")))
+            self._screen.after_run(earlier, gone, was_stopped=self._code == ExitCode.INTERRUPTED)
+            self._rest(ended)
+
+    def _rest(self, ended: outcome.RunOutcome) -> None:
+        options = self._options
+        scopes = [*["only failures"] * self._only_failures, *[f"only {self._filter}"] * bool(self._filter)]
+        has_failures, has_keys = bool(self._failures), self._keyboard.is_open
+        self._screen.status(", ".join(scopes) or "for changes", has_failures=has_failures, has_keys=has_keys)
+        if ended.may_start_early and not (options.interactive or options.record or options.coverage):
+            self._runs.start_early(self._arguments_for(_Request("", "")))
 
     def _press(self, key: str) -> None:
         if key in ("q", "\x04"):

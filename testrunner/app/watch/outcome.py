@@ -22,8 +22,11 @@ class RunOutcome(Value, frozen=True):
 
 def write(path: Path, record: RunRecord, passes: "Passes | None", *, may_start_early: bool) -> None:
     cases = [(job, case) for job, case in record.cases() if case.outcome is not Outcome.NOT_RUN]
+    failures = [case for _, case in cases if case.blocks]
+    if not (failures or record.signal):  # as when a case has reached a breakpoint
+        failures = [case for _, case in record.cases() if case.blocks][:1]
     outcome = RunOutcome(
-        {case.id: overview.reason(case) for _, case in cases if case.blocks},
+        {case.id: overview.reason(case) for case in failures},
         frozenset(name for job, case in cases for name in (case.id, *job.modules)),
         frozenset(passes.written if passes else ()),
         frozenset(passes.accesses if passes else ()),

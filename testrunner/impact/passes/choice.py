@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from testrunner.impact.decisions import Decider, Decision
-from testrunner.impact.passes import surroundings
+from testrunner.impact.passes import failures, surroundings
 from testrunner.impact.passes.memory import Head, Memory
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
@@ -22,13 +22,12 @@ class Choice:
     recordings: list[Recording] = field(default_factory=list)  # those that were consulted
 
 
-def choose(
-    memory: Memory, question: Question, ids: Mapping[str, str], packages: str, failed: Collection[str]
-) -> Choice:
-    """`ids` maps each job's key to its trace id. Those that `failed` last time need a pass on this very code.
+def choose(memory: Memory, question: Question, ids: Mapping[str, str], packages: str) -> Choice:
+    """`ids` maps each job's key to its trace id. One that failed last time needs a pass on this very code.
 
     Each job is judged by its pass on the most similar code. That makes an undo or another branch count.
     """
+    failed = {ids[key]: is_explained for key, is_explained in failures.known(memory).items() if key in ids}
     heads = {number: head for number, head in memory.heads().items() if head.packages == packages}
     now = memory.difference(question.tree.tracked)
     distances = {number: _distance(head, now, question) for number, head in heads.items()}
@@ -37,7 +36,7 @@ def choose(
         is_same_code = not distances[number][0]
         for name in heads[number].passes:
             # Further passes on the same code differ in their data or variables.
-            if is_same_code or not (candidates[name] or name in failed):
+            if failed.get(name, True) and (is_same_code or not (candidates[name] or name in failed)):
                 candidates[name].append(number)
     choice = Choice(dict.fromkeys(ids, Ground.NEW.because()))
     for round_ in range(_MOST_ROUNDS):

@@ -79,12 +79,6 @@ class Memory:
         if number % (_KEPT // 4) == 0:
             self._prune()
 
-    def forget(self, passes: Collection[str]) -> None:
-        for number, head in self.heads().items():
-            if not head.passes.isdisjoint(passes):
-                encoded = msgpack.encode(replace(head, passes=head.passes.difference(passes)))
-                self._sql("UPDATE recordings SET head = ? WHERE number = ?", [encoded, number])
-
     def _prune(self) -> None:
         seen, needed = set[str](), set[str]()
         for age, (number, head) in enumerate(self.heads().items()):
@@ -100,6 +94,10 @@ class Memory:
 
 def _as_json(texts: Iterable[str]) -> str:
     return json.encode(list(texts)).decode()
+
+
+def exists(folder: Path) -> bool:
+    return (folder / _NAME).exists()
 
 
 class Unusable(Exception):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from testrunner.reporting.terminal import lines
-from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, RED, Style
+from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
 from testrunner.reporting.text import inline, plural
 
 _MOST_FAILURES = 8
@@ -25,13 +25,17 @@ class Screen:
         sys.stdout.write(_CLEAR if lines.on_terminal() else "\n")
         lines.write([self._style.line(label, BOLD, inline(cause)), *self._failures(failures)])
 
-    def after_run(
-        self, earlier_failures: Mapping[str, str], scope: str, *, has_failures: bool, has_keys: bool
-    ) -> None:
+    def after_run(self, still_failing: Mapping[str, str], gone: int, *, was_stopped: bool) -> None:
+        """`still_failing` are earlier failures that have not run again. `gone` counts those that are over."""
+        line = self._style.line
+        cleared = [line("Cleared", GREEN, plural(gone, "earlier failure"))] * bool(gone)
+        stopped = [line("Stopped", YELLOW, "Enter runs the rest")] * was_stopped
+        lines.write([*stopped, *cleared, *self._failures(still_failing)])
+
+    def status(self, scope: str, *, has_failures: bool, has_keys: bool) -> None:
         keys = ["a all", *["f failures only", "d debug"] * has_failures, "/ filter", "q quit"]
         text = "  ".join(self._style.paint(key[0], BOLD) + self._style.paint(key[1:], DIM) for key in keys)
-        status = self._style.line("Watching", CYAN, inline(scope) + f"   {text}" * has_keys)
-        lines.write([*self._failures(earlier_failures), status])
+        lines.write([self._style.line("Watching", CYAN, inline(scope) + f"   {text}" * has_keys)])
 
     def ask_for_filter(self) -> None:
         sys.stdout.write(self._style.line("Filter", CYAN, "a path, or words as for -k; empty for none: "))

@@ -50,7 +50,10 @@ class Accesses:
 
     def connects(self, frame: FrameType, database: object) -> None:
         is_address = isinstance(database, str) and database.startswith("file:")
-        self.reads(frame, unquote(urlsplit(str(database)).path) if is_address else database)
+        target = unquote(urlsplit(str(database)).path) if is_address else database
+        if (path := self._path(target)) and self._is_absent(path):
+            self.writes(frame, target)  # connecting makes the file
+        self.reads(frame, target)
 
     def lists(self, frame: FrameType, target: object) -> None:
         self._access(frame, LISTED, "." if target is None else target)
@@ -67,11 +70,13 @@ class Accesses:
 
     def writes(self, frame: FrameType, target: object, *_: object) -> None:
         if path := self._path(target):
-            try:
-                is_new = not lstat(join(self._owners.top, path))
-            except OSError:
-                is_new = True
-            self._seen.written.add((path, is_new))
+            self._seen.written.add((path, self._is_absent(path)))
+
+    def _is_absent(self, path: str) -> bool:
+        try:
+            return not lstat(join(self._owners.top, path))
+        except OSError:
+            return True
 
     def reads_variable(self, frame: FrameType, name: str) -> None:
         owner = self._owners.source(frame.f_code.co_filename)[0]

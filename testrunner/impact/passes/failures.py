@@ -1,0 +1,23 @@
+"""The jobs whose last result is a failure. An earlier pass counts for less then, or not at all."""
+
+from collections.abc import Collection
+
+from testrunner.impact.passes import settled
+from testrunner.impact.passes.memory import Memory
+
+_FACT = "failures"
+
+
+def known(memory: Memory) -> dict[str, bool]:
+    """By job key: whether all its failures since it last passed were on code that no pass held for."""
+    return memory.fact(_FACT, dict[str, bool]) or {}
+
+
+def update(
+    memory: Memory, *, passed: Collection[str], explained: Collection[str], others: Collection[str]
+) -> None:
+    """The `explained` failures came after a change. The `others` may have been on the very code of a pass."""
+    earlier = {key: value for key, value in known(memory).items() if key not in passed}
+    memory.set_fact(_FACT, dict.fromkeys(explained, True) | earlier | dict.fromkeys(others, False))
+    if others:
+        settled.forget(memory)
