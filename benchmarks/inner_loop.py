@@ -17,10 +17,10 @@ import psutil
 
 from benchmarks import suites
 
-PEERS = "pytest-watcher watchdog pytest-testmon pytest-fast cito"
+PEERS = "pytest-watcher watchdog<7 pytest-testmon pytest-fast cito"
 FOLDER = suites.WORK / "watchers/site-packages"  # apart, so that other benchmarks do not load their plugins
 SETTLE = 1.2  # seconds between saves, so that no one reads bytecode from the same second
-PATIENCE = 15.0
+PATIENCE = 12.0
 RANKS = {
     "pytest.ini": "[pytest]\npythonpath = .\n",
     "lib.py": "import torch\n\ndef total(value):\n    torch.distributed.all_reduce(value)\n    return value\n",
@@ -78,6 +78,7 @@ class Contestant:
         self._env = suites.environment(NO_COLOR="1", INNER_LOOP=str(os.getpid()))
         self._env["PYTEST_ADDOPTS"] = "" if case.suite == "drf" else self._env["PYTEST_ADDOPTS"]
         self._env |= {"PYTHONPATH": str(FOLDER), "PATH": f"{self._env['PATH']}:{FOLDER}/bin"}
+        self._env["PYTEST_FAST_WATCH_DIRS"] = f"{case.source.partition('/')[0]},{case.test.partition('/')[0]}"
         self._source = (self.folder / case.source).read_text()
         self._terminal = -1
         if self._ending:
@@ -97,12 +98,16 @@ class Contestant:
         """Whether it says that the module passes. None if it says nothing."""
         if not self._ending:
             quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-            with suppress(subprocess.TimeoutExpired):
-                done = subprocess.run(
-                    self._command, shell=True, cwd=self.folder, env=self._env, timeout=PATIENCE, **quiet
-                )
-                return {0: True, 1: False}.get(done.returncode)
-            return None
+            command = [
+                "timeout",
+                str(PATIENCE),
+                "sh",
+                "-c",
+                self._command,
+            ]  # Python's own would poll every 50 ms
+            return {0: True, 1: False}.get(
+                subprocess.run(command, cwd=self.folder, env=self._env, **quiet).returncode
+            )
         text, deadline = "", time.monotonic() + PATIENCE
         while not re.search(self._ending, text):
             if not select.select([self._terminal], [], [], max(0, deadline - time.monotonic()))[0]:
@@ -137,7 +142,9 @@ def measure(name: str, case: Case, saves: int) -> list:
             is_broken = number % 3 == 2
             start = time.perf_counter()
             contestant.save(f"_ = 1 / {0 if is_broken else number + 1}")
-            stale += contestant.verdict() is not (not is_broken)
+            if (passes := contestant.verdict()) is None:
+                return [name, "no verdict", ""]
+            stale += passes == is_broken
             times += [time.perf_counter() - start] * (not is_broken)
             contestant.rest(SETTLE)
     print(name, *(f"{each:.2f}" for each in times), flush=True)
@@ -169,4 +176,4 @@ def main(argv: list[str]) -> None:
             continue
         names = [each for each in CONTESTANTS if re.search(options.only, each)]
         rows = [measure(each, CASES[name], options.saves) for each in names]
-        suites.print_table([name, "from save to verdict", "stale or missing verdicts"], rows)
+        suites.print_table([name, "from save to verdict", "stale verdicts"], rows)
