@@ -5,6 +5,7 @@ import stat
 import sys
 
 import pytest
+import rank_faults
 from selecting import check, edit
 from support import is_running, wait_for
 
@@ -113,3 +114,22 @@ def test_it_works_under_pytest_and_as_a_setting(warm):
     assert warm.imports == imports
     warm.write({"pyproject.toml": "[tool.testrunner]\nkeep-warm = 'soon'\n"})
     assert "keep-warm" in warm.run().stderr
+
+
+@rank_faults.needs_torch
+def test_ranks_are_forked_from_the_kept_server(warm):
+    ranked = """
+        import heavy, pytest, torch, calc
+
+        @pytest.mark.distributed(world_size=2)
+        def test_sum(dist):
+            torch.distributed.all_reduce(total := torch.ones(1))
+            assert total == 2 * calc.VALUE
+    """
+    warm.write({"calc.py": "VALUE = 1", "test_sum.py": ranked})
+    assert warm.warm_run().code == 0
+    imports = warm.imports
+    edit(warm, {"calc.py": ("1", "2")})
+
+    assert warm.run().by_name == {"test_sum[gloo]": "failed"}
+    assert warm.imports == imports

@@ -138,3 +138,26 @@ def test_a_new_file_in_an_ignored_folder_that_a_test_lists_starts_a_run(warm, te
     save(warm, "local/b", "")
 
     assert "1 failed" in terminal.until()
+
+
+def test_a_run_that_was_started_ahead_of_the_save_is_never_stale(warm):
+    log = warm.home / "imports-packages/conftest"
+    conftest = f"""
+        import pytest, settings
+        with open({str(log)!r}, "a") as log:
+            log.write("x")
+
+        @pytest.fixture(autouse=True)
+        def check():
+            assert settings.IS_RIGHT
+    """
+    warm.write(FILES | {"settings.py": "IS_RIGHT = True", "conftest.py": conftest})
+    with closing(Terminal(warm)) as terminal:
+        terminal.until()
+        wait_for(lambda: log.read_text() == "xx")  # the second is the run that waits
+        save(warm, "calc.py", FILES["calc.py"].replace("return 2", "return 3"))
+        assert "1 failed" in terminal.until()
+
+        wait_for(lambda: len(log.read_text()) >= 3)
+        save(warm, "settings.py", "IS_RIGHT = None")
+        assert "2 errored" in terminal.until()

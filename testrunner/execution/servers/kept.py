@@ -199,7 +199,7 @@ def _key(boot: Boot, cwd: Path, environment: Mapping[str, str]) -> str:
     variables = sorted(
         each for each in environment.items() if each[0] in names or each[0].startswith(READ_AT_START)
     )
-    return digest(ascii((boot.serves, "trace" in boot.instruments, cwd, variables)).encode())
+    return digest(ascii((boot.root, boot.serves, "trace" in boot.instruments, cwd, variables)).encode())
 
 
 def _interpreter(item: Item, facts: Facts) -> Interpreter:
