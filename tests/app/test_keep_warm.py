@@ -81,6 +81,10 @@ def test_a_dead_or_stuck_server_costs_only_a_cold_start(warm, victim, number):
         process.send_signal(number)
 
     assert warm.run("--keep-warm", "2m").by_name == {"test_it": "passed"}
+    if number == signal.SIGKILL:
+        warm.await_restocking()
+        imports = warm.imports
+        assert warm.run().code == 0 and warm.imports == imports
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

@@ -57,13 +57,15 @@ class KeptServers:
         self._shelf = shelf
         self._checked: dict[str, Facts | None] = {}
         self._misleading: dict[str, Facts | None] = {}
+        self._dead: set[str] = set()
         self._taken: dict[str, Facts] = {}
         self._is_restocking = False
         self._wanted: dict[str, Wanted] = {}
 
     def _facts(self, key: str, environment: Mapping[str, str], args: tuple[str, ...] = ()) -> Facts | None:
         """Those of the server on the shelf, if they still hold."""
-        if key.removesuffix(_STARTED) in self._misleading or (item := self._shelf.items.get(key)) is None:
+        item = self._shelf.items.get(key)
+        if item is None or key in self._dead or key.removesuffix(_STARTED) in self._misleading:
             return None
         if key not in self._checked and (facts := Facts(**marshal.loads(item.facts))).args == args:
             self._checked[key] = facts if facts.holds(environment, is_patient=self._is_restocking) else None
@@ -77,12 +79,9 @@ class KeptServers:
     ) -> Interpreter | None:
         """A fork of the best server that holds. pytest will get `args`."""
         library = _key(boot, cwd, environment)
-        for key, needed in ((library + _STARTED, args), (library, ())):
-            if (
-                facts := None
-                if key != library and _has_coverage(boot)
-                else self._facts(key, environment, needed)
-            ):
+        started = [] if _has_coverage(boot) else [(library + _STARTED, args)]
+        for key, needed in [*started, (library, ())]:
+            if facts := self._facts(key, environment, needed):
                 kept, (ours, theirs) = _interpreter(self._shelf.items[key], facts), socket.socketpair()
                 request = Relaunch(
                     replace(boot, requests=theirs.fileno()), str(cwd), facts.changes(environment)
@@ -92,7 +91,7 @@ class KeptServers:
                     self._taken[library] = facts
                     return interpreter
                 ours.close()
-                self._checked[key] = None
+                self._dead.add(key)
         return None
 
     def still_holds(self, boot: Boot, cwd: Path, environment: Mapping[str, str]) -> bool:
@@ -111,13 +110,17 @@ class KeptServers:
 
     def restock(self) -> None:
         """Make the servers that the run has wanted. The caller does not wait for that."""
-        self._is_restocking, self._checked = (
-            True,
-            {key: facts for key, facts in self._checked.items() if facts},
-        )
+        self._is_restocking = True
+        self._checked = {key: facts for key, facts in self._checked.items() if facts}
         for key, wanted in self._wanted.items():
-            with suppress(OSError):
-                self._restock(key, wanted)
+            for _ in range(2):  # the first try may find that the library server is dead
+                try:
+                    self._restock(key, wanted)
+                    break
+                except ConnectionError:
+                    self._dead |= {key, key + _STARTED}
+                except OSError:
+                    break
 
     def _restock(self, key: str, wanted: Wanted) -> None:
         environment, serves_pytest = wanted.environment, wanted.boot.serves == "pytest"
@@ -142,7 +145,9 @@ class KeptServers:
             )
         if serves_pytest:
             request = replace(_request("plugins", [""], facts, environment), args=list(wanted.args))
-            if further := (server.interpreter.extend(server, request, _LONGEST_IMPORT) or (None, None))[1]:
+            if (answer := server.interpreter.extend(server, request, _LONGEST_IMPORT)) is None:
+                raise ConnectionError("the server has died")
+            if further := answer[1]:
                 self._keep(key + _STARTED, further, replace(facts, args=wanted.args), environment, began)
 
     def _note_unread(self, key: str, facts: Facts, environment: Mapping[str, str]) -> Facts:
@@ -158,10 +163,11 @@ class KeptServers:
         with server.interpreter.connect(server) as channel:
             messages.send(channel, AskInputs())
             inputs = messages.receive(channel)
-        if not (
-            facts := inputs and replace(earlier, labels=server.labels).with_inputs(inputs, environment, began)
-        ):
-            raise ConnectionError("the server has died, or is outdated already")
+        facts = inputs and replace(earlier, labels=server.labels).with_inputs(inputs, environment, began)
+        if not facts:
+            raise (InterruptedError if inputs else ConnectionError)(
+                "the server is outdated already, or has died"
+            )
         descriptors = (server.requests.fileno(), server.interpreter.process.fileno())
         self._shelf.put(key, Item(marshal.dumps(vars(facts)), descriptors))
         return facts
