@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from testrunner import system
@@ -44,14 +43,9 @@ class ChildSetup:
     command: list[str]  # starts the same child in a fresh interpreter, as a fallback
 
 
-@contextmanager
-def address(scratch: str) -> Iterator[str]:
-    """The runner's socket, by a path that is short enough however deep the folder is."""
-    folder = os.open(scratch, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{SOCKET}"
-    finally:
-        os.close(folder)
+def address(scratch: str) -> AbstractContextManager[str]:
+    """The runner's socket."""
+    return system.short_address(scratch, SOCKET)
 
 
 def real_environment() -> dict[str, str]:

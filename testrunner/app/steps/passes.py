@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -61,15 +62,16 @@ class Passes:
         except memory.Unusable as error:
             self._workspace.warn(f"Running without the earlier passes: {error}")
 
-    @property
+    @cached_property
     def _command(self) -> str:
-        ignored = self._workspace.config.ignore_changes
-        hidden = Masker(
-            os.environ, self._arguments
-        ).with_placeholders  # a digest could reveal a weak password
-        return digest(
-            hidden(ascii((os.getcwd(), self._options.what_to_run, self._arguments, ignored))).encode()
+        """Secrets are left out, since a digest could reveal a weak password."""
+        command = (
+            os.getcwd(),
+            self._options.what_to_run,
+            self._arguments,
+            self._workspace.config.ignore_changes,
         )
+        return digest(Masker(os.environ, self._arguments).with_placeholders(ascii(command)).encode())
 
     def all_unchanged(self) -> int:
         """The number of the command's jobs, if it is known without pytest that none has to run. Else 0."""

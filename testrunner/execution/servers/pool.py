@@ -1,4 +1,4 @@
-"""The warm servers of one machine, and the choice of the one that a job forks from. It can outlive a run."""
+"""The warm servers of one machine, and the choice of the one that a job forks from."""
 
 import threading
 from collections import deque
