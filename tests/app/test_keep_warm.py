@@ -32,7 +32,7 @@ def test_later_commands_import_no_library_and_see_each_edit(warm):
     assert warm.imports == imports
 
     assert warm.run("--keep-warm", "0").code == 0
-    wait_for(warm.is_clean)
+    warm.await_clean()
 
 
 def test_each_command_brings_its_variables_folder_and_input(warm):
@@ -103,7 +103,8 @@ def test_a_signal_to_the_caller_ends_the_jobs(warm, number, code):
     process.send_signal(number)
 
     assert warm.finish(process, report).code == code
-    wait_for(lambda: not is_running(job) and warm.is_clean())
+    wait_for(lambda: not is_running(job))
+    warm.await_clean()
 
 
 def test_it_works_under_pytest_and_as_a_setting(warm):

@@ -115,7 +115,7 @@ def test_the_keys(warm, terminal):
     os.write(terminal.keys, b"q")
     assert terminal.process.wait(60) == 1
     assert termios.tcgetattr(terminal.keys)[3] & termios.ICANON
-    wait_for(warm.is_clean)
+    warm.await_clean()
 
 
 def test_a_newer_save_drops_the_run_and_what_tests_write_starts_none(warm, terminal):

@@ -1,6 +1,5 @@
 """A project with a library that counts its imports, and a daemon that is ended after the test."""
 
-import os
 from contextlib import suppress
 
 import psutil
@@ -48,10 +47,13 @@ class WarmProject(Project):
         self.await_restocking()
         return run
 
-    def is_clean(self):
-        return not self.servers() and not [
-            name for name in os.listdir(self.home / "tmp") if "testrunner" in name
-        ]
+    def leftovers(self):
+        return [*(each.info["cmdline"] for each in self.servers()), *self.home.glob("tmp/*testrunner*")]
+
+    def await_clean(self):
+        with suppress(AssertionError):
+            wait_for(lambda: not self.leftovers(), seconds=20)
+        assert not self.leftovers(), self.leftovers()
 
     def end_servers(self):
         for process in self.servers():

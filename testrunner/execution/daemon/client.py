@@ -145,8 +145,15 @@ def end(name: str) -> None:
         with found[0] as connection, suppress(OSError):
             connection.send(END)
             connection.recv(1)
+    remove_socket(os.path.join(folder(), name))
+
+
+def remove_socket(path: str) -> None:
+    """The last one takes its folder with it. A daemon and the command that ends it may both be here."""
     with suppress(OSError):
-        os.unlink(os.path.join(folder(), name))
+        os.unlink(path)
+    with suppress(OSError):
+        os.rmdir(os.path.dirname(path))
 
 
 _started: list[object] = []  # or Python would warn that they are still running

@@ -67,10 +67,8 @@ def serve(listener: socket.socket, path: str, idle: float, parent: int, command:
             last_busy = time.monotonic() if forks else last_busy
             forks = {pid for pid in forks if not os.waitpid(pid, os.WNOHANG)[0]}
     finally:
-        with suppress(OSError):
-            if is_reachable():
-                os.unlink(path)
-            os.rmdir(os.path.dirname(path))
+        if is_reachable():
+            client.remove_socket(path)
 
 
 def _take_on(connection: socket.socket, listener: socket.socket, shelf: Shelf, command: Command) -> NoReturn:
