@@ -69,6 +69,14 @@ class Settings(Value, frozen=True):
         return cores if self.serial else min(cores, self.cpus * processes)
 
 
+class Peaks(Value, frozen=True):
+    """The most that a job has used at one time."""
+
+    memory: int = 0  # bytes, less what it shares with its server
+    gpu_memory: int = 0  # bytes, on any one device
+    gpus: int | None = None  # how many devices it used. None where that could not be seen
+
+
 class Piece(Value, frozen=True):
     """Part of a module that a plan spreads over shards. Exactly one piece of a module is its `rest`."""
 
@@ -269,6 +277,8 @@ class Attempt(Value, frozen=True):
     leftovers: tuple[str, ...] = ()  # processes that outlived it and were ended
     logs: tuple[str, ...] = ()  # relative to the report folder; one for each rank
     slot_setup: float = 0.0  # seconds that its slot had spent on the session's start and fixtures
+    peaks: Peaks | None = None  # None where it was not measured
+    gave_way: bool = False  # it ran out of memory beside other jobs, so a further attempt ran alone
 
 
 class JobResult(Value, frozen=True):

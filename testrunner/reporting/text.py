@@ -40,3 +40,8 @@ def rough_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: int) -> str:
+    """Bytes, in the units of `--memory`: 1G is 1024M."""
+    return f"{count / 2**30:.1f}G" if count >= 1000 * 2**20 else f"{count / 2**20:.0f}M"
