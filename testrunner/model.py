@@ -4,8 +4,10 @@ A *module* is a test file, named by its POSIX path from the project's root. A *c
 its pytest node id; the second of two equal ids ends in ` #2`.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import Literal
 
 from msgspec import Struct
@@ -42,7 +44,8 @@ class Settings(Value, frozen=True):
     timeout: float = 1800.0
     retries: int = 0
     cpus: int = 1
-    gpus: int = 0
+    gpus: int | float = 0  # below 1, a share of one device
+    memory: int = 0  # the bytes that it needs, or 0 to go by its history
     env: dict[str, str] = {}
     args: tuple[str, ...] = ()
     cwd: str = ""
@@ -63,6 +66,11 @@ class Settings(Value, frozen=True):
     def distributed(self) -> bool:
         return self.backend is not None or self.launch != "env"
 
+    @property
+    def devices(self) -> int:
+        """How many GPUs it sees."""
+        return math.ceil(self.gpus)
+
     def width(self, cores: int) -> int:
         """How many of a machine's cores the job holds. A job with more ranks than cores holds all of them."""
         processes = (self.world_size or USUAL_WORLD_SIZE) if self.distributed else 1
@@ -74,7 +82,19 @@ class Peaks(Value, frozen=True):
 
     memory: int = 0  # bytes, less what it shares with its server
     gpu_memory: int = 0  # bytes, on any one device
-    gpus: int | None = None  # how many devices it used. None where that could not be seen
+    gpus: int | None = (
+        None  # it used no device after the first so many that it saw. None where that could not be seen
+    )
+
+    def joined(self, other: "Peaks") -> "Peaks":
+        """The larger of each."""
+        gpus = max((count for count in (self.gpus, other.gpus) if count is not None), default=None)
+        return Peaks(max(self.memory, other.memory), max(self.gpu_memory, other.gpu_memory), gpus)
+
+
+def highest(all_peaks: Iterable[Peaks | None]) -> Peaks | None:
+    measured = [peaks for peaks in all_peaks if peaks]
+    return reduce(Peaks.joined, measured) if measured else None
 
 
 class Piece(Value, frozen=True):
@@ -101,6 +121,7 @@ class Job(Value, frozen=True):
     splittable: bool = False  # its cases may run in separate processes
     whole_classes: bool = False  # split only between classes; the cases outside classes stay together
     estimate: float = 0.0  # seconds, start-up included
+    peaks: Peaks | None = None  # in its recent runs
     skip: str = ""  # why the machine that got it cannot run it
     broken: bool = False  # `skip` is a fault of the machine, so the job fails instead of skipping
 
@@ -197,6 +218,7 @@ class Timing(Value, frozen=True):
     partial: bool = False  # only filtered or unfinished runs timed it, so it may hold more cases
     whole: bool = False  # its case ids change between runs, so it cannot be split between shards
     setup: float = 0.0  # what its slot does once for all its jobs. It is no part of `seconds`
+    peaks: Peaks | None = None
 
 
 class Timings(Value, frozen=True):
@@ -289,6 +311,10 @@ class JobResult(Value, frozen=True):
     digest: str = ""  # of those cases' ids, whatever their order
     ordered: bool = False  # ordering marks, or a loop of the project's own, keep its cases in one process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
+
+    @property
+    def peaks(self) -> Peaks | None:
+        return highest(attempt.peaks for attempt in self.attempts)
 
     @property
     def was_split(self) -> bool:

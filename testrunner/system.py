@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import socket
@@ -57,7 +57,7 @@ def _checked(descriptor: int) -> int:
     return descriptor
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         with open(path, "rb") as stream:
             return os.fsdecode(stream.read())
@@ -66,16 +66,20 @@ def _read(path: str) -> str:
 
 
 def proc(path: str) -> str:
-    return _read(f"/proc/{path}")
+    return read_text(f"/proc/{path}")
 
 
 def _listing(path: str) -> list[int]:
     return [int(name) for name in os.listdir(f"/proc/{path}") if name.isdigit()] if LINUX else []
 
 
+def processes() -> list[int]:
+    return _listing("")
+
+
 def children() -> list[int]:
     """Those that are still running."""
-    return [pid for pid in _listing("") if _is_running_child(pid)]
+    return [pid for pid in processes() if _is_running_child(pid)]
 
 
 def _is_running_child(pid: int) -> bool:
@@ -108,12 +112,13 @@ def other_threads() -> list[str]:
     return [proc(f"self/task/{task}/comm").strip() for task in _listing("self/task") if task != os.getpid()]
 
 
-def descriptors() -> dict[int, str]:
+def descriptors(pid: int | str = "self") -> dict[int, str]:
     """Map each open file descriptor to its target, such as a path or `socket:[123]`."""
     found = {}
-    for descriptor in _listing("self/fd"):
-        with suppress(OSError):
-            found[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
+    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        for descriptor in _listing(f"{pid}/fd"):
+            with suppress(OSError):
+                found[descriptor] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
     return found
 
 
@@ -175,18 +180,51 @@ def fixed_listening_ports() -> set[int]:
     return {port for port in ports if port < first_free}
 
 
+class Memory(NamedTuple):
+    """Bytes of one process. The pages of files are left out, since the kernel can drop those."""
+
+    anonymous: int
+    resident: int  # with shared memory
+    peak: int  # of `resident`, since the process began
+
+
+def memory_of(pid: int | str = "self") -> Memory:
+    """All are 0 if the process has ended."""
+    rows = (line.split() for line in proc(f"{pid}/status").splitlines() if line.startswith(("Rss", "VmHWM")))
+    sizes = {row[0]: int(row[1]) * 1024 for row in rows}
+    anonymous, shared, files, peak = (
+        sizes.get(f"{n}:", 0) for n in ("RssAnon", "RssShmem", "RssFile", "VmHWM")
+    )
+    return Memory(anonymous, anonymous + shared, peak - files)
+
+
+def be_killed_first() -> None:
+    """Have the kernel choose this process and its children before all others when memory runs out."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
+        score.write(b"1000")
+
+
+def cgroup_folders(controller: str) -> list[str]:
+    """Where this process's control group and those above it may be, in either version. The outermost is first."""
+    folders = []
+    for line in proc("self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top, parts = f"/sys/fs/cgroup/{controller if controllers else ''}", group.rstrip("/").split("/")
+            folders += [top + "/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return folders
+
+
 def cgroup_cores() -> float | None:
     """The tightest CPU quota on this process's control group or any above it."""
     limits = []
-    group = proc("self/cgroup").partition("0::")[2].strip()
-    folders = [
-        f"/sys/fs/cgroup{'/'.join(group.split('/')[: depth + 1])}" for depth in range(group.count("/") + 1)
-    ]
-    version_1 = [f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]
-    for paths in [*([f"{folder}/cpu.max"] for folder in folders), version_1]:
-        with suppress(ValueError):
-            quota, period = (int(word) for path in paths for word in _read(path).split())
-            limits += [quota / period] if quota > 0 else []
+    for folder in cgroup_folders("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(ValueError):
+                quota, period = (
+                    int(word) for name in names for word in read_text(f"{folder}/{name}").split()
+                )
+                limits += [quota / period] if quota > 0 else []
     return min(limits, default=None)
 
 

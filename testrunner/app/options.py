@@ -59,6 +59,7 @@ class Options(argparse.Namespace):
     history_key: str | None = None
     export_past_test_times: str | None = None  # "" stands for the times-file setting
     jobs: int | None = None
+    memory: str | None = None
     numprocesses: int | str | None = None  # "auto" and "logical" mean all cores
     dist: str | None = None
     bring_to_front: list[str] = []

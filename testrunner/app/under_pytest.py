@@ -77,7 +77,7 @@ class RankedCases:
         settings, refusal = Admission((), (), lambda: executor.hardware).admit(job.settings)
         if refusal:
             return refusal
-        slot = Slot("", (0,), executor.hardware.gpus[: settings.gpus])
+        slot = Slot("", (0,), executor.hardware.gpus[: settings.devices])
         results = single_task.run(executor, job, slot, purpose="ranked", settings=settings, marked=True).cases
         lost = CaseResult(
             item.nodeid, Outcome.ERRORED, reason="its ranks did not collect it. Is its id stable?"

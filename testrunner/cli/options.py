@@ -64,6 +64,16 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def size(text: str) -> str:
+    from testrunner.project import sizes
+
+    try:
+        sizes.in_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def build_parser(prog: str, usage: str, description: str) -> Parser:
     parser = Parser(prog=prog, usage=usage, description=description)
     selector = "a path, glob, node id, module name or module.Class[.method]"
@@ -117,6 +127,7 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
 
     add = group("how to run")
     add("-j", "--jobs", type=at_least(1), metavar="N", help="cores to use (default: all that are allowed)")
+    add("--memory", type=size, metavar="SIZE", help="memory to use, such as 16G (default: all that is free)")
     add(
         "-n",
         "--numprocesses",

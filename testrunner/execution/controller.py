@@ -187,7 +187,7 @@ class Controller:
         if self._is_over or self._supervisor is None:
             return Closing()
         if self._state.answer is None and stop.requested:
-            self._supervisor.stop.requested = True  # it is still starting, so interrupt it
+            self._supervisor.stop.request()  # it is still starting, so interrupt it
         self._state.heard = time.monotonic()
         self.tell(RunOver(interrupted=stop.requested))
         self._wait(
@@ -198,8 +198,7 @@ class Controller:
             and not self._supervisor.stop.requested
             and not self._wait(lambda: stop.urgent or self._state.finished, _LEAVING)
         ):
-            self._supervisor.stop.requested = True
-        self._supervisor.stop.urgent = stop.urgent
+            self._supervisor.stop.request(urgent=stop.urgent)
         supervisor, state = self._end(), self._state
         log = clipped_file(state.files.log, limit=1_000_000)
         if state.session is None or supervisor.odd_exit:

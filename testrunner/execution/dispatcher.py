@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +23,8 @@ from testrunner.execution.attempt.verdicts import INTERRUPTED
 from testrunner.execution.controller import Controller
 from testrunner.execution.ledger import Admit, Ledger
 from testrunner.execution.relay import Relay
+from testrunner.execution.resources.forecast import Forecast
+from testrunner.execution.resources.room import Holder, Room
 from testrunner.execution.split_estimate import SplitEstimate
 from testrunner.execution.tasks import (
     Ending,
@@ -35,10 +37,11 @@ from testrunner.execution.tasks import (
     Slot,
     Stop,
     Task,
+    Usage,
 )
 from testrunner.files import slug
 from testrunner.masking import Masker
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Timings
+from testrunner.model import Attempt, CaseResult, Job, JobResult, Peaks, Timings
 from testrunner.protocol.journal import Collected, FixtureCost
 
 _TICK = 0.1
@@ -65,6 +68,7 @@ class _Run:
     ledger: Ledger
     estimate: SplitEstimate
     helps: "_Run | None" = None
+    peaks: Peaks = field(default_factory=Peaks)  # so far
 
 
 class Dispatcher:
@@ -106,7 +110,9 @@ class Dispatcher:
     def run(self) -> tuple[JobResult, ...]:
         """Run the jobs and return a result for each, even if a failure or a signal stops the run."""
         try:
-            self.cores = sum(machine.cores for machine in self._executor.machines().values())
+            machines = self._executor.machines().values()
+            self.cores = sum(machine.cores for machine in machines)
+            self._forecast = Forecast(self._jobs, machines)
             self._controller.slots = self.cores
             self._most_slots = scheduler.slots_that_pay(list(self._setups.values()), self.cores)
             self._tell(events.RunStarted(tuple(self._jobs), self.cores))
@@ -114,7 +120,7 @@ class Dispatcher:
                 while self._running or (self._waiting and not self._stop.requested):
                     self._turn()
         except BaseException:
-            self._stop.requested = self._stop.urgent = True
+            self._stop.request(urgent=True)
             raise
         for ledger in self._ledgers.values():
             if ledger.job.id not in self._results:
@@ -147,25 +153,21 @@ class Dispatcher:
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or shortage(error) or error
-        self._stop.requested = True
+        self._stop.request()
 
     def _start_next(self) -> bool:
         now, machines = time.monotonic(), self._executor.machines()
-        running = [scheduler.Holder(run.task, run.slot, run.estimate.remaining(now)) for run in self._running]
-        free = scheduler.free_parts(machines, running)
-        if not any(slot.lanes for slot in free.values()):
+        running = [self._as_holder(run, now) for run in self._running]
+        if not (rooms := scheduler.rooms(machines, running)):
             return False
         work = self._waiting_work + sum(holder.remaining for holder in running)
         cores = sum(machine.cores for machine in machines.values())
-        self.cores, fair_share = max(self.cores, cores), work / cores
-        for run in sorted(self._running, key=lambda run: -run.estimate.remaining(now)):
-            spot = max(free.values(), key=lambda slot: len(slot.lanes))
-            lanes = spot.lanes[: len(run.slot.lanes)]
-            if len(lanes) == len(run.slot.lanes) and (cut := run.estimate.cut(fair_share, now)) is not None:
-                task = run.ledger.issue("help", helps=run.task.number, cut=cut)
-                run.estimate.helper = task.number
-                self._start(task, Slot(spot.machine, lanes), helps=run)
-                return True
+        self.cores, need = max(self.cores, cores), self._forecast.need
+        is_draining = any(task.alone for task in self._waiting[:1])
+        if not is_draining and self._start_helper(
+            max(rooms, key=lambda room: len(room.lanes)), work / cores, now
+        ):
+            return True
         # If a task is already waiting for a server's imports, prefer tasks that can start at once.
         one_waits = any(self._executor.would_wait(run.task) for run in self._running)
         is_full = sum(run.task.job.id in self._setups for run in self._running) >= self._most_slots
@@ -176,14 +178,31 @@ class Dispatcher:
         def would_wait(task: Task) -> bool:
             return lacks_slot(task) or self._executor.would_wait(task)
 
-        placed = scheduler.place(self._waiting, running, machines, would_wait) if one_waits else None
-        if placed := placed or scheduler.place(self._waiting, running, machines, lacks_slot):
+        placed = scheduler.place(self._waiting, running, machines, need, would_wait) if one_waits else None
+        if placed := placed or scheduler.place(self._waiting, running, machines, need, lacks_slot):
             task = self._waiting.pop(placed[0])
             self._waiting_work -= task.job.estimate if task.number == 0 else 0.0
             self._start(task, placed[1])
         elif not self._running and machines and self._waiting:
             self._executor.stranded(self._waiting[0])
         return placed is not None
+
+    def _as_holder(self, run: _Run, now: float) -> Holder:
+        need = self._forecast.need(run.task)
+        if run.peaks.memory > need.memory:  # it has outgrown its rule
+            need = replace(need, memory=run.peaks.memory)
+        return Holder(run.task, run.slot, run.estimate.remaining(now), need)
+
+    def _start_helper(self, room: Room, fair_share: float, now: float) -> bool:
+        for run in sorted(self._running, key=lambda run: -run.estimate.remaining(now)):
+            if (cut := run.estimate.cut(fair_share, now)) is None:
+                continue
+            if isinstance(slot := room.slot_for(run.task, self._forecast.need(run.task)), Slot):
+                task = run.ledger.issue("help", helps=run.task.number, cut=cut)
+                run.estimate.helper = task.number
+                self._start(task, slot, helps=run)
+                return True
+        return False
 
     def _start(self, task: Task, slot: Slot, helps: _Run | None = None) -> None:
         taken = {run.slot.number for run in self._running}
@@ -232,6 +251,9 @@ class Dispatcher:
                 self._release(run, news)
             case FixtureCost():
                 run.estimate.fixture(news)
+            case Usage():
+                run.peaks = news.peaks
+                self._forecast.hear(job, news)
             case Remark(text, verbose):
                 self._tell(events.Notice(text, verbose))
             case Ending():
@@ -278,7 +300,13 @@ class Dispatcher:
             slot_setup=round(ending.slot_setup, 4),
             leftovers=ending.leftovers,
             logs=self._save_logs(task, ending.logs),
+            peaks=ending.peaks,
+            gave_way=bool(ending.gave_way),
         )
+        if ending.peaks:
+            self._forecast.learn(task.job, ending.peaks)
+        if ending.gave_way:
+            self._tell(events.Notice(f"{task.job.id} will run again alone, because {ending.gave_way}"))
         ledger.ended(task, ending, attempt)
         self._tell(events.AttemptFinished(task.job, task.number, attempt))
         if ledger.active or self._stop.requested:

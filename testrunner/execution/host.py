@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from testrunner.execution import recipes
 from testrunner.execution.attempt import launch_modes
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.recipes import Invocation, Recipe
+from testrunner.execution.resources.nvidia import Devices
 from testrunner.execution.scratch import Scratch
 from testrunner.execution.servers.kept import KeptServers
 from testrunner.execution.servers.pool import Fork, ServerPool
@@ -28,6 +30,10 @@ class Host:
         self.scratch = Scratch()
         self.servers = ServerPool(root, self.scratch, environ, kept)
         self.warm_spawn = WarmSpawn(root, self.scratch, self.servers)
+
+    @cached_property
+    def devices(self) -> Devices:
+        return Devices(self.environ)
 
     def recipe(self, settings: Settings, invocation: Invocation, survey: Survey | None = None) -> Recipe:
         args = recipes.pytest_arguments(settings, invocation, self.root, survey)

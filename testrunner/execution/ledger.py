@@ -35,6 +35,7 @@ class Ledger:
         self._progress = True
         self._stalls = self._crashes = self._losses = 0
         self._stopped = ""
+        self._gave_way: list[Task] = []  # in this round
 
     def issue(self, purpose: Purpose = "first", **fields: object) -> Task:
         self.active += 1
@@ -96,12 +97,25 @@ class Ledger:
         A module that offered its cases to helpers does not restart: another attempt runs the rest.
         """
         self._avoid = self._avoid | ending.avoid
-        is_shared = task.purpose == "help" or (task.offers_cases and task.number in self._worked)
-        if not ending.must_restart or is_shared:
+        if not ending.must_restart or self._is_shared(task):
             return None
-        latest = [*self._results.values(), *(tries[-1] for tries in self._tries.values())]
-        self._repeated[task.number] = {result.id for result in latest if result.attempt == task.number}
+        self._repeated[task.number] = self._decided_by(task)
         return replace(task, avoid=self._avoid, restarts=task.restarts + 1)
+
+    def _is_shared(self, task: Task) -> bool:
+        return task.purpose == "help" or (task.offers_cases and task.number in self._worked)
+
+    def _decided_by(self, task: Task) -> set[str]:
+        latest = [*self._results.values(), *(tries[-1] for tries in self._tries.values())]
+        return {each.id for each in latest if each.attempt == task.number} | self._repeated.get(
+            task.number, set()
+        )
+
+    def _alone(self, task: Task) -> Task:
+        """A task in place of one that gave way. As after a restart, its earlier cases keep their verdict."""
+        again = replace(task, number=self.issue().number, avoid=self._avoid, restarts=0, alone=True)
+        self._repeated[again.number] = self._decided_by(task)
+        return again
 
     def ended(self, task: Task, ending: Ending, attempt: Attempt) -> None:
         self.active -= 1
@@ -115,6 +129,9 @@ class Ledger:
                     del self._results[name]
                     if tries := tuple(each for each in result.earlier if each.attempt != task.number):
                         self._tries[name] = tries
+        if ending.gave_way:
+            self._gave_way.append(task)
+            self._progress = True
         if ending.lost:
             self._losses += 1
             self._progress = True
@@ -125,6 +142,9 @@ class Ledger:
         """Once no task is active, return tasks for the unfinished cases, and results for refused ones."""
         if self._stopped:
             return [], []
+        gave_way, self._gave_way = self._gave_way, []
+        if whole := [task for task in gave_way if not self._is_shared(task)]:
+            return list(map(self._alone, whole)), []
         if self._collected is None:
             return [self.issue()] if self._losses and not self._results else [], []
         self._stalls = 0 if self._progress else self._stalls + 1
@@ -155,7 +175,12 @@ class Ledger:
                 only = self._with_green_cases(only)
             tasks.append(
                 self.issue(
-                    purpose, settings=settings, only=only, expected=len(self._cases), marked=bool(ranks)
+                    purpose,
+                    settings=settings,
+                    only=only,
+                    expected=len(self._cases),
+                    marked=bool(ranks),
+                    alone=bool(gave_way),
                 )
             )
         self._results.update((result.id, result) for result in settled)

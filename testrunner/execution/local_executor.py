@@ -10,13 +10,15 @@ from functools import cached_property, partial
 import msgspec
 
 from testrunner.errors import RunnerError
-from testrunner.execution import gpus, questions
+from testrunner.execution import questions
 from testrunner.execution.attempt import launch_modes, orders, rendezvous
 from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.prerequisites import Prerequisites
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation, Recipe
+from testrunner.execution.resources.gpu_variables import gpu_variables
+from testrunner.execution.resources.monitor import Meter, Monitor
 from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.servers.pool import Fork
 from testrunner.execution.servers.tree import HEAVY
@@ -28,7 +30,7 @@ from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Stale, Survey
-from testrunner.protocol.requests import FREEZING, Order
+from testrunner.protocol.requests import FREEZING, GPU_VARIABLES, Order
 from testrunner.protocol.slot_requests import AGAIN, ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
 
 _LOG_LIMIT = 1_000_000
@@ -51,8 +53,13 @@ class LocalExecutor:
     def hardware(self) -> Hardware:
         return questions.hardware(self.host, self.invocation)
 
+    @cached_property
+    def _monitor(self) -> Monitor:
+        return Monitor(self.invocation.memory, self.host.devices, self._slots.processes)
+
     def machines(self) -> Mapping[str, Machine]:
-        return {"": Machine(self.host.cores, self.hardware.gpus if "hardware" in vars(self) else ())}
+        gpus = self.hardware.gpus if "hardware" in vars(self) else self.host.devices.names
+        return {"": Machine(self.host.cores, gpus, self._monitor.memory, self._monitor.gpu_memory)}
 
     def _by_recipe(self, jobs: Sequence[Job]) -> dict[Recipe, list[Job]]:
         """The jobs that can be forked."""
@@ -65,12 +72,13 @@ class LocalExecutor:
     def prepare(self, jobs: Sequence[Job]) -> None:
         by_recipe = self._by_recipe(jobs)
         fair_share = sum(job.estimate for own in by_recipe.values() for job in own) / self.host.cores
-        self.host.servers.expect(
-            {
-                recipe: self.hints.demand(own, self.survey, fair_share, in_slots=recipe in self._slots)
-                for recipe, own in by_recipe.items()
-            }
-        )
+        demands = {
+            recipe: self.hints.demand(own, self.survey, fair_share, in_slots=recipe in self._slots)
+            for recipe, own in by_recipe.items()
+        }
+        for demand in demands.values() if len(self.host.devices.names) > 1 else ():
+            demand.varying = (*demand.varying, *GPU_VARIABLES)
+        self.host.servers.expect(demands)
         spawning = self.hints.of_children([job for own in by_recipe.values() for job in own])
         if spawning and self.host.cores > 1 and not self.invocation.observes:
             job, libraries = spawning
@@ -94,7 +102,7 @@ class LocalExecutor:
             preloader.foresee(task.job.id, dict.fromkeys(imports, HEAVY))
 
     def stranded(self, task: Task) -> None:
-        raise RunnerError(f"{task.job.id} needs {task.settings.gpus} GPUs, and no machine has as many.")
+        raise RunnerError(f"{task.job.id} needs {task.settings.devices} GPUs, and no machine has as many.")
 
     def share_sessions(self, jobs: Sequence[Job], stop: Stop) -> SlotPool:
         """Let these jobs start from slots. Close the result when they are over."""
@@ -107,16 +115,25 @@ class LocalExecutor:
 
     def run(self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop) -> Ending:
         began = time.monotonic()
-        with self._slots.holding(slot.number):
-            while isinstance(ending := self._attempt(task, slot, report, stop, began), Task):
+        if task.alone:
+            self._slots.release_all()
+        with self._slots.holding(slot.number), self._monitor.measuring(task, slot, report, stop) as meter:
+            while isinstance(ending := self._attempt(task, slot, meter, began), Task):
                 task = ending
-        return ending
+        if meter.gave_way and not stop.requested:
+            ending = Ending(
+                ending.forked,
+                ending=meter.gave_way,
+                gave_way=meter.gave_way,
+                waited=ending.waited,
+                logs=ending.logs,
+                redo=self.invocation.observes and task.offers_cases,
+            )
+        return msgspec.structs.replace(ending, peaks=meter.final_peaks())
 
-    def _attempt(
-        self, task: Task, slot: Slot, report: Callable[[Progress], None], stop: Stop, began: float
-    ) -> Ending | Task:
+    def _attempt(self, task: Task, slot: Slot, meter: Meter, began: float) -> Ending | Task:
         """Returns the task to try at once if its slot was not ready for it, and nothing has been reported."""
-        host, job = self.host, task.job
+        host, job, report, stop = self.host, task.job, meter.report, meter.stop
         with host.scratch.folder() as folder, ExitStack() as held:
             if failure := self._prerequisites.check(task.settings, folder, stop):
                 report(Finished((msgspec.structs.replace(failure, id=job.module),)))
@@ -124,7 +141,7 @@ class LocalExecutor:
             port = held.enter_context(rendezvous.reserved_port()) if task.settings.distributed else 0
             start = self._describe(task, slot, folder, port, report, stop)
             filtered = self._suspects.filtering(job, report, partial(self._slots.passed_alone, start.recipe))
-            supervisor, fork, slot_setup = self._watch(task, slot, start, filtered)
+            supervisor, fork, slot_setup = self._watch(task, slot, start, filtered, meter)
             state, stale = supervisor.states[0], supervisor.stale
             host.scratch.remove_tmp_paths(start.order.temp_name)
             if stale and stale.step in SLOT_LABELS and not (state.collections or stop.requested):
@@ -134,21 +151,25 @@ class LocalExecutor:
 
             if not supervisor.must_restart and (results := supervisor.conclude(job.module)):
                 filtered(Finished(tuple(results)))
-            is_last = state.finished and not supervisor.must_restart and task.purpose != "help"
+            is_last = (
+                state.finished and not (supervisor.must_restart or meter.gave_way) and task.purpose != "help"
+            )
             if is_last and (results := self._suspects.unsettled(job)):
                 report(Finished(tuple(results)))
             for submodule, lender in state.borrowed:
                 text = f"{job.module} uses {submodule} without importing it"
                 report(Remark(f"{text}, which works only because {lender} does", verbose=False))
             ending = _ending(supervisor, fork, self._why_cold(task, fork), began)
-            self._learn(task, supervisor, fork, slot_setup)
+            if not meter.gave_way:
+                self._learn(task, supervisor, fork, slot_setup)
             return msgspec.structs.replace(ending, slot_setup=slot_setup)
 
     def _describe(
         self, task: Task, slot: Slot, folder: str, port: int, report: Callable[[Progress], None], stop: Stop
     ) -> Start:
         job, settings, avoid = task.job, self.invocation.timed(task.settings), self._avoided(task)
-        env = slot.variables | gpus.gpu_variables(slot.gpus, self.host.environ)
+        is_reordered = slot.gpu_order != self.machines()[""].gpus
+        env = slot.variables | gpu_variables(slot.gpus or slot.gpu_order * is_reordered, self.host.environ)
         if settings.distributed:
             env |= launch_modes.distributed_variables(settings, folder, port)
         order = replace(self._order(task, slot, folder), env=env, thaw=FREEZING in avoid)
@@ -160,7 +181,7 @@ class LocalExecutor:
         return Start(job, order, settings, needs, self._recipe(task), avoid, say_slow, stop, confirms)
 
     def _watch(
-        self, task: Task, slot: Slot, start: Start, report: Callable[[Progress], None]
+        self, task: Task, slot: Slot, start: Start, report: Callable[[Progress], None], meter: Meter
     ) -> tuple[Supervisor, Fork | None, float]:
         """Run the attempt's processes to their end. Also returns their server, and what their slot's set-up took."""
         host, slots, order, settings, stop = self.host, self._slots, start.order, start.settings, start.stop
@@ -177,12 +198,16 @@ class LocalExecutor:
             report(Remark(remark))
         if not process:
             supervisor = host.start(order, settings, start.recipe, fork, report, stop)
+            meter.states = supervisor.states
             host.watch(supervisor, fork)
             return supervisor, fork, 0.0
         setup = slots.setup_seconds(slot.number)
         supervisor = Supervisor([process], [order.files], settings.timeout, report, stop)
+        meter.states = supervisor.states
         supervisor.watch()
-        self._doubt(task.job, supervisor.states[0])
+        state = supervisor.states[0]
+        if not (state.stale and state.troubled and meter.blames_others(state.troubled)):
+            self._doubt(task.job, state)
         slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))
         return supervisor, fork, setup
 

@@ -6,11 +6,11 @@ import re
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError
-from testrunner.execution import gpus
 from testrunner.execution.attempt import launch_modes, rendezvous
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
+from testrunner.execution.resources.gpu_variables import visible_gpus
 from testrunner.model import Hardware, Settings
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import AnswerEntry, Positionals, Survey, TorchSupport
@@ -67,7 +67,7 @@ def hardware(host: Host, invocation: Invocation) -> Hardware:
     unavailable = dict(answer.unavailable)
     if not rendezvous.find_program(rendezvous.mpiexec_name()):
         unavailable["mpiexec"] = f"{rendezvous.mpiexec_name()} is not on PATH"
-    return Hardware(gpus.visible_gpus(answer.gpus, host.environ), unavailable)
+    return Hardware(visible_gpus(answer.gpus, host.environ) or host.devices.names, unavailable)
 
 
 def _ask(

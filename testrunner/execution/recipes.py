@@ -31,6 +31,7 @@ class Invocation(Value, frozen=True):
     coverage: bool = False
     pytest_cov: bool = False  # the survey found that pytest's own options ask for coverage
     hash_seed: int = 1
+    memory: int | None = None  # the bytes that the run may use on each machine, if not all that are free
 
     def timed(self, settings: Settings) -> Settings:
         """Return the settings, with the timeout removed under --pdb."""

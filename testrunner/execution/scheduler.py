@@ -1,38 +1,26 @@
-"""Deciding which waiting task starts next, and on which cores and GPUs. It does no I/O."""
+"""Deciding which waiting task starts next, and where. It does no I/O."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
+from testrunner.execution.resources.room import Holder, Lack, Room
 from testrunner.execution.tasks import Machine, Slot, Task
+from testrunner.model import Peaks
 
 _LOOKAHEAD = 1000
 _COSTLY_SETUP = 1.0  # seconds
 _TOLERANCE = 1.02  # how much later a run may end, to spare some slots their set-up
 
 
-@dataclass(frozen=True)
-class Holder:
-    """A running task."""
-
-    task: Task
-    slot: Slot
-    remaining: float  # expected seconds
-
-
-def free_parts(machines: Mapping[str, Machine], running: Iterable[Holder]) -> dict[str, Slot]:
-    slots = [holder.slot for holder in running]
-    lanes = {(slot.machine, lane) for slot in slots for lane in slot.lanes}
-    gpus = {(slot.machine, gpu) for slot in slots for gpu in slot.gpus}
-    return {
-        name: Slot(
-            name,
-            tuple(lane for lane in range(machine.cores) if (name, lane) not in lanes),
-            tuple(gpu for gpu in machine.gpus if (name, gpu) not in gpus),
-        )
-        for name, machine in machines.items()
-    }
+def rooms(machines: Mapping[str, Machine], running: Sequence[Holder]) -> list[Room]:
+    """The machines with a free core. Those with the fewest GPUs come first, so that CPU work leaves the others free."""
+    holders = defaultdict(list)
+    for holder in running:
+        holders[holder.slot.machine].append(holder)
+    found = (Room(name, machine, holders[name]) for name, machine in machines.items())
+    return sorted((room for room in found if room.lanes), key=lambda room: (room.free_gpus, -len(room.lanes)))
 
 
 def slots_that_pay(jobs: Sequence[tuple[float, float]], cores: int) -> int:
@@ -51,37 +39,38 @@ def place(
     waiting: Sequence[Task],
     running: Sequence[Holder],
     machines: Mapping[str, Machine],
+    need: Callable[[Task], Peaks],
     held_back: Callable[[Task], bool] = lambda _: False,
 ) -> tuple[int, Slot] | None:
     """Return the index of the first waiting task that fits, and the slot that it gets.
 
-    A task that needs many cores or GPUs is not starved: later tasks pass it only if they should end
-    before the running ones do.
+    A task that needs many cores, much memory or whole GPUs is not starved: later tasks pass it only if they
+    should end before the running ones do. None passes one that must run alone.
     """
-    free = free_parts(machines, running)
-    if not any(slot.lanes for slot in free.values()):
+    if not (free := rooms(machines, running)):
         return None
     busy_groups = {holder.task.settings.group for holder in running} - {""}
     horizon = max((holder.remaining for holder in running), default=0.0)
     most_gpus = max(len(machine.gpus) for machine in machines.values())
-    cores_reserved = gpus_reserved = False
+    awaited: set[Lack] = set()
     for index, task in enumerate(islice(waiting, _LOOKAHEAD)):
-        gpus = task.settings.gpus
-        reserved = cores_reserved or (gpus_reserved and gpus > 0)
+        is_long = task.job.estimate >= horizon
         if (
-            gpus > most_gpus
+            (is_long and Lack.HOST in awaited)
+            or task.settings.gpus > most_gpus
             or task.settings.group in busy_groups
-            or (reserved and task.job.estimate >= horizon)
             or held_back(task)
         ):
             continue
-        # The fewest GPUs first, so that CPU work leaves the GPU machines free; then the emptiest.
-        for slot in sorted(free.values(), key=lambda slot: (len(slot.gpus), -len(slot.lanes))):
-            cores = task.settings.width(machines[slot.machine].cores)
-            if cores <= len(slot.lanes) and gpus <= len(slot.gpus):
-                return index, Slot(slot.machine, slot.lanes[:cores], slot.gpus[:gpus])
-        if any(gpus <= len(slot.gpus) for slot in free.values()):
-            cores_reserved = True
-        else:
-            gpus_reserved = True
+        needed = need(task)
+        if is_long and Lack.GPUS in awaited and (task.settings.gpus or needed.gpus != 0):
+            continue
+        lacks = set()
+        for room in free:
+            if isinstance(found := room.slot_for(task, needed), Slot):
+                return index, found
+            lacks.add(found)
+        if task.alone and len(machines) == 1:
+            break
+        awaited |= {Lack.HOST} & lacks or lacks
     return None

@@ -1,11 +1,10 @@
 """The contract between the dispatcher and whatever runs its tasks, on this machine or on others."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from testrunner import system
-from testrunner.model import CaseResult, Hardware, Job, Purpose, Settings, Value
+from testrunner.model import CaseResult, Hardware, Job, Peaks, Purpose, Settings, Value
 from testrunner.protocol.journal import Collected, FixtureCost, Reports
 
 
@@ -24,6 +23,7 @@ class Task(Value, frozen=True):
     list_only: bool = False  # collect, and run nothing
     avoid: dict[str, str] = {}  # the steps that its server must not have taken, each with the reason
     restarts: int = 0  # how often this attempt had to start again
+    alone: bool = False  # it gets a machine to itself, because an earlier attempt had to give way
 
     @property
     def offers_cases(self) -> bool:
@@ -34,6 +34,8 @@ class Task(Value, frozen=True):
 class Machine(Value, frozen=True):
     cores: int
     gpus: tuple[str, ...] = ()
+    memory: int | None = None  # the bytes that all jobs together may use
+    gpu_memory: dict[str, int] = {}  # the same for each GPU, if they can be measured
 
 
 class Slot(Value, frozen=True):
@@ -41,7 +43,8 @@ class Slot(Value, frozen=True):
 
     machine: str
     lanes: tuple[int, ...]
-    gpus: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()  # those that its rule asks for. It sees no others
+    gpu_order: tuple[str, ...] = ()  # without such a rule: all of the machine's, as it numbers them
     number: int = 0  # the lowest that no other running task of the run has, on any machine
     variables: dict[str, str] = {}  # those that tell its processes this number
     worker_input: str = ""  # as in `Order`
@@ -67,7 +70,12 @@ class Remark(Value, frozen=True):
     verbose: bool = True  # only under -v
 
 
-Progress = Collected | Running | Finished | FixtureCost | ForController | Remark
+class Usage(Value, frozen=True):
+    peaks: Peaks
+    is_settled: bool  # it has run for long enough that these are likely to be all it needs
+
+
+Progress = Collected | Running | Finished | FixtureCost | ForController | Remark | Usage
 
 
 class Ending(Value, frozen=True):
@@ -81,6 +89,8 @@ class Ending(Value, frozen=True):
     must_restart: bool = False  # its server died, or had imported something that the job needs imported anew
     avoid: dict[str, str] = {}  # the step to avoid on the restart, as in `Task.avoid`
     lost: bool = False  # its machine went away, through no fault of the job
+    gave_way: str = ""  # why it was stopped for the sake of other jobs, or through their fault
+    peaks: Peaks | None = None
     redo: bool = False  # its coverage or traces were lost too, so its green cases must run again
     waited: float = 0.0  # seconds before its process could start
     slot_setup: float = 0.0  # as in `Attempt`
@@ -89,12 +99,28 @@ class Ending(Value, frozen=True):
     logs: tuple[str, ...] = ()  # the text of each process's log
 
 
-@dataclass
 class Stop:
     """How urgently running tasks must end. Signal handlers set it, and supervisors poll it."""
 
-    requested: bool = False  # interrupt them, and allow their teardown a moment
-    urgent: bool = False  # kill them
+    def __init__(self, *, within: "Stop | None" = None) -> None:
+        """`within` is the whole run's, if this one is for a single attempt."""
+        self._within = within
+        self._requested = self._urgent = False
+
+    def request(self, *, urgent: bool = False) -> "Stop":
+        self._urgent |= urgent
+        self._requested = True
+        return self
+
+    @property
+    def requested(self) -> bool:
+        """Interrupt them, and allow their teardown a moment."""
+        return self._requested or bool(self._within and self._within.requested)
+
+    @property
+    def urgent(self) -> bool:
+        """Kill them."""
+        return self._urgent or bool(self._within and self._within.urgent)
 
 
 class Executor(Protocol):

@@ -9,7 +9,7 @@ from msgspec import Meta
 from testrunner.files import slug
 from testrunner.history import packing
 from testrunner.history.store import BadRecord, FolderStore, Store
-from testrunner.model import JobResult, RunRecord, Value
+from testrunner.model import JobResult, Peaks, RunRecord, Value
 from testrunner.protocol.journal import Outcome
 
 VERSION = 1
@@ -49,6 +49,7 @@ class StoredJob(Value, frozen=True):
     digest: str = ""
     deselected: tuple[str, ...] = ()  # JobResult.deselected
     setup: Seconds = 0.0  # Attempt.slot_setup
+    peaks: Peaks | None = None
 
 
 class StoredRun(Value, frozen=True):
@@ -119,6 +120,7 @@ def condense(record: RunRecord) -> StoredRun:
                 collected=result.collected,
                 digest=result.digest,
                 setup=max((attempt.slot_setup for attempt in result.attempts), default=0.0),
+                peaks=result.peaks,
             )
         )
     return StoredRun(

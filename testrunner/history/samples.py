@@ -7,11 +7,12 @@ from enum import IntEnum
 from msgspec import Struct
 
 from testrunner.history.runs import Row, StoredJob, StoredRun
-from testrunner.model import Timing
+from testrunner.model import Peaks, Timing, highest
 from testrunner.protocol.case_ids import function_of
 from testrunner.protocol.journal import Outcome
 
 KEPT = 5  # samples kept of each duration; their median is the estimate
+KEPT_PEAKS = 3  # the highest of them is the estimate
 FRESH_SECONDS = 7 * 86400  # for this long after a clean run, instrumented samples are ignored
 
 
@@ -43,6 +44,7 @@ class Samples(Struct, omit_defaults=True):
     unstable: bool = False  # two runs of one commit collected different case ids
     clean_at: float = 0.0
     setup: float = 0.0  # of its slot, when it last ran from one
+    peaks: list[Peaks] = []
 
     def add(self, run: StoredRun, job: StoredJob, rows: Sequence[Row]) -> None:
         ran = [row for row in rows if row[1] is not Outcome.NOT_RUN]
@@ -64,6 +66,11 @@ class Samples(Struct, omit_defaults=True):
         if job.overhead is not None and any(row[1].has_usable_duration for row in ran):
             self.overhead = _with_sample(self.overhead, grade, job.overhead)
             self.setup = job.setup or self.setup
+        if job.peaks:
+            # Part of a module, or a run that failed early, says only that the job needs at least so much.
+            is_whole = not (job.filtered or job.piece) and all(row[1].is_green for row in rows)
+            latest = job.peaks if is_whole or not self.peaks else self.peaks[-1].joined(job.peaks)
+            self.peaks = [*self.peaks[1 - KEPT_PEAKS :], latest]
         if not rows and not job.digest and job.seconds and not job.filtered:
             self.total = _with_sample(self.total, grade, job.seconds)
         if ran:
@@ -85,7 +92,13 @@ class Samples(Struct, omit_defaults=True):
         scale_for_unseen = max(1.0, self.collected / len(cases))
         seconds = round(overhead + inside * scale_for_unseen, 4)
         return Timing(
-            seconds, overhead, cases, whole=self.unstable, partial=not self.complete, setup=self.setup
+            seconds,
+            overhead,
+            cases,
+            whole=self.unstable,
+            partial=not self.complete,
+            setup=self.setup,
+            peaks=highest(self.peaks),
         )
 
     def _age(self, run: StoredRun) -> None:

@@ -69,14 +69,15 @@ def _fit(settings: Settings, hardware: Hardware) -> tuple[Settings, str]:
         reason = reason or hardware.unavailable.get("mpiexec", "")
     if settings.gpus > gpus and not waits:
         reason = (
-            reason or f"it needs {settings.gpus} GPU{'s' * (settings.gpus > 1)}, and this machine has {gpus}"
+            reason
+            or f"it needs {settings.devices} GPU{'s' * (settings.gpus > 1)}, and this machine has {gpus}"
         )
     return settings, reason
 
 
 def _fault(settings: Settings, hardware: Hardware) -> str:
     """The error of a broken torch, if the job needs torch to check for a backend or GPU. Otherwise ""."""
-    asks_torch = settings.gpus > 0 or settings.backend not in (None, "test")
+    asks_torch = (settings.gpus > 0 and not hardware.gpus) or settings.backend not in (None, "test")
     return hardware.unavailable.get("torch", "") if asks_torch else ""
 
 

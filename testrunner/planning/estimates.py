@@ -41,7 +41,9 @@ def estimate(jobs: Sequence[Job], timings: Timings, sources: Mapping[str, Source
             seconds = timing.seconds + typical().rate * max(0, _count(job, sources) - len(timing.cases))
         else:
             seconds = timing.seconds
-        estimated.append(replace(job, estimate=round(seconds, 4)))
+        estimated.append(
+            replace(job, estimate=round(seconds, 4), peaks=(timing and timing.peaks) or job.peaks)
+        )
     return tuple(estimated)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from testrunner.model import Settings
+from testrunner.project import sizes
 from testrunner.project.config import Overrides, Rule
 
 _ADDED_UP = ("tags", "inputs")
@@ -40,6 +41,10 @@ def _apply(values: Mapping[str, Any], overrides: Overrides, batch_name: str) -> 
         given["env"] = {**values.get("env", {}), **{name: str(value) for name, value in given["env"].items()}}
     for key in given.keys() & _ADDED_UP:
         given[key] = tuple(dict.fromkeys((*values.get(key, ()), *given[key])))
+    if "memory" in given:
+        given["memory"] = sizes.in_bytes(given["memory"])
+    if "gpus" in given and not given["gpus"] % 1:
+        given["gpus"] = int(given["gpus"])
     if isinstance(given.get("batch"), bool):
         given["batch"] = batch_name if given["batch"] else ""
     return {**values, **given}

@@ -52,8 +52,8 @@ def for_shard(
             not any(module in wanted.changed for module in job.modules),
             job.key not in failed,
             -wanted.likely.get(job.key, 0.0),
-            # Jobs that need the whole machine go together, so that it is drained only once for them.
-            not (job.settings.serial or job.settings.distributed),
+            # Jobs that need the whole machine, or whole GPUs, go together, so that it is drained only once for them.
+            not (job.settings.serial or job.settings.distributed or job.settings.gpus >= 1),
             -job.estimate,
         )
 

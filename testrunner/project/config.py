@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from testrunner.errors import UsageError, suggestion
 from testrunner.files import read_text
 from testrunner.model import Framework, InitMethod, Isolation, Launch, Platform
-from testrunner.project import durations
+from testrunner.project import durations, sizes
 from testrunner.protocol.journal import Backend
 
 Count = Annotated[int, Meta(ge=0)]
@@ -37,7 +37,8 @@ class Overrides(Table, frozen=True, kw_only=True):
     timeout: Seconds | None = None
     retries: Count | None = None
     cpus: Positive | None = None
-    gpus: Count | None = None
+    gpus: Annotated[float, Meta(ge=0, le=10_000)] | None = None
+    memory: str | None = None
     env: dict[VariableName, str | int] | None = None
     args: tuple[str, ...] | None = None
     cwd: str | None = None
@@ -54,6 +55,13 @@ class Overrides(Table, frozen=True, kw_only=True):
     init_methods: Annotated[tuple[InitMethod, ...], Meta(min_length=1)] | None = None
     world_size: Positive | None = None
 
+    def __post_init__(self) -> None:
+        if self.gpus and self.gpus > 1 and self.gpus % 1:
+            raise ValueError(
+                f"gpus is a whole number, or a share of one device such as 0.25, not {self.gpus}"
+            )
+        _check_memory(self.memory)
+
 
 class Rule(Overrides, frozen=True, kw_only=True):
     match: Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -68,6 +76,7 @@ class Config(Table, frozen=True, kw_only=True):
     history_key: str | None = None
     ignore_changes: tuple[str, ...] = ()
     jobs: Positive | None = None
+    memory: str | None = None
     isolation: Isolation | None = None
     timeout: Seconds | None = None
     retries: Count | None = None
@@ -81,6 +90,17 @@ class Config(Table, frozen=True, kw_only=True):
     cluster_env: tuple[str, ...] = ()
     cluster_wait: Seconds = 60.0
     rule: tuple[Rule, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_memory(self.memory)
+
+
+def _check_memory(given: str | None) -> None:
+    try:
+        if given is not None:
+            sizes.in_bytes(given)
+    except ValueError as error:
+        raise ValueError(f"memory: {error}") from None
 
 
 # The files that make a folder pytest's root, in pytest's order, with the section that each needs.
@@ -156,8 +176,10 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if field.name != "rule" and (text := environ.get(name)):
             try:
                 value = text.split(",") if field.default == () else text
-                values[field.name] = msgspec.convert(value, field.type, strict=False)
+                values[field.name] = getattr(
+                    msgspec.convert({field.encode_name: value}, Config, strict=False), field.name
+                )
             except msgspec.ValidationError as error:
-                problem = str(error).replace(" | null", "")
+                problem = str(error).partition(" - at `$")[0].replace(" | null", "")
                 raise UsageError(f"{name}={text!r}: {problem}. Correct or unset it.") from error
     return values

@@ -54,6 +54,13 @@ class ProcessResult(NamedTuple):
 
 class Began(NamedTuple):
     pid: int
+    inherited: int = 0  # the bytes of memory that it shares with the process from which it was forked
+
+
+class Spawned(NamedTuple):
+    """A child that has come from a warm server, and so is no descendant of the job's process."""
+
+    pid: int
 
 
 class Collected(NamedTuple):
@@ -200,6 +207,7 @@ class WorkDone(NamedTuple):
 
     status: int
     imports: dict[str, int]  # the libraries that it imported itself, with how many modules each brought in
+    memory: int = 0  # the most bytes that it has had beyond those in `Began`
 
 
 class Exited(NamedTuple):
@@ -211,7 +219,7 @@ class Exited(NamedTuple):
 CaseEntry = Collected | Started | Troubled | Ended | Problem | FixtureCost | Reports
 AnswerEntry = Survey | TorchSupport | Positionals
 ControllerEntry = WorkerReady | SessionOver
-ProcessEntry = Began | Waiting | Borrowed | Stale | Stopped | Objected | WorkDone | Exited
+ProcessEntry = Began | Spawned | Waiting | Borrowed | Stale | Stopped | Objected | WorkDone | Exited
 Entry = CaseEntry | AnswerEntry | ControllerEntry | ProcessEntry
 
 

@@ -16,9 +16,10 @@ STACKS_SIGNAL: int = (
 FREEZING = "gc.freeze"  # the label that a job reports as stale when it needs `gc.unfreeze`
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
 # What may differ between two jobs of one server.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 JOB_VARIABLES = (
     *("BACKEND", "WORLD_SIZE", "INIT_METHOD", "TEMP_DIR", "TEST_REPORT_SOURCE_OVERRIDE", "MASTER_ADDR"),
-    *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    *("MASTER_PORT", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", *GPU_VARIABLES),
 )
 SLOT_VARIABLES = (
     "TESTRUNNER_SLOT",

@@ -1,4 +1,4 @@
-"""Notes that name a run's modules that were split or shared a process, whose results may differ from plain pytest's."""
+"""Notes that name a run's modules that were split, shared a process or had to run again alone."""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,6 +19,12 @@ def notes(record: RunRecord) -> list[str]:
         )
     if batched:
         found.append(f"Batched {_listed(batched)}. The modules of a batch share one process.")
+    reasons = [
+        (each.ending, result.job.key) for result in results for each in result.attempts if each.gave_way
+    ]
+    for reason in dict(reasons):
+        names = _listed(key for why, key in reasons if why == reason)
+        found.append(f"Ran again alone, because {reason}: {names}.")
     return found
 
 

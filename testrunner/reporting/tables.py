@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from testrunner.model import Value
 from testrunner.reporting.pages import html
 from testrunner.reporting.terminal.lines import BOLD, Style
-from testrunner.reporting.text import duration, inline
+from testrunner.reporting.text import duration, inline, size
 
 STATS_VERSION = 1
 
@@ -60,6 +61,7 @@ def _case_counts(row: Row) -> str:
 Cells = dict[str, Callable[[Row], str]]
 _TIMES: Cells = {"Time": lambda row: duration(row["seconds"]), "Share": lambda row: f"{row['share']:.1%}"}
 _RUNS: Cells = {"Runs": lambda row: f"{row['runs']:,}"}
+_PEAKS = {"Memory": "memory", "GPU memory": "gpu_memory"}
 # For each question: its title, and the cells of a row. The name is last, so a long one shifts no column.
 VIEWS: dict[Topic, tuple[str, Cells]] = {
     "jobs": ("Slowest jobs", {**_TIMES, "Cases": _cases, **_RUNS, "Job": _name}),
@@ -88,8 +90,20 @@ VIEWS: dict[Topic, tuple[str, Cells]] = {
 }
 
 
-def as_lines(answer: StatsTable, style: Style) -> list[str]:
+def _view(answer: StatsTable) -> tuple[str, Cells]:
+    """The title and cells, with a column for each kind of memory that some row has used."""
     title, cells = VIEWS[answer.question]
+    *front, name = cells.items()
+    used = [(heading, key) for heading, key in _PEAKS.items() if any(row.get(key) for row in answer.rows)]
+    return title, dict([*front, *((heading, partial(_peak, key)) for heading, key in used), name])
+
+
+def _peak(key: str, row: Row) -> str:
+    return size(row[key]) if row[key] else "-"
+
+
+def as_lines(answer: StatsTable, style: Style) -> list[str]:
+    title, cells = _view(answer)
     text = [style.paint(title, BOLD) + style.aside(inline(answer.source))]
     if answer.rows:
         grid = [list(cells), *([cell(row) for cell in cells.values()] for row in answer.rows)]
@@ -124,7 +138,7 @@ def as_csv(answer: StatsTable) -> bytes:
 
 
 def as_page(answer: StatsTable) -> bytes:
-    title, cells = VIEWS[answer.question]
+    title, cells = _view(answer)
     measure = {"flaky": "flakes", "trend": "ratio"}.get(answer.question, "seconds")
     steps: dict[str, list[Row]] = {}
     for row in answer.rows if answer.question == "trend" else ():

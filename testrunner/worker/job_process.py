@@ -80,7 +80,11 @@ class JobProcess:
         self.watch_for_faults()
         if earlier >= 0:
             os.close(earlier)
-        self.journal.write(Began(os.getpid()))
+        self._shared_memory = system.memory_of().resident if self.preloaded else 0
+        self._has_own_peak = is_fork  # a slot that runs several jobs has one for all of them
+        if order.kind in ("pytest", "script"):
+            system.be_killed_first()
+        self.journal.write(Began(os.getpid(), self._shared_memory))
         # Jobs would wait for the controller's ports for ever.
         if system.POSIX and order.ranks == 1 and order.kind != "controller":
             self._ports.take(self.journal)
@@ -145,7 +149,10 @@ class JobProcess:
 
     def finish(self, status: int) -> None:
         self.watch_for_faults()
-        self.journal.write(WorkDone(status, self.late.libraries()))
+        peak = 0
+        with suppress(Exception):  # a test may have left `open` mocked
+            peak = max(0, system.memory_of().peak - self._shared_memory) if self._has_own_peak else 0
+        self.journal.write(WorkDone(status, self.late.libraries(), peak))
 
     def end(self, status: int) -> NoReturn:
         self.finish(status)

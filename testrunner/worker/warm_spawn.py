@@ -14,7 +14,9 @@ _POPEN = "multiprocessing.popen_spawn_posix"
 
 def install(order: Order, boot: Boot, find: Callable[[str], Any]) -> None:
     """`find` gives a preloaded module."""
-    hook = _Hook([os.path.join(boot.root, module) for module in order.modules], boot.scratch)
+    hook = _Hook(
+        [os.path.join(boot.root, module) for module in order.modules], boot.scratch, order.files.journal
+    )
     if module := find(_POPEN):
         hook.patch(module)
     else:
@@ -24,8 +26,13 @@ def install(order: Order, boot: Boot, find: Callable[[str], Any]) -> None:
 class _Hook:
     """A finder that waits for the module with which multiprocessing starts a fresh interpreter."""
 
-    def __init__(self, modules: list[str], scratch: str) -> None:
-        self._modules, self._scratch, self._job = modules, scratch, os.getpid()
+    def __init__(self, modules: list[str], scratch: str, journal: str) -> None:
+        self._attributes = {
+            "job": os.getpid(),
+            "job_modules": modules,
+            "scratch": scratch,
+            "journal": journal,
+        }
 
     def find_spec(self, name: str, path: Any, *_: object) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == _POPEN else None
@@ -43,6 +50,5 @@ class _Hook:
     def patch(self, module: ModuleType) -> None:
         from testrunner.worker.compat.multiprocessing_parent import WarmPopen, is_supported
 
-        attributes = {"job": self._job, "job_modules": self._modules, "scratch": self._scratch}
         if is_supported():
-            vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), attributes)
+            vars(module)["Popen"] = type("Popen", (WarmPopen, module.Popen), self._attributes)

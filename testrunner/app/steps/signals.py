@@ -51,8 +51,7 @@ class Signals:
         self._on_stop = on_stop
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        self.stop.urgent = self.stop.requested
-        self.stop.requested = True
+        self.stop.request(urgent=self.stop.requested)
         self.received = self.received or number
         if self._on_stop is None:
             raise KeyboardInterrupt

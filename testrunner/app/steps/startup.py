@@ -25,7 +25,7 @@ from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.servers.kept import KeptServers
 from testrunner.execution.tasks import Stop
 from testrunner.model import Settings
-from testrunner.project import test_files
+from testrunner.project import sizes, test_files
 from testrunner.project.source_index import SourceIndex
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def start(
         cleanup.callback(sources.save)
         cleanup.callback(hints.save)
         controller = Controller(host, invocation, partial(print, file=sys.stderr))
-        cleanup.callback(controller.finish, Stop(requested=True))  # so that its hooks stop what they started
+        cleanup.callback(controller.finish, Stop().request())  # so that its hooks stop what they started
         try:
             yield Startup(
                 host,
@@ -120,7 +120,7 @@ def guess_libraries(workspace: Workspace, options: Options, started: Startup) ->
 
 def open_workspace(options: Options) -> Workspace:
     """This also sorts the words after pytest's options into values and selectors."""
-    names = ("store", "history_key", "jobs", "keep_warm", *FLAGS)
+    names = ("store", "history_key", "jobs", "memory", "keep_warm", *FLAGS)
     workspace = Workspace.open(options.root, **{name: getattr(options, name) for name in names})
     if options.changed and not options.record:
         workspace = dataclasses.replace(workspace, asks_git=False)
@@ -149,6 +149,7 @@ def _invocation(workspace: Workspace, options: Options, kept: KeptServers | None
         pdb=options.pdb,
         trace=options.traces,
         coverage=options.coverage,
+        memory=sizes.in_bytes(workspace.config.memory) if workspace.config.memory else None,
         hash_seed=kept.hash_seed if kept and not sharded else zlib.crc32(entropy) or 1,
     )
 

@@ -22,6 +22,7 @@ from testrunner.protocol.journal import (
     ProcessResult,
     Reports,
     SessionOver,
+    Spawned,
     Stale,
     Started,
     Stopped,
@@ -36,6 +37,7 @@ from testrunner.protocol.requests import Files
 
 _DECODERS = {kind.__name__.encode(): msgspec.json.Decoder(kind).decode for kind in get_args(Entry)}
 _SIGNS_OF_PROGRESS = (Started, Ended, Collected, Waiting, WorkDone)
+_MOST_SPAWNED = 256  # the latest children, which are measured
 _DAMAGED = Problem(ProcessResult("", Outcome.ERRORED, "its results are damaged. Is the disk full?"))
 
 
@@ -44,6 +46,8 @@ class ProcessState:
     files: Files
     heard: float  # when it last gave a sign of progress
     pid: int = 0
+    inherited: int = 0  # as in `Began`
+    spawned: tuple[int, ...] = ()
     collections: list[Collected] = field(default_factory=list)
     current: str = ""
     troubled: ProcessResult | None = None
@@ -90,8 +94,10 @@ class ProcessState:
                 self.current, self.troubled = "", None
             case Troubled(result):
                 self.troubled = result
-            case Began(pid):
-                self.pid = pid
+            case Began(pid, inherited):
+                self.inherited, self.pid = inherited, pid
+            case Spawned(pid):
+                self.spawned = (*self.spawned[-_MOST_SPAWNED:], pid)
             case Collected():
                 self.collections.append(entry)
             case Problem(result):

@@ -24,7 +24,7 @@ from testrunner.execution.cluster.messages import TOPIC, Assignment, Delivery, H
 from testrunner.execution.host import Host
 from testrunner.execution.local_executor import LocalExecutor
 from testrunner.execution.servers.hints import PreloadHints
-from testrunner.execution.tasks import Progress, Stop, Task
+from testrunner.execution.tasks import Machine, Progress, Stop, Task
 from testrunner.files import slug
 from testrunner.masking import Masker
 from testrunner.model import Hardware
@@ -44,7 +44,6 @@ class Agent:
         root = environment_check.locate(invitation.original, invitation.modules, environ)
         environment_check.verify(invitation.original, root, environ)
         self.id = os.urandom(8).hex()
-        self.cores: int = dask_compat.threads(worker)
         self._worker = worker
         self._stop = Stop()
         self._busy: Counter[str] = Counter()  # attempts in progress, by job
@@ -52,7 +51,7 @@ class Agent:
         cache = Path(worker.local_directory, slug(str(root)))
         sources = SourceIndex(root, cache, invitation.sources)
         self._hints = PreloadHints(root, sources, cache)
-        self._host = Host(root, self.cores, environ)
+        self._host = Host(root, dask_compat.threads(worker), environ)
         self._host.warm_up(invitation.invocation)
         # Only this worker knows its own secrets, so it masks all that it sends.
         self.masker = Masker(environ, invitation.invocation.passthrough, self._host.scratch.path)
@@ -78,9 +77,11 @@ class Agent:
         self._host.close()
 
     def stop(self, urgent: bytes) -> None:
-        self._stop.urgent |= msgpack.decode(urgent, type=bool)
-        self._stop.requested = True
+        self._stop.request(urgent=msgpack.decode(urgent, type=bool))
         self._host.abandon()
+
+    def machine(self) -> Machine:
+        return self._executor.machines()[""]
 
     def hardware(self, _: bytes) -> Hardware:
         return self._executor.hardware
@@ -145,7 +146,7 @@ def join(code: str, request: bytes) -> bytes | str:
         agent.warm_up(invitation)
     except (RunnerError, OSError) as error:
         return agent.masker.value(str(error))
-    return msgpack.encode(Welcome(agent.id, agent.cores))
+    return msgpack.encode(Welcome(agent.id, agent.machine()))
 
 
 def call(agent: str, method: str, request: bytes) -> bytes | str | None:

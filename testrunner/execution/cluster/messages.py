@@ -1,7 +1,7 @@
 """What the runner and a cluster worker hand each other. Dask carries each as msgpack bytes."""
 
 from testrunner.execution.recipes import Invocation
-from testrunner.execution.tasks import Ending, Slot, Task
+from testrunner.execution.tasks import Ending, Machine, Slot, Task
 from testrunner.model import Job, Source, Value
 
 # One topic for all runs: a scheduler keeps the last events of every topic for as long as it lives.
@@ -33,7 +33,7 @@ class Invitation(Value, frozen=True):
 
 class Welcome(Value, frozen=True):
     agent: str
-    cores: int
+    machine: Machine  # with the memory that was free when it joined
 
 
 class Assignment(Value, frozen=True):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import distributed
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from testrunner.errors import RunnerError
 from testrunner.execution.cluster import agent
@@ -38,7 +39,7 @@ class Worker:
     address: str
     seen: tuple[float, float]  # its last heartbeat on the scheduler's clock, and when we learned of that
     gone: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
-    welcome: Welcome = field(default_factory=lambda: Welcome("", 0))
+    welcome: Welcome = field(default_factory=lambda: Welcome("", Machine(0)))
     hardware: Hardware | None = None
 
 
@@ -153,8 +154,9 @@ class Workers:
 
     def _admit(self, worker: Worker) -> None:
         if not worker.gone.done():
-            gpus = worker.hardware.gpus if worker.hardware else ()
-            self.machines = {**self.machines, worker.name: Machine(worker.welcome.cores, gpus)}
+            machine = worker.welcome.machine
+            gpus = worker.hardware.gpus if worker.hardware else machine.gpus
+            self.machines = {**self.machines, worker.name: replace(machine, gpus=gpus)}
 
     def refuse(self, worker: Worker, error: Exception) -> None:
         reason = str(error)

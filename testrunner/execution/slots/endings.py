@@ -29,7 +29,7 @@ class SlotEndings:
         """With `is_quiet`, how it ends is no news, since its job will run into the same."""
         state, journal, was_alive = slot.state, slot.journal, slot.is_alive
         has_work = state.is_exclusive or self._observes or is_quiet
-        slot.close(stop if has_work else Stop(urgent=True))
+        slot.close(stop if has_work else Stop().request(urgent=True))
         if self._observes:
             _charge_traces(slot)
         if is_quiet or not has_work:

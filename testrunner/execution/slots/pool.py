@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.supervisor import Supervisor
 from testrunner.execution.host import Host
@@ -91,6 +92,19 @@ class SlotPool:
 
     def __contains__(self, recipe: Recipe) -> bool:
         return recipe in self._sharing
+
+    def processes(self) -> dict[int, ProcessState]:
+        """By slot number. Any thread may ask."""
+        slots = {number: place.slot for number, place in self._places.copy().items()}
+        return {number: slot.journal for number, slot in slots.items() if slot}
+
+    def release_all(self) -> None:
+        """Free the memory of the slots, while no job is running."""
+        for place in list(self._places.values()):
+            with place.lock:
+                self._drop(place)
+        for thread in self._closing:
+            thread.join()
 
     def avoided(self, recipe: Recipe) -> Collection[str]:
         sharing = self._sharing.get(recipe)
@@ -184,7 +198,7 @@ class SlotPool:
             sharing.avoid.add(stale.step)
         elif not slot.process.pid:
             self._host.servers.died(fork.preloader)
-        else:  # each job will meet the same, and report it
+        elif not start.stop.requested:  # each job will meet the same, and report it
             sharing.is_off = True
             self.endings.unshared = slot.state.unforkable
         return None
@@ -209,7 +223,7 @@ class SlotPool:
                 self._drop(place)
                 if (stale := slot.journal.stale) and stale.step != ALONE:
                     sharing.avoid.add(stale.step)
-                elif not is_done:
+                elif not (is_done or start.stop.requested):
                     sharing.refused |= {want.name: FAILS for want in wants}
                 return None
         state, names = slot.state, {want.name for want in self._wants.pop(job.id, ())}
@@ -294,8 +308,11 @@ class SlotPool:
         while not self._is_over.wait(_IDLE / 4):
             for place in list(self._places.values()):
                 if place.lock.acquire(blocking=False):
-                    state = place.slot.state if place.slot else None
-                    if state and state.is_exclusive and time.monotonic() - place.idle_since > _IDLE:
+                    if (
+                        place.slot
+                        and time.monotonic() - place.idle_since > _IDLE
+                        and place.slot.is_in_the_way
+                    ):
                         threading.Thread(target=self._drop_and_unlock, args=[place]).start()
                     else:
                         place.lock.release()

@@ -23,6 +23,7 @@ from testrunner.protocol.slot_requests import SOCKET, Prepare, SlotState
 
 _POLL = 0.05
 _SLOW = 10.0
+_LARGE = 200 * 2**20  # bytes
 _TEARDOWN = 10.0  # once the run is being stopped
 
 
@@ -46,6 +47,14 @@ class SlotProcess:
     @property
     def is_alive(self) -> bool:
         return self.process.poll() is None
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """Whether it holds something that other jobs may be waiting for."""
+        return (
+            self.state.is_exclusive
+            or system.memory_of(self.journal.pid).resident - self.journal.inherited > _LARGE
+        )
 
     def await_start(self, on_slow: Callable[[float], None], stop: Stop) -> bool:
         if not self._wait(self._channel, on_slow, stop):
@@ -99,6 +108,7 @@ class SlotProcess:
         state = messages.receive(self._channel) if self._wait(self._channel, on_slow, stop) else None
         self.state = state or replace(self.state, is_exclusive=True)
         self.is_in_order = state is not None
+        self.journal.read(time.monotonic())
         return self.is_in_order
 
     def _wait(self, channel: socket.socket, on_slow: Callable[[float], None], stop: Stop) -> bool:

@@ -26,8 +26,10 @@ JOB_TYPES = {
     "overhead": "float64",
     "piece": "bool",
     "filtered": "bool",
+    "memory": "float64",  # the peak in bytes, or NaN
+    "gpu_memory": "float64",
 }
-_job_fields = attrgetter("key", *list(JOB_TYPES)[2:])
+_job_fields = attrgetter("key", *list(JOB_TYPES)[2:-2])
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def tabulate(newest_first: Iterable[StoredRun]) -> History:
         for job in run.jobs:
             cases += numbering.of(job.key, job.variant, run.ids[start : start + job.cases])
             start += job.cases
-            jobs.append((number, *_job_fields(job)))
+            peaks = (job.peaks.memory, job.peaks.gpu_memory) if job.peaks else (np.nan, np.nan)
+            jobs.append((number, *_job_fields(job), *peaks))
     flaky = np.zeros(len(outcomes), dtype=bool)
     flaky[flaky_rows] = True
     results = {
@@ -125,7 +128,7 @@ def job_frame(history: History) -> pd.DataFrame:
     jobs = history.jobs
     failed = history.sum_by_job(history.has_outcome(FAILURES))
     runs = pd.DataFrame(_looked_up(history.runs.rename(columns={"id": "run"}), jobs["run"].to_numpy()))
-    own = jobs[["job", "module", "variant", "piece", "filtered", "seconds", "cases"]]
+    own = jobs[["job", "module", "variant", "piece", "filtered", "seconds", "cases", "memory", "gpu_memory"]]
     return pd.concat([runs, own], axis=1).assign(failed=failed.astype(int))
 
 

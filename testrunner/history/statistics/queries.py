@@ -18,12 +18,17 @@ TREND_COLUMNS = ["job", "before", "after", "ratio", "last_fast", "first_slow", "
 
 
 def slowest_jobs(history: History) -> pd.DataFrame:
-    """The jobs by recent median time, slowest first. Columns: job, seconds, share, cases, runs."""
+    """The jobs by recent median time, slowest first.
+
+    Columns: job, seconds, share, cases, runs, and the recent peaks in bytes: memory, gpu_memory.
+    """
     recent = _job_samples(history).groupby("job", observed=True).head(RECENT)
     table = recent.groupby("job", observed=True).agg(
         seconds=("seconds", "median"), cases=("cases", "first"), runs=("seconds", "size")
     )
-    return _ranked(table.reset_index())
+    measured = history.jobs.dropna(subset="memory").groupby("job", observed=True).head(RECENT)
+    peaks = measured.groupby("job", observed=True)[["memory", "gpu_memory"]].max().astype("Int64")
+    return _ranked(table.join(peaks).reset_index())
 
 
 def slowest_cases(history: History) -> pd.DataFrame:

@@ -16,6 +16,7 @@ from typing import Any
 
 from testrunner import system
 from testrunner.protocol import messages, origins, spawn_requests
+from testrunner.protocol.journal import Journal, Spawned
 from testrunner.protocol.requests import Gone
 from testrunner.protocol.spawn_requests import ChildSetup, SpawnRequest
 
@@ -51,6 +52,7 @@ class WarmPopen(popen_fork.Popen):
     job: int  # the job's process id; its children are killed when it ends
     job_modules: list[str]
     scratch: str
+    journal: str
     _fds: list[int]
     _keeper: socket.socket | None = None  # tells the exit code of a warm child
 
@@ -125,6 +127,7 @@ class WarmPopen(popen_fork.Popen):
             socket.send_fds(channel, [b"."], [job, *numbers])
             if answer := messages.receive(channel):
                 self.pid, self._keeper = answer.pid, channel.dup()
+                Journal(self.journal).write(Spawned(self.pid))
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
         if self._keeper is None:
