@@ -25,10 +25,13 @@ LEAST_SAVING = 0.05  # splitting is suggested only if it shortens the longest sh
 def write_plan(options: Options, shards: int | None, target: float | None, most: int) -> int:
     """Plan `shards` shards, or else the fewest (up to `most`) that end within `target` seconds."""
     workspace = startup.open_workspace(options)
+    workspace.require_git("a plan")
     found = discovery.discover_and_close(workspace, options)
     inputs = _inputs(workspace, options, found)
     selection = make_plan.estimated(make_plan.select(workspace, options, found, inputs), found, inputs)
     count = shards or fewest_shards(selection.jobs, inputs.timings, target or 0.0, inputs.cores, most)
+    if options.output:
+        github.check_matrix(count, os.environ)
     plan = make_plan.plan_of(workspace, options, selection, inputs, count)
     plan = secrets.masker(workspace, options).value(plan)
     if options.json:

@@ -15,7 +15,7 @@ from testrunner.app.options import Options
 from testrunner.errors import RunnerError
 from testrunner.history.store import FolderStore, Store, open_store
 from testrunner.model import Platform
-from testrunner.project import config, git
+from testrunner.project import ci_build, config, git
 from testrunner.project.file_tree import Tree
 from testrunner.protocol import secret_values
 from testrunner.reporting.text import printable
@@ -89,12 +89,28 @@ class Workspace:
         return secret_values.in_dotenv(str(self.root))
 
     @cached_property
+    def build(self) -> ci_build.Build | None:
+        return ci_build.from_environment(os.environ)
+
+    @cached_property
     def checkout(self) -> git.Checkout:
-        return git.checkout(self.root, os.environ) if self.asks_git else git.Checkout()
+        found = git.checkout(self.root, self.build) if self.asks_git else git.Checkout()
+        if found.refusal:
+            self.warn(f"git refuses this checkout, so its commit is unknown. git says: {found.refusal}")
+        return found
+
+    def require_git(self, feature: str) -> None:
+        """Stop where a repository that git refuses would be mistaken for none at all."""
+        if self.checkout.refusal:
+            raise RunnerError(f"{feature} needs git to read this checkout. git says: {self.checkout.refusal}")
+
+    @cached_property
+    def _default_branch(self) -> str:
+        return self.build.default_branch if self.build else ""
 
     @cached_property
     def base(self) -> str:
-        return self.config.base or git.default_base(self.root)
+        return self.config.base or git.default_base(self.root, self._default_branch)
 
     @cached_property
     def changed_files(self) -> set[str]:
@@ -115,13 +131,24 @@ class Workspace:
         """Have git read the checkout's files at this moment, and not when its answers are first needed."""
         _ = self.checkout, self.changed_files
 
-    @cached_property
+    @property
     def feeds_history(self) -> bool:
-        """Whether runs upload to the shared store, which takes a clean checkout of the history branch."""
-        if not self.checkout.clean:
-            return False
-        branch = self.config.history_branch or self.base.removeprefix("origin/")
-        return bool(branch) and self.checkout.branch == branch
+        return not self.why_no_upload
+
+    @cached_property
+    def why_no_upload(self) -> str:
+        """Empty in a clean checkout of the history branch, whose runs go to the shared store."""
+        settings, checkout = self.config, self.checkout
+        if not checkout.commit:
+            return "git names no commit here" if self.asks_git else "it ran with --changed"
+        if checkout.objection:
+            return checkout.objection
+        base = settings.base or self._default_branch or self.base
+        if not (branch := settings.history_branch or base.removeprefix("origin/")):
+            return "the default branch is unknown, so `history-branch` must name it"
+        if checkout.branch != branch:
+            return f"it ran on {checkout.branch or 'no branch'}, and `history-branch` is {branch}"
+        return "" if checkout.clean else "tracked files differ from the commit, as `git status` shows"
 
     @cached_property
     def torch_build(self) -> str:

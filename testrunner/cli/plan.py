@@ -7,8 +7,7 @@ from testrunner.app.plan import write_plan
 from testrunner.cli.options import Parser, at_least, build_parser, duration, parse
 from testrunner.errors import UsageError
 from testrunner.planning.sharding import MAX_SHARDS
-
-MATRIX_LIMIT = 256  # GitHub's
+from testrunner.reporting.github import MATRIX_LIMIT
 
 
 def plan_parser() -> Parser:

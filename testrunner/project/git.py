@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
 from pathlib import Path
 
 from testrunner.errors import RunnerError, shortage
 from testrunner.model import Value
+from testrunner.project.ci_build import Build
 
 
 class GitError(RunnerError):
@@ -16,7 +16,8 @@ class GitError(RunnerError):
 def run(folder: Path, *args: str, stdin: bytes = b"") -> bytes:
     try:
         command = ["git", "--no-optional-locks", *args]
-        done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True, check=False)
+        env = {**os.environ, "LANGUAGE": "en"}  # `checkout` tells git's errors apart by their words
+        done = subprocess.run(command, cwd=folder, env=env, input=stdin, capture_output=True, check=False)
     except OSError as error:
         # Callers take a GitError to mean that there is no repository, which a lack of descriptors does not show.
         raise shortage(error) or GitError(f"cannot run git: {error.strerror}. Install git.") from None
@@ -44,33 +45,31 @@ class Checkout(Value, frozen=True):
     commit: str = ""
     branch: str = ""
     clean: bool = False  # no tracked file differs from the commit
+    objection: str = ""  # why a commit on CI has no branch
+    refusal: str = ""  # git's own words, where there is a repository that it will not read
 
 
-def checkout(folder: Path, environ: Mapping[str, str]) -> Checkout:
-    lines = ask(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+def checkout(folder: Path, build: Build | None) -> Checkout:
+    try:
+        status = run(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
+    except GitError as error:
+        is_absent = any(words in str(error) for words in ("not a git repository (or any", "cannot run git"))
+        return Checkout(refusal="" if is_absent else " ".join(str(error).partition(": ")[2].split()))
+    lines = os.fsdecode(status).splitlines()
     headers = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
-    if headers.get("branch.oid", "(initial)") == "(initial)":
+    if (commit := headers.get("branch.oid", "(initial)")) == "(initial)":
         return Checkout()
-    branch = headers["branch.head"]
-    if branch == "(detached)":
-        branch = _branch_in_ci(environ)
-    return Checkout(headers["branch.oid"], branch, clean=len(headers) == len(lines))
+    branch, objection = headers["branch.head"].replace("(detached)", ""), ""
+    if build:
+        objection = build.objection(commit, detached=not branch)
+        branch = "" if objection else (build.commit and build.branch) or branch
+    return Checkout(commit, branch, len(headers) == len(lines), objection)
 
 
-def _branch_in_ci(environ: Mapping[str, str]) -> str:
-    """The branch that a CI service checked out as a bare commit. A pull request has none."""
-    if environ.get("BUILDKITE_PULL_REQUEST", "false") != "false" or environ.get("CIRCLE_PULL_REQUEST"):
-        return ""
-    if environ.get("GITHUB_REF", "").startswith("refs/heads/"):
-        return environ["GITHUB_REF"].removeprefix("refs/heads/")
-    return (
-        environ.get("CI_COMMIT_BRANCH") or environ.get("BUILDKITE_BRANCH") or environ.get("CIRCLE_BRANCH", "")
-    )
-
-
-def default_base(folder: Path) -> str:
+def default_base(folder: Path, default_branch: str = "") -> str:
     """The remote's default branch, else main or master; nothing where none exists."""
     names = [
+        *([f"remotes/origin/{default_branch}"] if default_branch else []),
         "remotes/origin/HEAD",
         "remotes/origin/main",
         "remotes/origin/master",

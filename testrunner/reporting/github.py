@@ -6,13 +6,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from testrunner.errors import RunnerError
+from testrunner.errors import RunnerError, UsageError
 from testrunner.model import CaseResult, Job, RunRecord
 from testrunner.reporting import overview, text
 
 ANNOTATIONS = 10  # GitHub shows no more errors for one step
 DETAILED = 20  # failures in the summary, which must stay under GitHub's 1 MiB
 DETAIL_CHARACTERS = 3000
+MATRIX_LIMIT = 256
 
 
 def publish(record: RunRecord, root: Path, environ: Mapping[str, str]) -> None:
@@ -29,6 +30,13 @@ def publish(record: RunRecord, root: Path, environ: Mapping[str, str]) -> None:
         _append(environ.get("GITHUB_STEP_SUMMARY"), "\n".join(_summary(record, failures)) + "\n\n")
     except RunnerError as error:
         print(f"warning: {error}", file=sys.stderr)
+
+
+def check_matrix(count: int, environ: Mapping[str, str]) -> None:
+    if count > MATRIX_LIMIT and environ.get("GITHUB_OUTPUT"):
+        raise UsageError(
+            f"{count} shards are over GitHub's limit of {MATRIX_LIMIT} jobs in a matrix. Ask for fewer."
+        )
 
 
 def set_matrix(plan: str, count: int, environ: Mapping[str, str]) -> None:

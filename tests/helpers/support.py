@@ -23,6 +23,7 @@ INHERITED = (
     "CIRCLE_",
     "BUILDKITE",
     "CI_",
+    "JENKINS_",
     "SLURM_",
     "AWS_",
     "COVERAGE_",
@@ -36,7 +37,7 @@ def environment(**extra):
         for name, value in os.environ.items()
         if not name.startswith(INHERITED)
         and not name.endswith("_THREADS")
-        and name != "PYTHONDONTWRITEBYTECODE"
+        and name not in ("PYTHONDONTWRITEBYTECODE", "CI")
     }
     fixed = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),

@@ -34,6 +34,8 @@ def for_run(
     workspace: Workspace, options: Options, found: Discovered, count: int | None
 ) -> tuple[Plan, Timings]:
     """The plan, and the timings behind it. `count` is the number of shards, or None for an unsharded run."""
+    if options.plan or (count and not options.times):
+        workspace.require_git("a shard")
     if options.plan:
         plan = plan_file.adopt(options.plan, workspace.checkout.commit, found.selection, count)
         if "-" in plan.id and plan.id != _plan_id(plan.shards, options):

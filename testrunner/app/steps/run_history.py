@@ -52,6 +52,8 @@ def remember(workspace: Workspace, record: RunRecord) -> list[str]:
             summary.add_runs(store, new, workspace.warn)
     except RunnerError as error:
         notes.append(f"The upload failed, so only this machine knows of this run: {error}")
+    if workspace.config.store and workspace.build and workspace.why_no_upload:
+        notes.append(f"This run is not uploaded to the shared history: {workspace.why_no_upload}.")
     return notes
 
 

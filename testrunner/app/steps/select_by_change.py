@@ -33,6 +33,8 @@ class _EarlierKnowledge(Value, frozen=True):
 
 def gather(workspace: Workspace, options: Options, *, shared: bool, use_store: bool) -> Evidence:
     """Find the merge base and load the traces. With `shared`, nothing comes from the local history."""
+    if options.changed_since:
+        workspace.require_git("--changed-since")
     tree = workspace.tree
     base = changed_files.merge_base(tree, options.changed_since) if options.changed_since else ""
     notes: list[str] = []
