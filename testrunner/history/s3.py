@@ -4,11 +4,14 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import count
 
 import boto3
+import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
 
 from testrunner.errors import UsageError
 from testrunner.history.store import StoreError, check_size
@@ -17,6 +20,9 @@ CONNECT_SECONDS = 3
 READ_SECONDS = 10
 ATTEMPTS = 5
 CONNECTIONS = 16
+# Since 1.36, boto3 adds checksums that other stores refuse, such as Google Cloud Storage.
+_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
+_ADVICE = {"ExpiredToken": "Ask for credentials that outlast the run, as with `aws-role-seconds` on GitHub."}
 
 
 class S3Store:
@@ -36,20 +42,34 @@ class S3Store:
         elif "AWS_MAX_ATTEMPTS" not in os.environ:
             config = config.merge(Config(retries={"mode": "standard", "total_max_attempts": ATTEMPTS}))
         with self._failing_to("open", ""):
-            session = boto3.Session()
+            settings = botocore.session.get_session()
+            for name in _CHECKSUM_SETTINGS:
+                if f"AWS_{name.upper()}" not in os.environ:
+                    settings.set_config_variable(name, "when_required")
+            session = boto3.Session(botocore_session=settings)
             if session.get_credentials() is None:
                 config = config.merge(Config(signature_version=UNSIGNED))
             self._client = session.client("s3", config=config)
+        retries = vars(self._client.meta.config)["retries"]
+        self._attempts: int = retries.get("total_max_attempts", ATTEMPTS)
 
     def get(self, key: str) -> bytes | None:
+        """boto3 repeats a request until the headers arrive. A body that breaks off is fetched again here."""
         with self._failing_to("read", key):
-            try:
-                response = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
-            except self._client.exceptions.NoSuchKey:
-                return None
-            with closing(response["Body"]) as body:
-                check_size(response["ContentLength"], f"{self.url}/{key}")
-                return body.read()
+            for attempt in count(1):
+                try:
+                    response = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
+                except self._client.exceptions.NoSuchKey:
+                    break
+                with closing(response["Body"]) as body:
+                    check_size(response["ContentLength"], f"{self.url}/{key}")
+                    try:
+                        return body.read()
+                    except (BotoCoreError, HTTPError):
+                        if attempt >= self._attempts:
+                            raise
+                time.sleep(0.05 * attempt)
+        return None
 
     def put(self, key: str, data: bytes) -> None:
         with self._failing_to("write", key):
@@ -100,8 +120,7 @@ class S3Store:
             yield
         except ClientError as error:
             code, message = (str(error.response["Error"].get(field, "")) for field in ("Code", "Message"))
-            raise StoreError(
-                f"{failure}: {message.rstrip('.')} ({code}). Check the bucket and the credentials."
-            ) from error
-        except (BotoCoreError, ValueError) as error:
+            advice = _ADVICE.get(code, "Check the bucket and the credentials.")
+            raise StoreError(f"{failure}: {message.rstrip('.')} ({code}). {advice}") from error
+        except (BotoCoreError, HTTPError, ValueError) as error:
             raise StoreError(f"{failure}: {error}. Check the network and the AWS_* settings.") from error

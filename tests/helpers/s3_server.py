@@ -27,7 +27,7 @@ CREDENTIALS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "NO_PROXY": "127.0.0.1",
 }
-CODES = {403: "AccessDenied", 409: "ConditionalRequestConflict", 503: "SlowDown"}
+CODES = {400: "ExpiredToken", 403: "AccessDenied", 409: "ConditionalRequestConflict", 503: "SlowDown"}
 
 
 @contextmanager
@@ -74,6 +74,7 @@ class Gate(BaseHTTPRequestHandler):
         bucket = self.server.bucket
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         bucket.requests.append((self.command, self.path, "Authorization" in self.headers))
+        bucket.headers = {name.lower() for name in self.headers}
         if status := bucket.refuse(self.command, self.path):
             headers, answer = [], f"<Error><Code>{CODES[status]}</Code><Message>No</Message></Error>".encode()
         else:
@@ -89,6 +90,9 @@ class Gate(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()
+        if bucket.downloads_to_cut and self.command == "GET":
+            bucket.downloads_to_cut -= 1
+            answer, self.close_connection = answer[: len(answer) // 2], True
         self.wfile.write(answer)
 
     do_GET = do_PUT = do_POST = do_DELETE = relay
@@ -98,12 +102,13 @@ class Gate(BaseHTTPRequestHandler):
 
 
 class Bucket:
-    """`refuse(method, path)` may give a status to answer with."""
+    """`refuse(method, path)` may give a status to answer with. `headers` names those of the last request."""
 
     def __init__(self, port):
         self.port, self.name = port, f"bucket-{uuid.uuid4().hex}"
         self.url = f"s3://{self.name}/history"
         self.requests, self.refuse = [], lambda method, path: None
+        self.headers, self.downloads_to_cut = set(), 0
         self._gate = ThreadingHTTPServer(("127.0.0.1", 0), Gate, bind_and_activate=False)
         self._gate.bucket, self._gate.request_queue_size = self, 64
         self._gate.server_bind()

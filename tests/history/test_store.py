@@ -134,6 +134,31 @@ def test_throttled_and_conflicting_writes_are_tried_again(s3, status):
     assert store.get("x") == b"1"
 
 
+def test_a_download_that_is_cut_off_is_tried_again(s3, tmp_path):
+    server, store = s3
+    store.put("x", b"1234")
+    server.downloads_to_cut = 4
+    assert store.get("x") == b"1234"
+    server.downloads_to_cut = 1
+    with pytest.raises(StoreError, match="Check the network"):
+        open_store(server.url, tmp_path, patient=False).get("x")
+
+
+def test_requests_carry_no_checksum_headers_which_other_stores_refuse(s3):
+    server, store = s3
+    for send in (lambda: store.put("x", b"1"), lambda: store.create("y", b"1"), lambda: store.get("x")):
+        send()
+        assert "host" in server.headers
+        assert not [name for name in server.headers if "checksum" in name or "trailer" in name]
+
+
+def test_expired_credentials_are_named_with_the_fix(s3):
+    server, store = s3
+    server.refuse = lambda method, path: 400
+    with pytest.raises(StoreError, match="aws-role-seconds"):
+        store.put("x", b"1")
+
+
 def test_a_store_that_ignores_create_only_writes_gets_no_pin(s3):
     server, store = s3
     # The signature covers the header, so the request must go without it, not lose it on the way.
