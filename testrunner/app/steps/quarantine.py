@@ -16,6 +16,10 @@ from testrunner.masking import Masker
 from testrunner.protocol.case_ids import lies_under
 
 _PYTORCH_NAME = re.compile(r"(\S+) \((?:\w+\.)*(\w+)\)")
+_DEVICE = "CPU|CUDA|HPU|LAZY|META|MPS|MTIA|NPU|PRIVATEUSE1|XLA|XPU"
+_DTYPE = r"bool|(?:b?float|complex|q?u?int)\d+(?:_e\dm\d[a-z]*)?"
+# PyTorch copies TestX::test_y for each device and dtype, as TestXCPU::test_y_cpu_float32.
+_PYTORCH_COPY = re.compile(rf"(\w+?)({_DEVICE})?::(\w+?)(?:_(?i:\2))?(?:_(?:{_DTYPE}))*")
 _PYTORCH_PLATFORMS = {"win": "windows", "mac": "macos"}
 _GLOB_PARTS = {"[": "[[]", r"\*": "[*]", r"\?": "[?]"}  # an id is no path, and its brackets are literal
 
@@ -48,7 +52,15 @@ def line_for(case: str) -> str:
 
 def _by_json(text: str, path: Path, platforms: Sequence[str]) -> Callable[[str], bool]:
     names = _pytorch_names(text, path, platforms)
-    return lambda case: case.partition("::")[2] in names
+    return lambda case: not names.isdisjoint(_with_originals(case.partition("::")[2]))
+
+
+def _with_originals(name: str) -> list[str]:
+    """A case's `Class::test`, and the names under which PyTorch disables all copies of that test."""
+    if not (copy := _PYTORCH_COPY.fullmatch(name)):
+        return [name]
+    suite, device, test = copy.groups("")
+    return [name, f"{suite}::{name.partition('::')[2]}", f"{suite}::{test}", f"{suite}{device}::{test}"]
 
 
 def _by_lines(text: str, path: Path, warn: Callable[[str], None]) -> Callable[[str], bool]:

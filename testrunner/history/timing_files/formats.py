@@ -107,6 +107,8 @@ def read(data: bytes, what: str, names: ModuleNames, history_key: str) -> Timing
 
 
 def _json(data: bytes, what: str, names: ModuleNames, history_key: str) -> TimingSheet:
+    if data.startswith(b"["):  # pytest-split's older list of pairs
+        return _by_node_id(dict(msgspec.json.decode(data, type=list[tuple[str, Seconds]])))
     document = json_outline.outline(data)
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise UsageError(f"{what} has format {version}, and this testrunner reads {VERSION}. Upgrade it.")
@@ -120,8 +122,12 @@ def _json(data: bytes, what: str, names: ModuleNames, history_key: str) -> Timin
         raise NamesNoModules(f"{what} has no format_version, so it names no modules.")
     if isinstance(next(iter(document.values()), None), dict):
         return _pytorch_tables(data, what, history_key)
+    return _by_node_id(msgspec.json.decode(data, type=dict[str, Seconds]))
+
+
+def _by_node_id(durations: dict[str, float]) -> TimingSheet:
     sheet = TimingSheet()
-    for node, seconds in msgspec.json.decode(data, type=dict[str, Seconds]).items():
+    for node, seconds in durations.items():
         module, _, case = node.partition("::")
         if case:
             sheet.entry(module).cases[case] = seconds

@@ -75,7 +75,7 @@ def test_the_history_key_chooses_among_pytorchs_tables(key, seconds):
 
 def test_pytest_split_durations():
     durations = {f"{NN}::test_a[1]": 1.5, f"{NN}::Net::test_b": 2}
-    assert read(durations) == {NN: Timing(3.5, cases=durations)}
+    assert read(durations) == read(list(durations.items())) == {NN: Timing(3.5, cases=durations)}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_few_matching_names_are_pointed_out():
         b'<testsuite><testcase classname="a" time="nan"/></testsuite>',
         b"[" * 100_000,
         "{}".encode("utf-16"),
-        [],
+        [["a", 1, 2]],
         {"job_times": {"a": -1}},
         {"job_times": {"a": "1"}},
         {"version": 99},
