@@ -67,7 +67,9 @@ def start_fresh(
             launcher.start(replace(boot, order=each), cwd, env | each.env, each.files.log) for each in ranks
         ]
     first = ranks[0]
-    rank = launcher.python_command(replace(boot, order=first, under_mpi=True))
+    # The allocation is hidden only from mpiexec. Tests see it.
+    order = replace(first, env=rendezvous.allocation_variables(env) | first.env)
+    rank = launcher.python_command(replace(boot, order=order, under_mpi=True))
     boot = replace(boot, command=[*rendezvous.mpiexec(), "-n", str(len(ranks)), *rank])
-    env = rendezvous.open_mpi_variables(first.folder) | env | first.env
+    env = rendezvous.open_mpi_variables(first.folder) | rendezvous.on_this_machine(env | first.env)
     return [launcher.start(boot, cwd, env, first.files.launcher_log)]

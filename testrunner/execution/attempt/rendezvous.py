@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,12 @@ from testrunner.errors import RunnerError
 # Below the range from which systems pick ports for outgoing connections, and clear of torch's 29400 and 29500.
 _PORTS = range(20_000, 29_000)
 _MPICH_MEMORY = re.compile(rb"(?m) (/dev/shm/mpich_\w+)$")
+# By these, mpiexec finds an allocation of Slurm, PBS, LSF, Grid Engine, LoadLeveler or Cobalt, and its hosts.
+_ALLOCATION = re.compile(r"(SLURM|PBS|LSB|PE|SGE|LOADL|COBALT)_\w+")
+# These name a launcher or hosts for mpiexec, or belong to the `srun` or `mpiexec` that started the runner.
+_OUTER_LAUNCH = re.compile(
+    r"(I_MPI_)?HYDRA_(BOOTSTRAP|LAUNCHER|RMK|HOST_FILE)\w*|(PMI|PMIX(?!_MCA|_INSTALL)|OMPI_COMM_WORLD)_\w+"
+)
 
 
 @contextmanager
@@ -53,6 +59,19 @@ def mpiexec() -> tuple[str, ...]:
     if any(name in version.stdout + version.stderr for name in ("Open MPI", "OpenRTE", "open-mpi")):
         return (program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
     return (program,)
+
+
+def allocation_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if _ALLOCATION.fullmatch(name)}
+
+
+def on_this_machine(env: Mapping[str, str]) -> dict[str, str]:
+    """The environment for an mpiexec that starts every rank here, where the runner can supervise it."""
+    return {
+        name: value
+        for name, value in env.items()
+        if not (_ALLOCATION.fullmatch(name) or _OUTER_LAUNCH.fullmatch(name))
+    }
 
 
 def open_mpi_variables(folder: str) -> dict[str, str]:

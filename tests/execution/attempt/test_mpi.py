@@ -2,11 +2,14 @@
 
 import os
 import re
+import shutil
 
 import psutil
 import pytest
 import rank_faults
-from support import Project, wait_for
+from support import Project, environment, wait_for
+
+from testrunner.execution.attempt import rendezvous
 
 # This launcher and these transports open no socket.
 MPICH = {"TESTRUNNER_MPIEXEC": "mpiexec.gforker", "UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
@@ -133,3 +136,56 @@ def test_open_mpi_gets_its_flags_and_a_failed_launch_shows_its_words(project):
     case = project.run(env={"TESTRUNNER_MPIEXEC": str(project.root / "launcher")}).cases["test_a.py"]
     assert case.outcome == "crashed" and "exited with status 9" in case.reason
     assert "no slots: --allow-run-as-root --oversubscribe --bind-to none -n 2" in case.output
+
+
+def real_launcher(kind):
+    if kind == "MPICH":
+        return rendezvous.find_program("mpiexec.hydra")
+    info = shutil.which("ompi_info")
+    return info and (shutil.which("mpiexec.openmpi") or shutil.which("mpiexec", path=os.path.dirname(info)))
+
+
+@pytest.mark.parametrize("kind", ["MPICH", "Open MPI"])
+def test_ranks_stay_on_this_machine_inside_a_slurm_allocation(project, kind):
+    if not (launcher := real_launcher(kind)):
+        pytest.skip(f"{kind} is not installed")
+    # These launchers listen on every interface, so they get a network that has only loopback.
+    isolated = """unshare -n sh -c 'ip link set lo up && exec "$@"' sh"""
+    if project.shell(f"{isolated} true").returncode:
+        pytest.skip("this user cannot make a network namespace")
+    records = f"""
+        #!/bin/sh
+        [ "$1" = --version ] && echo slurm 24.05.0 && exit
+        echo "$@" >> {project.root}/left
+        exit 1
+    """
+    programs = {
+        "bin/srun": records,
+        "bin/ssh": records,
+        "bin/launcher": f'#!/bin/sh\nexec {isolated} {launcher} "$@"\n',
+    }
+    test = """
+        import os, pathlib
+
+        def test_rank():
+            pathlib.Path(f"rank{os.environ['RANK']}").write_text(os.environ["SLURM_JOB_ID"])
+    """
+    project.write({**FILES, **programs, "test_a.py": test})
+    for name in programs:
+        (project.root / name).chmod(0o755)
+    allocation = {
+        **dict.fromkeys(["SLURM_JOBID", "SLURM_JOB_ID"], "7"),
+        **dict.fromkeys(["SLURM_NODELIST", "SLURM_JOB_NODELIST"], "first.invalid,second.invalid"),
+        **dict.fromkeys(["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"], "1(x2)"),
+        "SLURM_NNODES": "2",
+        "HYDRA_BOOTSTRAP": "slurm",
+        "PMI_RANK": "5",  # as under srun
+    }
+    path = f"{project.root}/bin{os.pathsep}{environment()['PATH']}"
+    run = project.run("--timeout", 20, env={**allocation, "PATH": path, "TESTRUNNER_MPIEXEC": "launcher"})
+    assert not (project.root / "left").exists(), (project.root / "left").read_text()
+    assert run.outcomes == {"test_a.py::test_rank": "passed"}, run.output
+    assert {each.name: each.read_text() for each in project.root.glob("rank*")} == {
+        "rank0": "7",
+        "rank1": "7",
+    }
