@@ -19,6 +19,9 @@ from testrunner.protocol.requests import Forked, Gone
 
 # These exit by themselves once their clients are gone, after releasing shared memory.
 _CLEANERS = ("multiprocessing.resource_tracker", "resource_tracker import", "torch_shm_manager")
+# So does the server of Python's default start method since 3.14. Its workers have the same command line,
+# so one that is still there after the wait is a leftover.
+_FORKSERVER = "multiprocessing.forkserver"
 _SETTLE_SECONDS = 0.2
 _CLEANER_SECONDS = 3.0
 
@@ -107,7 +110,8 @@ def _await_stragglers(wake: int, statuses: dict[int, int]) -> list[str]:
         waited = time.monotonic() - start
         if waited > _SETTLE_SECONDS:
             commands = {pid: system.command_line(pid) for pid in system.children()}
-            others = {pid: line for pid, line in commands.items() if not any(c in line for c in _CLEANERS)}
+            awaited = _CLEANERS if waited > _CLEANER_SECONDS else (*_CLEANERS, _FORKSERVER)
+            others = {pid: line for pid, line in commands.items() if not any(c in line for c in awaited)}
             for pid, line in others.items():
                 # The "..." lets the runner mask a secret that the truncation has cut in half.
                 leftovers += [line if len(line) <= 200 else f"{line[:200]}..."] if line else []

@@ -19,13 +19,21 @@ from testrunner.worker.observe.instruments import Instruments
 if TYPE_CHECKING:
     from testrunner.worker.job_process import JobProcess
 
+_FORKED = "forked"  # a last argument, which tells an interpreter that its parent is already in place
+
 
 def main() -> NoReturn:
     with open(sys.argv[1], "rb") as stream:
         boot: Boot = messages.decode(stream.read())
     requests = socket.socket(fileno=boot.requests) if boot.requests >= 0 else None
-    if boot.control >= 0:
+    if sys.argv[-1] == _FORKED:
+        sys.argv.pop()
+    elif boot.control >= 0:
         keeper.fork_kept(socket.socket(fileno=boot.control), boot.scratch, requests)
+        _exec_where_forks_are_unsafe()
+    elif boot.under_mpi and boot.order:
+        _fork_watched(_as_mpi_rank(boot.order))
+        _exec_where_forks_are_unsafe()
     # A runner started in the background of a shell passes on an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if boot.command:
@@ -38,13 +46,19 @@ def main() -> NoReturn:
         requests.set_inheritable(False)
         _serve(requests, boot)
     assert boot.order
-    order = _become_mpi_rank(boot.order) if boot.under_mpi else boot.order
+    order = _as_mpi_rank(boot.order) if boot.under_mpi else boot.order
     instruments = Instruments(boot)
     atexit.register(instruments.finish)  # the first hook runs last
 
     from testrunner.worker.job_process import JobProcess
 
     _carry_out(JobProcess(order, boot, instruments, None))
+
+
+def _exec_where_forks_are_unsafe() -> None:
+    """macOS's system libraries can crash in a fork that has not called exec, so start this interpreter anew."""
+    if not system.CAN_FORK_WARM:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], _FORKED])
 
 
 def _serve(requests: socket.socket, boot: Boot) -> NoReturn:
@@ -81,10 +95,13 @@ def _carry_out(job: "JobProcess") -> NoReturn:
     job.end(session.run(job))
 
 
-def _become_mpi_rank(order: Order) -> Order:
-    """Take the rank that mpiexec gave, under a parent that tells the runner how this rank ended."""
+def _as_mpi_rank(order: Order) -> Order:
     rank = next((os.environ[name] for name in MPI_RANK_VARIABLES if name in os.environ), "0")
-    order = replace(order, rank=int(rank), env={**order.env, "RANK": rank, "LOCAL_RANK": rank})
+    return replace(order, rank=int(rank), env={**order.env, "RANK": rank, "LOCAL_RANK": rank})
+
+
+def _fork_watched(order: Order) -> None:
+    """Return in a child, whose parent tells the runner how this rank of mpiexec ended."""
     parent = os.getpid()
     if child := os.fork():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -98,4 +115,3 @@ def _become_mpi_rank(order: Order) -> Order:
             signal.pause()
         os._exit(0)
     system.die_with(parent)
-    return order
