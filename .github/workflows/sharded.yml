@@ -46,6 +46,10 @@ on:
         description: A role to assume through OIDC. The caller must grant id-token write
         type: string
         default: ""
+      aws-role-seconds:
+        description: How long the role's credentials last. It must cover a whole shard, and the role must allow it
+        type: number
+        default: 3600
       aws-region:
         type: string
         default: us-east-1
@@ -104,6 +108,7 @@ jobs:
           working-directory: ${{ inputs.working-directory }}
           store: ${{ inputs.store }}
           aws-role: ${{ inputs.aws-role }}
+          aws-role-seconds: ${{ inputs.aws-role-seconds }}
           aws-region: ${{ inputs.aws-region }}
 
   # Require this job in branch protection. It always runs, because GitHub counts a skipped check as passing.
@@ -122,6 +127,7 @@ jobs:
           command: merge
           name: ${{ env.SUITE }}
           plan: ${{ needs.plan.outputs.plan }}
+          install: ${{ inputs.install }} # coverage.py loads the project's plugins to write its reports
           python-version: ${{ inputs.python-version }}
           working-directory: ${{ inputs.working-directory }}
           store: ${{ inputs.store }}

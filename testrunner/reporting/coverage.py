@@ -6,6 +6,7 @@ any checkout combine, and the options that it was measured with.
 
 import io
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,9 @@ _REQUEST = "testrunner.json"
 class Findings:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    written: list[str] = field(
+        default_factory=list
+    )  # the reports' files and folders, from the project's root
 
 
 def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple[list[str], list[str]]:
@@ -45,7 +49,24 @@ def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple
         if lost := gather(files, requests, requests[0].options, report_dir):
             raise DataError(f"{lost[0]} is missing or damaged. Run that shard again")
         publish(root, report_dir, requests[0].options, findings, reports=True, judge=True)
+        _copy([root / place for place in findings.written], report_dir / "coverage" / "reports")
     return findings.notes, findings.problems
+
+
+def _copy(reports: Sequence[Path], folder: Path) -> None:
+    """CI keeps only the report folder, so it gets a copy of each report that the project put elsewhere."""
+    for path in reports:
+        if _overlap(path.resolve(), folder.resolve()):
+            continue
+        folder.mkdir(exist_ok=True)
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+        elif path.is_file():
+            shutil.copy(path, folder)
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 @contextmanager
@@ -59,6 +80,11 @@ def collecting() -> Iterator[Findings]:
             yield findings
         except (CoverageException, RunnerError, OSError) as error:
             findings.problems.append(f"No coverage report: {error}")
+        except ImportError as error:
+            findings.problems.append(
+                f"No coverage report: a plugin in coverage.py's settings cannot be imported ({error}). "
+                "Install the project's test dependencies here too."
+            )
     findings.notes[:0] = dict.fromkeys(f"coverage.py: {warning.message}" for warning in warned)
 
 
@@ -137,8 +163,11 @@ def _report(cov: Coverage, options: CovOptions, findings: Findings, judge: bool)
         total = 0.0
         findings.notes.append("Coverage measured no file. Check `source`, `include` and `omit`, or --cov.")
     else:
-        written = [_write(cov, kind, place, options) for kind, place in options.reports.items()]
-        places = ", ".join(dict.fromkeys(filter(None, written)))
+        written = {kind: _write(cov, kind, place, options) for kind, place in options.reports.items()}
+        findings.written = list(filter(None, written.values()))
+        if "html" in written:
+            written["html"] = os.path.join(written["html"], "index.html")
+        places = ", ".join(dict.fromkeys(filter(None, written.values())))
         files = plural(len(cov.get_data().measured_files()), "file")
         summary = f"Coverage is {display_covered(total, precision)}% of {files}"
         findings.notes.append(f"{summary}: see {places}" if places else summary)
@@ -160,7 +189,7 @@ def _write(cov: Coverage, kind: str, place: str | None, options: CovOptions) -> 
             lines.write(printable(table.getvalue()).splitlines())
         case "html":
             cov.html_report(directory=place)
-            return os.path.join(place or config.html_dir, "index.html")
+            return place or config.html_dir
         case "xml":
             cov.xml_report(outfile=place)
             return place or config.xml_output

@@ -1,6 +1,8 @@
 """The files in stats/ agree with the code. Run this file with Python to rewrite the schemas."""
 
 import json
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import jsonschema
@@ -48,6 +50,19 @@ def test_exports_and_our_own_times_file_are_valid():
     validator = jsonschema.Draft202012Validator(stored("test-times"))
     for data in [export, *(path.read_bytes() for path in STATS.glob("test-times.json"))]:
         assert not list(validator.iter_errors(json.loads(data)))
+
+
+@pytest.mark.parametrize("repository", ["OWNER/REPOSITORY", "OWNER@OWNER_ID/REPOSITORY@REPOSITORY_ID"])
+def test_each_role_of_the_bucket_trusts_its_runs_in_both_forms_of_githubs_subject(repository):
+    ends = ["ref:refs/heads/main", "ref:refs/heads/main2", "pull_request"]
+    subjects = [*(f"repo:{repository}:{end}" for end in ends), f"repo:{repository}2:{ends[0]}"]
+    trusted = {}
+    for role in set(re.findall(r"role/testrunner-([\w-]+)", (STATS / "bucket-policy.json").read_text())):
+        [statement] = json.loads((STATS / f"{role}-trust-policy.json").read_text())["Statement"]
+        conditions = {name: value for each in statement["Condition"].values() for name, value in each.items()}
+        patterns = conditions["token.actions.githubusercontent.com:sub"]
+        trusted[role] = [each for each in subjects if any(fnmatchcase(each, pattern) for pattern in patterns)]
+    assert trusted == {"history-branch": subjects[:1], "other-branches": subjects[:3]}
 
 
 if __name__ == "__main__":

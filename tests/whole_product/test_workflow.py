@@ -12,6 +12,12 @@ from support import REPOSITORY, environment
 WORKFLOW = yaml.safe_load((REPOSITORY / ".github/workflows/sharded.yml").read_text())
 ACTION_PATH = REPOSITORY / ".github/actions/testrunner"
 ACTION = yaml.safe_load((ACTION_PATH / "action.yml").read_text())
+COVERAGE_PLUGIN = """
+    import coverage
+
+    def coverage_init(registry, options):
+        registry.add_configurer(coverage.CoveragePlugin())
+"""
 
 
 def evaluate(expression, context):
@@ -43,6 +49,7 @@ class Machine:
         self.github = {
             "runner.temp": str(folder),
             "github.event_name": "push",
+            "github.secret_source": "Actions",
             "github.ref_name": "main",
             "github.event.repository.default_branch": "main",
         }
@@ -69,6 +76,7 @@ class Machine:
             GITHUB_STEP_SUMMARY=str(self.folder / "summary"),
             RUNNER_TEMP=str(self.folder),
             PIP_NO_INDEX="1",
+            PYTHONPATH=str(REPOSITORY),
         )
         command = ["bash", "-eo", "pipefail", "-c", step["run"]]
         done = subprocess.run(command, cwd=self.root, env=env, capture_output=True, text=True)
@@ -93,6 +101,8 @@ class Machine:
                 found = list(self.shared.glob(given.get("name") or given["pattern"]))
                 for artifact in found:
                     copy(artifact, path / artifact.name if len(found) > 1 else path)
+            case "aws-actions/configure-aws-credentials":
+                self.log += f"credentials for {given['role-duration-seconds']} seconds"
             case "actions/cache/save":
                 copy(path, cache)
             case "actions/cache/restore" if cache.exists():
@@ -107,12 +117,13 @@ def copy(source: Path, folder: Path):
 
 def test_plan_three_shards_and_merge(project, tmp_path):
     project.write({f"test_{name}.py": "def test_it():\n    pass\n" for name in "abc"})
+    project.write({".coveragerc": "[run]\nplugins = installed_plugin\n", "plugin.txt": COVERAGE_PLUGIN})
     project.write({"test_d.py": "def test_it():\n    assert 1 == 2\n\ndef test_slow():\n    pass\n"}).commit()
     context = defaults(WORKFLOW[True]["workflow_call"]["inputs"])  # YAML reads the key `on` as True
     context |= {
         "inputs.shards": 3,
-        "inputs.install": "true",
-        "inputs.args": "--continue-through-error -k 'not slow'",
+        "inputs.install": "cp plugin.txt installed_plugin.py",
+        "inputs.args": "--coverage --continue-through-error -k 'not slow'",
     }
     context["env.SUITE"] = expand(WORKFLOW["env"], context)["SUITE"]
 
@@ -125,13 +136,19 @@ def test_plan_three_shards_and_merge(project, tmp_path):
 
     assert "estimated from the source" in job("plan", "plan").log
     matrix = json.loads(context["needs.plan.outputs.matrix"])
-    shards = [job("shard", f"shard{index}", **{"matrix.shard": index}) for index in matrix["shard"]]
-    assert sorted(shard.failed for shard in shards) == [False, False, True]
+    role = {"inputs.aws-role": "a-role", "inputs.aws-role-seconds": 7200}
+    shards = [job("shard", f"shard{index}", **{"matrix.shard": index}, **role) for index in matrix["shard"]]
+    assert "credentials for 7200 seconds" in shards[0].log
+    assert sorted(shard.failed for shard in shards) == [False, False, True], shards[0].log
 
     assert WORKFLOW["jobs"]["merge"]["if"] == "always()"
     merge = job("merge", "merge", **{"needs.shard.result": "success"})
     assert merge.failed
     assert "::error file=test_d.py,line=1," in merge.log
     assert "1 failed, 3 passed" in (merge.folder / "summary").read_text()
-    assert (tmp_path / "shared" / f"{context['env.SUITE']}-report/junit.xml").exists()
+    report = tmp_path / "shared" / f"{context['env.SUITE']}-report"
+    assert (report / "junit.xml").exists()
+    assert (report / "coverage/reports/htmlcov/index.html").exists(), merge.log
+    bare = project.run("merge", merge.folder / "testrunner/shards")  # where the plugin is not installed
+    assert (bare.code, "cannot be imported" in bare.output, "Traceback" in bare.stderr) == (1, True, False)
     assert "estimated from the history" in job("plan", "next-plan").log

@@ -38,6 +38,9 @@ inputs:
   aws-role:
     description: A role to assume through OIDC. Pull requests from forks go without
     default: ""
+  aws-role-seconds:
+    description: How long the role's credentials last. It must cover a whole shard, and the role must allow it
+    default: "3600"
   aws-region:
     description: The bucket's region
     default: us-east-1
@@ -80,6 +83,7 @@ runs:
       uses: aws-actions/configure-aws-credentials@8df5847569e6427dd6c4fb1cf565c83acfa8afa7 # v6.0.0
       with:
         role-to-assume: ${{ inputs.aws-role }}
+        role-duration-seconds: ${{ inputs.aws-role-seconds }}
         aws-region: ${{ inputs.aws-region }}
 
     # The plan balances by it, a shard starts its recent failures first, and the merge adds to it.
