@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from testrunner.model import Attempt, CaseResult, JobResult, RunRecord
+from testrunner.model import Attempt, CaseResult, JobResult, Peaks, RunRecord
 from testrunner.reporting import hints, overview
 from testrunner.reporting.pages import html
-from testrunner.reporting.text import inline, printable
+from testrunner.reporting.text import inline, printable, size
 
 Data = dict[str, object]
+_GAVE_WAY = "ran out of memory beside other jobs, so the job ran again alone"
 
 
 def of_run(record: RunRecord, rerun: overview.Rerun) -> bytes:
@@ -60,12 +61,16 @@ def _shard(record: RunRecord) -> Data:
 
 def _job(result: JobResult) -> Data:
     job = result.job
+    peaks = [attempt.peaks for attempt in result.attempts if attempt.peaks]
     return {
         "name": inline(job.id),
         "label": inline(job.id.removeprefix(job.module.rpartition("/")[0] + "/")),
-        "estimate": round(job.estimate, 3),
+        "planned": round(job.estimate, 3),
         "seconds": round(sum(attempt.seconds for attempt in result.attempts), 3),
         "status": overview.job_status(overview.tally(result.cases)),
+        "memory": _largest([each.memory for each in peaks]),
+        "gpuMemory": _largest([each.gpu_memory for each in peaks]),
+        "remark": _GAVE_WAY if any(attempt.gave_way for attempt in result.attempts) else "",
         "attempts": [_attempt(attempt) for attempt in result.attempts],
         "cases": [
             (
@@ -79,9 +84,18 @@ def _job(result: JobResult) -> Data:
     }
 
 
+def _largest(amounts: Sequence[int]) -> Data | None:
+    most = max(amounts, default=0)
+    return {"bytes": most, "text": size(most)} if most else None
+
+
 def _attempt(attempt: Attempt) -> Data:
+    peaks = attempt.peaks or Peaks()
     facts = [
         overview.PURPOSES[attempt.purpose],
+        attempt.gave_way and _GAVE_WAY,
+        peaks.memory and f"peak memory {size(peaks.memory)}",
+        peaks.gpu_memory and f"peak GPU memory {size(peaks.gpu_memory)}",
         attempt.note and f"{'started cold' if attempt.forked else 'spawned'}: {attempt.note}",
         attempt.ending,
         *(f"ended leftover {process}" for process in attempt.leftovers),
@@ -92,6 +106,7 @@ def _attempt(attempt: Attempt) -> Data:
         "worker": inline(attempt.worker),
         "lane": attempt.lane,
         "cores": attempt.cores,
+        "gaveWay": attempt.gave_way,
         "facts": [inline(fact) for fact in facts if fact],
     }
 

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Attempt, Omission, Piece, RankReport, Warned
+from testrunner.model import Attempt, Omission, Peaks, Piece, RankReport, Warned
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting import folder, tables
 
@@ -132,6 +132,26 @@ def test_a_merge_shows_each_shard_against_its_plan(visit, tmp_path):
     assert page.locator("#time tbody tr").nth(2).inner_text().split()[-2:] == ["2.00s", "4.00s"]
     widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()]
     assert [width / widths[0] for width in widths] == pytest.approx([1, 2, 4], rel=0.01)
+
+
+def column(page, heading):
+    place = page.locator("#time th").all_text_contents().index(heading) + 1
+    return page.locator(f"#time td:nth-child({place})").all_inner_texts()
+
+
+def test_jobs_show_their_peak_memory_and_sort_by_it(report):
+    crowded = Attempt(0, 1, peaks=Peaks(3 * 2**30), gave_way=True)
+    hungry = result(case("a.py::t"), attempts=[crowded, Attempt(1, 1, peaks=Peaks(900 * 2**20))])
+    small = result(case("b.py::t"), attempts=[Attempt(2, 3, peaks=Peaks(500 * 2**20, 2 * 2**30, 1))])
+    unmeasured = result(case("c.py::t", seconds=9))
+    page = report(hungry, small, unmeasured)
+    assert (column(page, "Memory"), column(page, "GPU memory")) == (["-", "500M", "3.0G"], ["-", "2.0G", "-"])
+    page.get_by_role("button", name="Memory", exact=True).click()
+    assert column(page, "Memory") == ["3.0G", "500M", "-"]
+    assert "ran again alone" in column(page, "Job")[0]
+    assert "ran again alone; peak memory 3.0G" in page.locator(".bar.gave-way").get_attribute("title")
+    for job, headings in ((hungry, ["Memory"]), (unmeasured, [])):
+        assert report(job).locator("#time th", has_text="memory").all_inner_texts() == headings
 
 
 def test_a_bar_is_labelled_with_its_file_and_piece(report):

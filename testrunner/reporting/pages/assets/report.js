@@ -117,7 +117,8 @@ function bar(job, attempt, row, end) {
   };
   const label = attempt.seconds > end / 25 && job.label;
   const attributes = { type: "button", tabindex: -1, title: text, "aria-label": text, style: place };
-  return el(`button.bar.${tone(job.status)}`, { ...attributes, onclick: () => showCases({ job }) }, label);
+  const kind = attempt.gaveWay ? "warn.gave-way" : tone(job.status);
+  return el(`button.bar.${kind}`, { ...attributes, onclick: () => showCases({ job }) }, label);
 }
 
 function track(name, attempts, end) {
@@ -146,6 +147,7 @@ function timeline() {
   const ticks = [0, 1, 2, 3, 4].map((tick) => el("span", {}, tick ? duration((end * tick) / 4) : "0"));
   const caption = el("p.caption.quiet", {}, "Each row is a core and each bar a process. Choose a bar to list its cases.");
   const keys = [["good", "passed"], ["warn", "flaky or unfinished"], ["bad", "failed"]];
+  if (all.some(([, attempt]) => attempt.gaveWay)) keys.push(["warn.gave-way", "out of memory, run again alone"]);
   const legend = el("div.quiet", {}, keys.map(([kind, text]) => el(`span.key.${kind}`, {}, text)));
   const explain = ({ target }) => target.title && caption.replaceChildren(target.title);
   return el("div.card.timeline", { onfocusin: explain, onmouseover: explain },
@@ -155,36 +157,65 @@ function timeline() {
   );
 }
 
-// A table of things with a planned and an actual time, drawn as two bars to one scale.
-function comparison(columns, items, planned, step) {
-  const most = largest(items.flatMap((item) => [item.seconds, planned(item)]));
+// The columns of things with a planned and an actual time, drawn as two bars to one scale.
+function comparison(items) {
+  const most = largest(items.flatMap((item) => [item.seconds, item.planned]));
   const legend = [el("span.key.quiet", {}, "planned"), el("span.key.plain", {}, "actual")];
-  return table([
-    ...columns,
-    ["Planned", "number", (item) => duration(planned(item))],
+  return [
+    ["Planned", "number", (item) => duration(item.planned)],
     ["Actual", "number", (item) => duration(item.seconds)],
-    [legend, "chart", (item) => [meter(planned(item), most, "quiet"), meter(item.seconds, most)]],
-  ], items, step);
+    [legend, "chart", (item) => [meter(item.planned, most, "quiet"), meter(item.seconds, most)]],
+  ];
+}
+
+const ran = jobs.filter((job) => job.attempts.length);
+const jobTable = el("div");
+const jobOrders = new Map([
+  ["Cases", (job) => job.cases.length],
+  ["Memory", (job) => job.memory?.bytes ?? 0],
+  ["GPU memory", (job) => job.gpuMemory?.bytes ?? 0],
+  ["Planned", (job) => job.planned],
+  ["Actual", (job) => job.seconds],
+]);
+
+function listJobs(by) {
+  const peak = (heading, key) => ran.some((job) => job[key]) && [heading, "number", (job) => job[key]?.text ?? "-"];
+  const columns = [
+    ["Job", "name", (job) => [link(job.name, () => showCases({ job })), job.remark && el("div.reason", {}, job.remark)]],
+    ["Cases", "number", (job) => number(job.cases.length)],
+    peak("Memory", "memory"),
+    peak("GPU memory", "gpuMemory"),
+    ...comparison(ran),
+  ];
+  const measure = jobOrders.get(by);
+  const sorted = ran.toSorted((a, b) => measure(b) - measure(a));
+  jobTable.replaceChildren(table(columns.filter(Boolean), sorted, 5));
+  for (const head of jobTable.querySelectorAll("th")) {
+    const name = head.textContent;
+    if (!jobOrders.has(name)) continue;
+    head.setAttribute("aria-sort", name === by ? "descending" : "none");
+    head.replaceChildren(link(name, () => {
+      listJobs(name);
+      jobTable.querySelector("[aria-sort=descending] button").focus();
+    }));
+  }
 }
 
 function time() {
-  const ran = jobs.filter((job) => job.attempts.length).sort((a, b) => b.seconds - a.seconds);
   if (!ran.length) return null;
   const shardColumns = [
     ["Shard", "text", shardName],
     ["Cores", "number", (shard) => number(shard.cores)],
     ["Jobs", "number", (shard) => number(shard.jobs.length)],
+    ...comparison(data.shards),
   ];
-  const jobColumns = [
-    ["Job", "name", (job) => link(job.name, () => showCases({ job }))],
-    ["Cases", "number", (job) => number(job.cases.length)],
-  ];
+  listJobs("Actual");
   return section("time", "Where the time went",
     data.hint && el("p.notice.plain", {}, `Hint: ${data.hint}`),
     timeline(),
-    sharded && [el("h3", {}, "Shards"), comparison(shardColumns, data.shards, (shard) => shard.planned, 32)],
-    el("h3", {}, "Longest jobs"),
-    comparison(jobColumns, ran, (job) => job.estimate, 5),
+    sharded && [el("h3", {}, "Shards"), table(shardColumns, data.shards, 32)],
+    el("h3", {}, "Jobs"),
+    jobTable,
   );
 }
 
