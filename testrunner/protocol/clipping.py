@@ -1,15 +1,23 @@
 """Cutting long texts down to a head and a tail, so that a noisy test cannot fill a report."""
 
 import os
+import re
 
 TEXT_LIMIT = 32_000
 REASON_LIMIT = 300
+_GAP = re.compile(r"\n\[\.\.\. (\d{1,18}) (characters|bytes) left out \.\.\.\]\n")
 
 
 def clip(text: str, limit: int = TEXT_LIMIT) -> str:
+    """Cut out the middle. The count includes what earlier cuts have left out there."""
     if len(text) <= limit:
         return text
-    return f"{text[: limit // 2]}\n[... {len(text) - limit} characters left out ...]\n{text[-limit // 2 :]}"
+    start, end, earlier, unit = limit // 2, len(text) - limit // 2, 0, "characters"
+    for gap in _GAP.finditer(text):
+        if gap.end() > start and gap.start() < end:
+            start, end, unit = min(start, gap.start()), max(end, gap.end()), gap[2]
+            earlier += int(gap[1]) - len(gap[0])
+    return f"{text[:start]}\n[... {end - start + earlier} {unit} left out ...]\n{text[end:]}"
 
 
 def clipped_file(path: str, start: int = 0, limit: int = TEXT_LIMIT) -> str:
