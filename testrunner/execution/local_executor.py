@@ -12,6 +12,7 @@ import msgspec
 from testrunner.errors import RunnerError
 from testrunner.execution import gpus, questions
 from testrunner.execution.attempt import launch_modes, orders, rendezvous
+from testrunner.execution.attempt.full_log import full_log
 from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.prerequisites import Prerequisites
 from testrunner.execution.attempt.supervisor import Supervisor
@@ -26,12 +27,10 @@ from testrunner.execution.slots.suspects import Suspects
 from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Remark, Slot, Stop, Task
 from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules
-from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Stale, Survey
 from testrunner.protocol.requests import FREEZING, Order
 from testrunner.protocol.slot_requests import AGAIN, ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
 
-_LOG_LIMIT = 1_000_000
 _MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
 
 
@@ -250,5 +249,5 @@ def _ending(supervisor: Supervisor, fork: Fork | None, note: str, began: float) 
         waited=supervisor.began - began,
         leftovers=supervisor.leftovers,
         borrowed=tuple(each.submodule for each in states[0].borrowed),
-        logs=tuple(clipped_file(state.files.log, limit=_LOG_LIMIT) for state in states),
+        logs=tuple(full_log(state.files) for state in states),
     )

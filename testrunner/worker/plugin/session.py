@@ -30,6 +30,7 @@ from testrunner.worker.job_process import JobProcess, redirect
 from testrunner.worker.observe.instruments import Instruments
 from testrunner.worker.plugin import marker, project_options, unittest_names, xdist_roles
 from testrunner.worker.plugin.controller import ControllerPlugin
+from testrunner.worker.plugin.failure_log import FailureLog
 from testrunner.worker.plugin.forwarding import Forwarding
 from testrunner.worker.plugin.implicit_submodules import ImplicitSubmodules
 from testrunner.worker.plugin.objections import Objections
@@ -273,6 +274,7 @@ def _work(config: pytest.Config, job: JobProcess) -> list[object]:
         is_first = not (order.case_filter(Remaining) or ((share := order.case_filter(Share)) and share.helps))
         plugins.append(forwarding := Forwarding(config, job.journal, sends_import_warnings=is_first))
     plugins += [Scope(job, config), Outcomes(job, forwarding), Objections(job.journal)]
+    plugins += [] if job.interactive else [FailureLog(job.order.files.log)]
     for plugin in plugins:
         pytest_shortcuts.register_without_fixtures(config, plugin)
     if not job.interactive:
