@@ -310,6 +310,15 @@ class Warned(Value, frozen=True):
     count: int
 
 
+class RerunCommand(Value, frozen=True):
+    """The shell text around a case's name in the command that runs it again."""
+
+    program: str = "testrunner"
+    arguments: str = ""
+    backend_flag: str = "--backend"  # as this project spells it
+    folder: str = "."  # where the run was started, from the project's root
+
+
 class RunRecord(Value, frozen=True):
     """All that is known about one run: `run.json` in its report folder."""
 
@@ -334,6 +343,7 @@ class RunRecord(Value, frozen=True):
     problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
     may_be_empty: bool = False  # having no cases is expected, because of sharding, selection or the platform
     warnings: tuple[Warned, ...] = ()  # the most frequent first
+    rerun_command: RerunCommand = RerunCommand()
 
     def cases(self) -> Iterator[tuple[Job, CaseResult]]:
         for result in self.results:
