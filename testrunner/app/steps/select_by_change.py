@@ -26,6 +26,8 @@ from testrunner.project.file_tree import is_clutter, is_within
 from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.observations import VARIABLE
 
+_MOST_NAMED = 20  # changed files
+
 
 class _EarlierKnowledge(Value, frozen=True):
     traces: EarlierTraces = EarlierTraces()
@@ -72,7 +74,7 @@ def apply(
     knowledge = knowledge_in(evidence)
     question = _question(workspace, options, selection, sources, evidence.merge_base)
     decider = Decider(question, knowledge)
-    notes = (*selection.notes, *knowledge.notes, *_outdated(knowledge))
+    notes = (*selection.notes, *knowledge.notes, *_outdated(knowledge), _changes(question, options))
     if why := decider.why_everything():
         reasons = {job.key: Ground.EVERYTHING.because(why) for job in selection.jobs}
         return replace(selection, reasons=reasons, notes=(*notes, f"Everything runs: {why}."))
@@ -132,6 +134,14 @@ def _question(
     paths += sorted(set(tree.through_links(paths)).difference(paths))
     ignore, arguments = workspace.config.ignore_changes, options.pytest_arguments()
     return Question(tree, selection.jobs, sources, paths, base, ignore, arguments, outputs)
+
+
+def _changes(question: Question, options: Options) -> str:
+    base = question.merge_base[:10]
+    since = f" since {options.changed_since} (merge base {base})" if base else ""
+    paths = sorted(set(question.changed))
+    more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
+    return f"Changed{since}: {', '.join(paths[:_MOST_NAMED]) or 'nothing'}{more}."
 
 
 def _summary(question: Question, decisions: dict[str, Decision], audit: bool) -> str:
