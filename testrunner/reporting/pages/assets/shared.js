@@ -55,7 +55,9 @@ function paged(holder, items, draw, step) {
 // Columns are [heading, class, function from an item to its cell].
 function table(columns, items, step) {
   const body = el("tbody");
-  const row = (item) => el("tr", {}, columns.map(([, kind, cell]) => el(`td.${kind}`, {}, cell(item))));
+  const label = (heading, kind) => ({ "data-label": kind === "number" && heading }); // for narrow screens
+  const row = (item) =>
+    el("tr", {}, columns.map(([heading, kind, cell]) => el(`td.${kind}`, label(heading, kind), cell(item))));
   const head = el("tr", {}, columns.map(([heading, kind]) => el(`th.${kind}`, { scope: "col" }, heading)));
   return el("div.card", {}, el("table", {}, el("thead", {}, head), body), paged(body, items, row, step));
 }

@@ -13,18 +13,20 @@ function ranking() {
 }
 
 function chart({ name, commits, seconds, steps }) {
-  const [left, right, top, bottom] = [60, 1090, 10, 130];
+  // Across, the unit is a percent of the width, so that the text keeps its size on any screen.
+  const [top, bottom] = [10, 130];
   const most = largest(seconds) * 1.1 || 1;
-  const x = (index) => left + ((right - left) * (index + 0.5)) / commits.length;
+  const x = (index) => percent(index + 0.5, commits.length);
   const y = (value) => bottom - ((bottom - top) * value) / most;
-  const label = (across, down, anchor, text) => svg("text", { x: across, y: down, "text-anchor": anchor }, text);
+  const label = (across, down, anchor, text, kind = false) =>
+    svg("text", { class: kind, x: across, y: down, "text-anchor": anchor }, text);
   const grid = [0, most / 2, most].map((value) => [
-    svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-    label(left - 8, y(value) + 4, "end", value ? duration(value) : "0"),
+    svg("line", { x1: 0, x2: "100%", y1: y(value), y2: y(value) }),
+    label(-8, y(value) + 4, "end", value ? duration(value) : "0"),
   ]);
   const ranges = steps.map((step) => {
-    const [from, to] = [x(commits.indexOf(step.from)), x(commits.indexOf(step.to))];
-    return svg("rect", { x: from - 3, width: to - from + 6, y: top, height: bottom - top });
+    const [from, to] = [commits.indexOf(step.from), commits.indexOf(step.to)];
+    return svg("rect", { x: x(from), width: percent(to - from, commits.length), y: top, height: bottom - top });
   });
   const slowFrom = Math.min(...steps.map((step) => commits.indexOf(step.to)));
   const points = seconds.map((value, index) =>
@@ -32,16 +34,16 @@ function chart({ name, commits, seconds, steps }) {
       svg("title", {}, `${commits[index].slice(0, 10)}: ${duration(value)}`)),
   );
   const ends = [
-    label(left, bottom + 18, "start", `${commits[0].slice(0, 10)} (oldest)`),
-    label((left + right) / 2, bottom + 18, "middle", plural(commits.length, "commit")),
-    label(right, bottom + 18, "end", `${commits.at(-1).slice(0, 10)} (newest)`),
+    label(0, bottom + 18, "start", `${commits[0].slice(0, 10)} (oldest)`),
+    label("50%", bottom + 18, "middle", plural(commits.length, "commit"), "count"),
+    label("100%", bottom + 18, "end", `${commits.at(-1).slice(0, 10)} (newest)`),
   ];
   const finding = (step) =>
     el("p", {}, `From ${duration(step.before)} to ${duration(step.after)} in the shaded range: `, el("code", {}, `git log ${step.range}`));
   return el("div.card.trend", {},
     el("p.name", {}, el("b", {}, name)),
     steps.map(finding),
-    svg("svg", { viewBox: "0 0 1100 155", role: "img", "aria-label": `Time of ${name} on each commit` }, grid, ranges, points, ends),
+    svg("svg", { height: 155, role: "img", "aria-label": `Time of ${name} on each commit` }, grid, ranges, points, ends),
   );
 }
 
