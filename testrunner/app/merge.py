@@ -3,14 +3,15 @@
 import os
 from pathlib import Path
 
-from testrunner.app.steps import run_history
+from testrunner.app.options import Options
+from testrunner.app.steps import report_folder, run_history, secrets
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.history import runs
 from testrunner.planning import linked_modules
 from testrunner.planning.sharding import fingerprint
 from testrunner.protocol import case_ids
-from testrunner.reporting import folder, github, merge
+from testrunner.reporting import folder, github, logs, merge
 from testrunner.reporting.merge import Report
 from testrunner.reporting.terminal import summary
 
@@ -24,6 +25,7 @@ def merge_reports(folders: list[Path], report_dir: Path | None, junit_xml: Path 
     report_dir = report_dir or workspace.state / "merged"
     if report_dir.resolve() in [path.resolve() for path in folders]:
         raise UsageError(f"{report_dir} is both read and written. Give another --report-dir.")
+    report_folder.prepare(workspace.state, "", report_dir, [junit_xml])
     reports, problems = _read(folders, report_dir)
     if not reports:
         raise NothingToMerge(f"every shard is missing. {' '.join(problems)}")
@@ -44,11 +46,16 @@ def merge_reports(folders: list[Path], report_dir: Path | None, junit_xml: Path 
         and (measured or report.record.has_coverage)
         and any(result.attempts for result in report.record.results)
     ]
-    records = [report.record for report in chosen]
+    records = []
+    for report in chosen:
+        with_logs, lost = logs.copy(report.record, Path(report.place), report_dir)
+        records.append(with_logs)
+        notes += lost
     missed = linked_modules.missed(pair for record in records for pair in record.cases())
     problems += [text for text in missed if not any(text in record.problems for record in records)]
     notes += run_history.try_to_keep(workspace, [runs.condense(record) for record in records])
-    record = folder.write_merged(records, problems, report_dir, junit_xml)
+    problems, notes = secrets.masker(workspace, Options()).value((problems, notes))
+    record = folder.write_merged(records, problems, report_dir, junit_xml, notes)
     github.publish(record, workspace.root, os.environ)
     summary.print_merged(records, problems, report_dir, notes)
     return ExitCode.FAILED if problems else record.exit_code

@@ -73,7 +73,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     controller = started.controller
     if controller.gave_way:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
-    rerun = rerun_command(workspace.root, options, survey.repeat_args, masker)
+    command = rerun_command(workspace.root, options, survey.repeat_args, masker)
     pytests_junit = Path(survey.junit) if survey.junit and not options.controller else None
     junit = None if options.junit_xml and options.junit_xml.absolute() == pytests_junit else options.junit_xml
 
@@ -102,7 +102,10 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             host.scratch.path,
         )
         with (NotesOnly if options.controller else Terminal)(
-            options.verbose, options.interactive, rerun, masker.value(work.plan.notes)
+            options.verbose,
+            options.interactive,
+            lambda job, case: overview.rerun(command(), job, case),
+            masker.value(work.plan.notes),
         ) as terminal:
             signals.defer(host.abandon)
             terminal.show_pytest(masker.value(survey.header))
@@ -142,7 +145,6 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         shard=shard or (1, 1),
         cores=dispatcher.cores,
         omissions=tuple(omission for omission in work.omissions if omission.step != "shard"),
-        notes=(*work.plan.notes, *notes),
         commit=checkout.commit,
         branch=checkout.branch,
         clean=checkout.clean and not _any_untracked(workspace, work.jobs),
@@ -166,11 +168,12 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         observed = stored_traces.Observed(record, found, dispatcher.borrowed, graph, started.watch)
         notes += stored_traces.store(workspace, options, observed) if options.record else []
 
+    record = replace(record, notes=(*work.plan.notes, *notes), rerun_command=command())
     if shard is None:  # a shard keeps its selectors as they are: `merge` checks them against the plan's id
         record = secrets.hide_in_jobs(record, masker)
     record, error = masker.value(record), dispatcher.error
     try:
-        folder.write_reports(record, report_dir, junit, rerun)
+        folder.write_reports(record, report_dir, junit)
         folder.finish_pytests_outputs(record, report_dir, ending.log, pytests_junit, masker.value)
     except RunnerError as unwritten:  # still save the history and print the summary
         error = error or unwritten

@@ -19,10 +19,8 @@ _LARGEST_COUNT = 100_000  # of shards
 _END_OF_TIME = 1e10
 
 
-def write_reports(
-    record: RunRecord, report_dir: Path, junit_xml: Path | None, rerun: overview.Rerun = overview.plain_rerun
-) -> None:
-    _write(record, report_dir, junit_xml, lambda: run_page.of_run(record, rerun))
+def write_reports(record: RunRecord, report_dir: Path, junit_xml: Path | None) -> None:
+    _write(record, report_dir, junit_xml, lambda: run_page.of_run(record))
 
 
 def finish_pytests_outputs(
@@ -37,10 +35,14 @@ def finish_pytests_outputs(
 
 
 def write_merged(
-    records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, junit_xml: Path | None
+    records: Sequence[RunRecord],
+    problems: Sequence[str],
+    report_dir: Path,
+    junit_xml: Path | None,
+    notes: Sequence[str] = (),
 ) -> RunRecord:
     """Write the shards' records, of which there is at least one, as one run, and return that."""
-    merged = overview.join(records, problems)
+    merged = overview.join(records, problems, notes)
     _write(merged, report_dir, junit_xml, lambda: run_page.of_merge(merged, records))
     return merged
 

@@ -1,20 +1,21 @@
 """What every report says about a record: statuses, counts, failures and the expected length of a run."""
 
-import re
+import posixpath
 import shlex
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
-from testrunner.model import CaseResult, Job, JobResult, Purpose, RunRecord, Value, Warned
+from testrunner.model import CaseResult, Job, JobResult, Purpose, RerunCommand, RunRecord, Value, Warned
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting.text import inline, plural, printable
 
 Rerun = Callable[[Job, CaseResult], str]  # the shell command that reruns a failure
 
+SHARD_COVERAGE = "This shard's coverage is in its report folder. `merge` reports the total."
 FAILING = tuple(outcome.value for outcome in Outcome if outcome.is_failure)
 STATUSES = (*FAILING, "not run", "flaky", "quarantined", "passed", "xfailed", "skipped")  # worst first
 PURPOSES: dict[Purpose, str] = {
@@ -167,14 +168,32 @@ def expected_seconds(record: RunRecord) -> float:
     return max([spread, *(job.estimate for job in runnable if not job.splittable)])
 
 
-def plain_rerun(job: Job, case: CaseResult) -> str:
-    """The command that reruns a case, for when the flags of the run are not known."""
-    selector = re.sub(r" #\d+$", "", case.id)
-    backend = ["--backend", job.settings.backend] if job.settings.backend else []
-    return shlex.join(["testrunner", selector, *backend])
+def rerun(command: RerunCommand, job: Job, case: CaseResult) -> str:
+    """The shell command that runs one case again."""
+    path, separator, rest = case.id.partition("::")
+    path = posixpath.relpath(f"/{path}", f"/{command.folder}") if command.folder != "." else path
+    prefix = "./" if path.startswith(("-", "@")) else ""  # or it would be a flag, or a file of arguments
+    backend = [command.backend_flag, job.settings.backend] if job.settings.backend else []
+    own = shlex.join([prefix + path + separator + rest, *backend])
+    return " ".join(filter(None, [command.program, own, command.arguments]))
 
 
-def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
+def rerun_in(records: Sequence[RunRecord]) -> Rerun:
+    """Gives each job the command of its own shard, since a plugin's seed differs between shards."""
+    commands = {result.job.id: record.rerun_command for record in records for result in record.results}
+    return lambda job, case: rerun(commands[job.id], job, case)
+
+
+def _joined_notes(records: Sequence[RunRecord]) -> Iterator[str]:
+    """A note that not every shard has names its shard."""
+    common = set(records[0].notes).intersection(*(record.notes for record in records))
+    for record in records:
+        for note in record.notes:
+            if note != SHARD_COVERAGE:
+                yield note if note in common else "shard {} of {}: {}".format(*record.shard, note)
+
+
+def join(records: Sequence[RunRecord], gaps: Sequence[str], notes: Sequence[str] = ()) -> RunRecord:
     """Combine one or more shards' records into one run, which lasts as long as the longest shard."""
     first = min(records, key=lambda record: record.started)
     omissions = [each for record in records for each in record.omissions if each.step != "shard"]
@@ -189,7 +208,7 @@ def join(records: Sequence[RunRecord], gaps: Sequence[str]) -> RunRecord:
         shard=(1, 1),
         cores=sum(record.cores for record in records),
         omissions=tuple(dict.fromkeys(omissions)),
-        notes=tuple(dict.fromkeys(note for record in records for note in record.notes)),
+        notes=tuple(dict.fromkeys([*notes, *_joined_notes(records)])),
         warnings=tuple(Warned(*key, count) for key, count in warned.most_common()),
         clean=all(record.clean for record in records),
         instrumented=any(record.instrumented for record in records),

@@ -2,8 +2,8 @@ import pytest
 from records import case, record, result
 
 from testrunner.errors import ExitCode, UsageError
-from testrunner.model import Omission
-from testrunner.reporting import folder
+from testrunner.model import Attempt, Omission, RerunCommand
+from testrunner.reporting import folder, logs, overview
 
 
 def test_the_record_reads_back_and_junit_is_copied(tmp_path):
@@ -48,3 +48,42 @@ def test_a_merge_is_one_run(tmp_path):
 def test_empty_shards_pass_only_when_something_explains_them(tmp_path, step, code):
     shard = record(shard=(1, 1), may_be_empty=True, omissions=(Omission("a.py", step, "why"),))
     assert folder.write_merged([shard], [], tmp_path, None).exit_code == code
+
+
+def test_only_a_shards_own_logs_are_copied(tmp_path):
+    shard, merged, private = tmp_path / "shard", tmp_path / "merged", tmp_path / "private-0123abcd.0.log"
+    good, linked = "logs/a.py-0123abcd.0.log", "logs/b.py-0123abcd.0.log"
+    for path in (private, shard / good, shard / "logs/app.log", merged / "logs/app.log"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(path.parent.parent.name)
+    (shard / linked).symlink_to(private)
+    bad = [linked, str(private), f"logs/../../{private.name}", "logs/app.log", "logs/c-0123abcd.0.log", "\0"]
+    run = record(result(case("a.py::t"), attempts=[Attempt(0, 1, logs=(name,)) for name in (good, *bad)]))
+    copied, [note] = logs.copy(run, shard, merged)
+    assert [each.logs for each in copied.results[0].attempts] == [(good,)] + [()] * len(bad)
+    assert "6 of the attempts" in note
+    assert {path.name: path.read_text() for path in merged.glob("logs/*")} == {
+        "a.py-0123abcd.0.log": "shard",
+        "app.log": "merged",
+    }
+    logs.remove(merged)
+    assert [path.name for path in merged.glob("logs/*")] == ["app.log"]
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/logs").symlink_to(shard / "logs")
+    assert logs.copy(run, tmp_path / "other", merged)[0].results[0].attempts[0].logs == ()
+
+
+def test_a_merge_keeps_each_shards_own_notes_and_command(tmp_path):
+    seeded = {"rerun_command": RerunCommand(arguments="-- --seed=2", folder="sub"), "notes": ("all", "mine")}
+    shards = [
+        record(
+            result(case("-a.py::t #2", "failed")), shard=(1, 2), notes=("all",)
+        ),  # as earlier releases wrote
+        record(result(case("sub/b.py::t[a/../$b]", "failed")), shard=(2, 2), **seeded),
+    ]
+    merged = folder.write_merged(shards, [], tmp_path, None, ["rerun"])
+    assert merged.notes == ("rerun", "all", "shard 2 of 2: mine")
+    assert [overview.rerun_in(shards)(*pair) for pair in merged.cases()] == [
+        "testrunner './-a.py::t #2'",
+        "testrunner 'b.py::t[a/../$b]' -- --seed=2",
+    ]

@@ -14,7 +14,7 @@ from testrunner.errors import UsageError
 from testrunner.model import RunRecord
 from testrunner.protocol.coverage_requests import DATA_FILES, REQUEST_FILES, CovOptions, in_project
 from testrunner.protocol.journal import Outcome
-from testrunner.reporting import coverage
+from testrunner.reporting import coverage, overview
 from testrunner.reporting.text import plural
 
 
@@ -59,5 +59,5 @@ def conclude(
             killed = max(len(lost), counts[Outcome.CRASHED] + counts[Outcome.TIMED_OUT])
             findings.notes.append(f"Coverage lacks what ran in {plural(killed, 'killed interpreter')}.")
         if not whole:
-            findings.notes.append("This shard's coverage is in its report folder. `merge` reports the total.")
+            findings.notes.append(overview.SHARD_COVERAGE)
     return findings.notes, findings.problems

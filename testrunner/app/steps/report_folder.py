@@ -8,6 +8,7 @@ from pathlib import Path
 
 from testrunner.errors import UsageError
 from testrunner.files import remove_output
+from testrunner.reporting import logs
 
 _KEPT = 10
 _IN_USE_SECONDS = 24 * 3600
@@ -15,12 +16,13 @@ _OURS = ("run.json", "junit.xml", "report.html")
 
 
 def prepare(state: Path, run_id: str, given: Path | None, junit_files: Sequence[Path | None]) -> Path:
-    """Create the folder and delete earlier reports, which could be mistaken for those of a killed run."""
+    """Create the folder and delete earlier reports, which could be mistaken for those of a command that wrote none."""
     folder = given or state / "reports" / run_id
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         for name in _OURS:
             remove_output(folder / name)
+        logs.remove(folder)
         for path in folder.glob("coverage/testrunner.*"):
             path.unlink()
     except OSError as error:

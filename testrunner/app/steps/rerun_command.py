@@ -1,41 +1,81 @@
-"""The shell command that runs one failed case again."""
+"""Working out the shell command that runs a failed case again, all but the case's own name."""
 
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.masking import Masker
-from testrunner.model import CaseResult, Job
+from testrunner.model import RerunCommand
 from testrunner.protocol.secret_values import PLACEHOLDER
 
 
 def rerun_command(
     root: Path, options: Options, repeat_args: Sequence[str], masker: Masker
-) -> Callable[[Job, CaseResult], str]:
-    name = os.path.basename(sys.argv[0])
-    program = {"__main__.py": ["python", "-m", "testrunner"], "run_tests.py": ["python", sys.argv[0]]}.get(
-        name, [name]
-    )
-    flags = ["-pt"] * options.pytest + (
-        [options.spelled("--isolation"), options.isolation] if options.isolation else []
-    )
-    flags += [options.spelled("--timeout"), f"{options.timeout:g}"] if options.timeout else []
+) -> Callable[[], RerunCommand]:
+    """Call the result when the command is needed, since `masker` learns further secrets as the tests run."""
+    root = root.resolve()
+    here = Path.cwd() if Path.cwd().is_relative_to(root) else root
+    variables = {name: value for name in ["PYTEST_ADDOPTS"] if (value := os.environ.get(name))}
+    program = _program(root, here)
     passthrough = [*options.passthrough, *(arg for arg in repeat_args if arg not in options.passthrough)]
     typed = options.typed if options.starts_here else 0  # after `--`, their paths would start at the root
     if passthrough[typed:]:
         passthrough.insert(typed, "--")
 
-    def command(job: Job, case: CaseResult) -> str:
-        path, separator, rest = case.id.partition("::")
-        selector = Path(os.path.relpath(root / path)).as_posix() + separator + rest
-        backend = [options.spelled("--backend"), job.settings.backend] if job.settings.backend else []
-        own = shlex.join([*program, selector, *backend, *flags])
-        return " ".join([own, *(_quoted(argument, masker) for argument in passthrough)])
+    def command() -> RerunCommand:
+        assignments = [f"{name}={_quoted(value, masker)}" for name, value in variables.items()]
+        return RerunCommand(
+            program=" ".join([*assignments, *(_quoted(word, masker) for word in program)]),
+            arguments=" ".join(_quoted(word, masker) for word in [*_flags(options), *passthrough]),
+            backend_flag=options.spelled("--backend"),
+            folder=here.relative_to(root).as_posix(),
+        )
 
     return command
+
+
+def _flags(options: Options) -> list[str]:
+    """Our own flags that decide whether and how a case runs. -k and -m override those in `addopts`."""
+    switches = {"-pt": options.pytest, "--ignore-win-blocklist": options.ignore_win_blocklist}
+    values = {
+        "--isolation": options.isolation,
+        "--timeout": options.timeout and f"{options.timeout:g}",
+        "-k": options.keyword,
+        "-m": options.marker,
+    }
+    words = [options.spelled(flag) for flag, is_set in switches.items() if is_set]
+    for flag, value in values.items():
+        words += [] if value is None else [options.spelled(flag), str(value)]
+    return words
+
+
+def _program(root: Path, here: Path) -> list[str]:
+    script = Path(sys.argv[0])
+    if script.stem == "testrunner" and script.suffix != ".py":
+        return [_executable(sys.argv[0], root, here)]
+    python = _executable(sys.executable, root, here)
+    is_script = script.suffix == ".py" and script.name != "__main__.py"
+    return [python, _path(sys.argv[0], root, here)] if is_script else [python, "-m", "testrunner"]
+
+
+def _executable(path: str, root: Path, here: Path) -> str:
+    """The bare name will do only outside a virtual or conda environment, which a shell may not have activated."""
+    is_environment = sys.prefix != sys.base_prefix or Path(sys.prefix, "conda-meta").is_dir()
+    name = os.path.basename(path)
+    return name if not is_environment and shutil.which(name) == path else _path(path, root, here)
+
+
+def _path(path: str, root: Path, here: Path) -> str:
+    """A path within the project is relative, so that it holds in another checkout too."""
+    whole = Path(os.path.abspath(path))
+    if not whole.is_relative_to(root):
+        return whole.as_posix()
+    relative = Path(os.path.relpath(whole, here)).as_posix()
+    return relative if "/" in relative else f"./{relative}"
 
 
 def _quoted(argument: str, masker: Masker) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from testrunner.model import Attempt, CaseResult, JobResult, Peaks, RunRecord
-from testrunner.reporting import hints, overview
+from testrunner.reporting import hints, isolation_notes, overview
 from testrunner.reporting.pages import html
 from testrunner.reporting.text import inline, printable, size
 
@@ -11,18 +11,17 @@ Data = dict[str, object]
 _GAVE_WAY = "ran out of memory beside other jobs, so the job ran again alone"
 
 
-def of_run(record: RunRecord, rerun: overview.Rerun) -> bytes:
-    return _render(record, [record], rerun, hint=hints.hint(record), logs=True)
+def of_run(record: RunRecord) -> bytes:
+    return _render(record, [record], hint=hints.hint(record), missing=[])
 
 
 def of_merge(merged: RunRecord, shards: Sequence[RunRecord]) -> bytes:
-    """The page for merged shards. It links to no logs, because those stay in the shards' folders."""
-    return _render(merged, shards, overview.plain_rerun, hint="", logs=False)
+    missing = set(range(1, shards[0].shard[1] + 1)).difference(record.shard[0] for record in shards)
+    return _render(merged, shards, hint="", missing=sorted(missing))
 
 
-def _render(
-    whole: RunRecord, shards: Sequence[RunRecord], rerun: overview.Rerun, hint: str, logs: bool
-) -> bytes:
+def _render(whole: RunRecord, shards: Sequence[RunRecord], hint: str, missing: Sequence[int]) -> bytes:
+    rerun = overview.rerun_in(shards)
     places = {id(result): index for index, result in enumerate(whole.results)}
     data = {
         "verdict": overview.verdict(whole),
@@ -33,13 +32,14 @@ def _render(
         "branch": inline(whole.branch),
         "historyKey": inline(whole.history_key),
         "problems": overview.problems(whole),
-        "notes": [inline(note) for note in whole.notes],
+        "notes": [inline(note) for note in (*whole.notes, *isolation_notes.notes(whole))],
         "hint": hint,
         "statuses": overview.STATUSES,
         "failing": overview.FAILING,
         "shards": [_shard(record) for record in shards],
+        "missing": missing,
         "failures": [
-            {"job": places[id(result)], **_failure(result, case, rerun, logs)}
+            {"job": places[id(result)], **_failure(result, case, rerun)}
             for result, case in overview.failures(whole)
         ],
         "warnings": [(printable(each.text), inline(each.place), each.count) for each in whole.warnings],
@@ -53,6 +53,7 @@ def _shard(record: RunRecord) -> Data:
         "index": record.shard[0],
         "count": record.shard[1],
         "cores": record.cores,
+        "folder": inline(record.rerun_command.folder),
         "seconds": record.seconds,
         "planned": overview.expected_seconds(record),
         "jobs": [_job(result) for result in record.results],
@@ -111,7 +112,7 @@ def _attempt(attempt: Attempt) -> Data:
     }
 
 
-def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun, logs: bool) -> Data:
+def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun) -> Data:
     """The data for one failure, with a tab for each rank of each failed try, the last try first."""
     tries = [*case.earlier, case]
     tabs = []
@@ -119,7 +120,7 @@ def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun, logs: b
         for section in overview.sections(each) if each.outcome.is_failure else ():
             title = ", ".join(filter(None, [f"try {number}" if case.earlier else "", section.title]))
             tabs.append({"title": title or "verdict", "detail": section.detail, "output": section.output})
-    used = sorted({each.attempt for each in tries if each.attempt < len(result.attempts)}) if logs else []
+    used = sorted({each.attempt for each in tries if each.attempt < len(result.attempts)})
     return {
         "name": overview.case_name(result.job, case),
         "status": overview.status(case),

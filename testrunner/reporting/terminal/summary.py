@@ -26,12 +26,11 @@ def print_merged(
     records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, notes: Sequence[str] = ()
 ) -> None:
     style = Style.for_stdout()
-    merged = overview.join(records, problems)
+    merged, rerun = overview.join(records, problems), overview.rerun_in(records)
     text = []
     for result, case in overview.failures(merged)[:MOST_FAILURES]:
         if case.blocks:
-            rerun = overview.plain_rerun(result.job, case)
-            text += style.failure(result.job, case, overview.purposes(result), rerun)
+            text += style.failure(result.job, case, overview.purposes(result), rerun(result.job, case))
     for record in records:
         planned = overview.expected_seconds(record)
         counts = style.counts(overview.tally_run(record)) + style.aside(f"planned {duration(planned)}")

@@ -1,47 +1,12 @@
 """The pages, in headless Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect
 from records import HOSTILE, case, record, result
 
 from testrunner.model import Attempt, Omission, Peaks, Piece, RankReport, Warned
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting import folder, tables
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file. The test fails if the page has an error or asks for anything but itself."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
-
-    def go(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield go
-    page.close()
-    assert not faults
 
 
 @pytest.fixture
@@ -223,3 +188,58 @@ def test_warnings_are_listed_as_text(report):
     page = report(*MIXED, warnings=(Warned("UserWarning: <b>old</b>", "a.py:3", 2),))
     assert "<b>old</b>" in page.locator("#warnings").inner_text()
     assert "a.py:3" in page.locator("#warnings").inner_text()
+
+
+def controls(page):
+    pressed = page.locator("#cases [aria-pressed=true]").all_inner_texts()
+    return page.get_by_label("Search cases").input_value(), page.get_by_label("Order").input_value(), pressed
+
+
+def test_the_address_keeps_the_search_filters_and_orders(report, visit, tmp_path):
+    page = report(*MIXED)
+    page.locator("#time").get_by_role("button", name="Cases", exact=True).click()
+    page.get_by_label("Search cases").press_sequentially("a.py")
+    page.get_by_label("Order").select_option("Slowest first")
+    page.locator("#cases").get_by_role("button", name="skipped").click()
+    page.get_by_role("link", name="Failures").click()
+    page.reload()
+    assert (controls(page), listed(page)) == (("a.py", "slowest", ["skipped"]), ["a.py::gpu"])
+    assert page.locator("[aria-sort=descending]").inner_text() == "Cases"
+    page.go_back()
+    page.go_back()
+    assert (controls(page), listed(page)[:2]) == (("a.py", "slowest", []), ["a.py::slow", "a.py::quick"])
+    page.go_back()
+    page.go_back()
+    assert (controls(page), len(listed(page))) == (("", "", []), 4)
+    visit(tmp_path / "report.html", "#order=constructor&status=x&sort=%&failure=gone&q=<img>")
+    assert (controls(page), listed(page)) == (("<img>", "", []), [])
+
+
+def test_a_failure_opens_from_the_search_results_and_by_its_link(report, visit, tmp_path):
+    page = report(result(*(case(f"a.py::t[{n} &#]", "failed", detail=f"E cause {n}") for n in range(50))))
+    page.get_by_label("Search cases").fill("[42")
+    page.locator("#cases").get_by_role("link").click()
+    expect(page.get_by_text("E cause 42")).to_be_in_viewport()
+    own = page.locator(".failure", has_text="E cause 42").get_by_role("link").get_attribute("href")
+    page.go_back()
+    expect(page.locator("#cases td.name")).to_be_in_viewport()
+    page.locator("#failures .more").click()
+    page.locator("#failures .more").click()
+    assert page.locator(".failure").count() == 50
+    page.goto("about:blank")
+    expect(visit(tmp_path / "report.html", own).get_by_text("E cause 42")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("topic", ["flaky", "trend"])
+def test_statistics_are_readable_on_a_phone(visit, tmp_path, topic):
+    name = "tests/distributed/test_collectives.py"
+    row = {"job": name, "flakes": 3, "runs": 1200, "rate": 0.25, "last_seen": "2027-01-01"}
+    row |= {"before": 61, "after": 200, "ratio": 3, "cases_before": 10, "cases_after": 12}
+    row |= {"last_fast": "b" * 40, "first_slow": "c" * 40}
+    series = [tables.JobTimes(name, ["b" * 40, "c" * 40], [61, 200])] * (topic == "trend")
+    (tmp_path / "t.html").write_bytes(tables.as_page(tables.StatsTable(topic, "", [], [row], 1, "", series)))
+    page = visit(tmp_path / "t.html")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("td.name").bounding_box()["height"] < 45
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert all(label.bounding_box()["height"] > 10 for label in page.locator("svg text:visible").all())

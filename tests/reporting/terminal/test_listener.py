@@ -1,11 +1,12 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 from records import HOSTILE, case, record, result
 
 from testrunner import events
-from testrunner.model import Attempt, Piece, RankReport
+from testrunner.model import Attempt, Piece, RankReport, RerunCommand
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import summary
@@ -20,7 +21,9 @@ def show(capsys, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     def play(*results, verbose=0, during=(), **fields):
-        with Terminal(verbose=verbose, interactive=False, rerun=overview.plain_rerun) as terminal:
+        with Terminal(
+            verbose=verbose, interactive=False, rerun=partial(overview.rerun, RerunCommand())
+        ) as terminal:
             terminal(events.RunStarted(tuple(each.job for each in results), 2))
             for event in during:
                 terminal(event)

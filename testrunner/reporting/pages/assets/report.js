@@ -8,18 +8,58 @@ const counts = new Map(data.statuses.map((status) => [status, 0]));
 for (const { status } of cases) counts.set(status, counts.get(status) + 1);
 const present = data.statuses.filter((status) => counts.get(status));
 const sharded = data.shards.some((shard) => shard.count > 1);
-const filter = { statuses: new Set(), job: null };
+const omitted = data.omissions.map(([name, reason]) => ({ name, status: "left out", seconds: 0, reason }));
+const statuses = [...data.statuses, "left out"];
 
 function tone(status) {
   if (data.failing.includes(status)) return "bad";
-  return { passed: "good", skipped: "quiet", xfailed: "quiet" }[status] ?? "warn";
+  return { passed: "good", skipped: "quiet", xfailed: "quiet", "left out": "quiet" }[status] ?? "warn";
 }
 
 const badge = (status) => el(`span.badge.${tone(status)}`, {}, status);
 const shardName = (shard) => `shard ${shard.index} of ${shard.count}`;
 const link = (text, onclick) => el("button.link", { type: "button", onclick }, text);
 
+// The address holds what the reader has chosen, as in #q=login&status=failed&order=slowest&at=cases.
+// The controls only change this state, and `show` draws it.
+
+let state = new URLSearchParams(location.hash.slice(1));
+const chosen = (name) => state.get(name) ?? "";
+
+// `at` and `failure` both say where to scroll, so a change keeps neither unless it gives one.
+function changed(changes) {
+  const all = Object.entries({ ...Object.fromEntries(state), at: "", failure: "", ...changes });
+  return new URLSearchParams(all.filter(([, value]) => value));
+}
+
+function go(changes, { replace = false } = {}) {
+  state = changed(changes);
+  show();
+  if (location.hash !== `#${state}`) history[replace ? "replaceState" : "pushState"](null, "", `#${state}`);
+  history.scrollRestoration = "manual"; // the browser's position is wrong once a failure above it has opened
+}
+
+function anchor(text, changes) {
+  function onclick(event) {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(changes);
+    scrollToChosen();
+  }
+  return el("a", { href: `#${changed(changes)}`, onclick }, text);
+}
+
 // Failures
+
+// A module's error can occur in several shards, so a repeated name gets a number.
+const failureByKey = new Map();
+for (const failure of data.failures) {
+  let key = failure.name;
+  for (let count = 2; failureByKey.has(key); count++) key = `${failure.name} (${count})`;
+  failureByKey.set(key, Object.assign(failure, { key }));
+  (jobs[failure.job].failures ??= new Map()).set(failure.name, failure);
+}
+const failureList = el("div");
 
 function tabPanel({ detail, output }) {
   const marks = { "E ": "span.error", "> ": "span.culprit" };
@@ -68,11 +108,15 @@ function failureBody(failure) {
   };
   const log = ([label, path]) =>
     el("a", { href: `./${path.split("/").map(encodeURIComponent).join("/")}`, title: path }, label);
+  const { folder } = jobs[failure.job].shard;
+  const label = el("span.quiet", {}, folder === "." ? "Rerun" : `Rerun in ${folder}/`);
+  const own = el("a", { href: `#${new URLSearchParams({ failure: failure.key })}` }, "Link to this failure");
   return el("div.body", {},
     failure.remarks.map((remark) => el("p.notice.warn", {}, remark)),
     tabs(failure.tabs),
-    el("p.rerun", {}, el("span.quiet", {}, "Rerun"), command, el("button", { type: "button", onclick: copy }, "Copy")),
+    el("p.rerun", {}, label, command, el("button", { type: "button", onclick: copy }, "Copy")),
     failure.logs.length > 0 && el("p.rerun", {}, el("span.quiet", {}, "Full log"), failure.logs.map(log)),
+    el("p.lead", {}, own),
   );
 }
 
@@ -90,19 +134,27 @@ function failureCard(failure, open) {
   card.addEventListener("toggle", draw);
   if (open) draw();
   card.open = open;
-  return card;
+  return (failure.card = card);
+}
+
+// A failure that the list has not drawn yet goes to its top.
+function reveal(failure) {
+  if (!failure.card) failureList.prepend(failureCard(failure, true));
+  failure.card.open = true;
+  failure.card.dispatchEvent(new Event("toggle")); // so that it has its full height before the page scrolls
+  failure.card.firstChild.focus({ preventScroll: true });
+  failure.card.scrollIntoView();
 }
 
 function failures() {
   if (!data.failures.length) return null;
-  const list = el("div");
-  const more = paged(list, data.failures, (each) => failureCard(each, each === data.failures[0]), 20);
+  const more = paged(failureList, data.failures, (each) => each.card ?? failureCard(each, each === data.failures[0]), 20);
   const expand = link("Expand all", () => {
     const open = expand.textContent === "Expand all";
-    for (const card of list.children) card.open = open;
+    for (const card of failureList.children) card.open = open;
     expand.textContent = open ? "Collapse all" : "Expand all";
   });
-  return section("failures", "Failures", data.failures.length > 1 && el("p.lead", {}, expand), list, more);
+  return section("failures", "Failures", data.failures.length > 1 && el("p.lead", {}, expand), failureList, more);
 }
 
 // Time
@@ -178,7 +230,8 @@ const jobOrders = new Map([
   ["Actual", (job) => job.seconds],
 ]);
 
-function listJobs(by) {
+function listJobs() {
+  const by = jobOrders.has(chosen("sort")) ? chosen("sort") : "Actual";
   const peak = (heading, key) => ran.some((job) => job[key]) && [heading, "number", (job) => job[key]?.text ?? "-"];
   const columns = [
     ["Job", "name", (job) => [link(job.name, () => showCases({ job })), job.remark && el("div.reason", {}, job.remark)]],
@@ -195,7 +248,7 @@ function listJobs(by) {
     if (!jobOrders.has(name)) continue;
     head.setAttribute("aria-sort", name === by ? "descending" : "none");
     head.replaceChildren(link(name, () => {
-      listJobs(name);
+      go({ sort: name, at: "time" });
       jobTable.querySelector("[aria-sort=descending] button").focus();
     }));
   }
@@ -209,7 +262,6 @@ function time() {
     ["Jobs", "number", (shard) => number(shard.jobs.length)],
     ...comparison(data.shards),
   ];
-  listJobs("Actual");
   return section("time", "Where the time went",
     data.hint && el("p.notice.plain", {}, `Hint: ${data.hint}`),
     timeline(),
@@ -221,61 +273,75 @@ function time() {
 
 // Cases
 
+const listable = [...cases, ...omitted];
 const search = el("input", {
   type: "search",
+  autocomplete: "off", // or the browser would restore a value of its own
   placeholder: "Search names and reasons (press /)",
   "aria-label": "Search cases",
-  oninput: listCases,
+  // A search is one step for Back, however many letters it has.
+  oninput: () => go({ q: search.value, at: "cases" }, { replace: Boolean(chosen("q") && search.value) }),
 });
-const orders = {
-  "Worst first": (a, b) => data.statuses.indexOf(a.status) - data.statuses.indexOf(b.status),
-  "Slowest first": (a, b) => b.seconds - a.seconds,
-  "In file order": () => 0,
-};
-const order = el("select", { "aria-label": "Order", onchange: listCases },
-  Object.keys(orders).map((name) => el("option", {}, name)),
+const orders = new Map([
+  ["", ["Worst first", (a, b) => statuses.indexOf(a.status) - statuses.indexOf(b.status)]],
+  ["slowest", ["Slowest first", (a, b) => b.seconds - a.seconds]],
+  ["file", ["In file order", () => 0]],
+]);
+const order = el("select",
+  { "aria-label": "Order", autocomplete: "off", onchange: () => go({ order: order.value, at: "cases" }) },
+  [...orders].map(([value, [name]]) => el("option", { value }, name)),
 );
-const chips = new Map(present.map((status) => {
+const chosenStatuses = () => chosen("status").split(",").filter((status) => chips.has(status));
+const chips = new Map([...present, ...(omitted.length ? ["left out"] : [])].map((status) => {
   const onclick = () => {
-    if (!filter.statuses.delete(status)) filter.statuses.add(status);
-    listCases();
+    const wanted = new Set(chosenStatuses());
+    if (!wanted.delete(status)) wanted.add(status);
+    go({ status: [...wanted].join(), at: "cases" });
   };
   return [status, el(`button.chip.${tone(status)}`, { type: "button", onclick }, status)];
 }));
 const matches = el("p.lead", { role: "status" });
 const caseTable = el("div");
 
-function listCases() {
-  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-  const found = cases.filter((each) =>
-    (!filter.job || each.job === filter.job) &&
-    (!filter.statuses.size || filter.statuses.has(each.status)) &&
-    words.every((word) => (each.text ??= `${each.name} ${each.reason}`.toLowerCase()).includes(word)),
-  );
-  for (const [status, chip] of chips) chip.setAttribute("aria-pressed", filter.statuses.has(status));
-  matches.replaceChildren(`${number(found.length)} of ${plural(cases.length, "case")}`);
-  if (filter.job) matches.append(`, in ${filter.job.name}`);
-  if (found.length < cases.length) matches.append(" ", link("Show all", () => showCases({})));
-  const columns = [
-    ["Status", "status", (each) => badge(each.status)],
-    ["Case", "name", (each) => [each.name, each.reason && el("div.reason", {}, each.reason)]],
-    sharded && ["Shard", "number", (each) => number(each.job.shard.index)],
-    ["Time", "number", (each) => duration(each.seconds)],
-  ];
-  caseTable.replaceChildren(table(columns.filter(Boolean), found.sort(orders[order.value]), 15));
+function caseName({ name, job }) {
+  const failure = job?.failures?.get(name);
+  return failure ? anchor(name, { failure: failure.key }) : name;
 }
 
-function showCases({ job = null, status = null, text = "" }) {
-  Object.assign(filter, { job, statuses: new Set(status ? [status] : []) });
-  search.value = text;
-  listCases();
+function listCases() {
+  if (search.value !== chosen("q")) search.value = chosen("q");
+  order.value = orders.has(chosen("order")) ? chosen("order") : "";
+  const [words, wanted, job] = [chosen("q").toLowerCase().split(/\s+/).filter(Boolean), chosenStatuses(), chosen("job")];
+  // The cases of a module that was left out are unknown, so the id of any case finds its module.
+  const moduleWords = words.map((word) => word.split("::")[0] || word);
+  const found = listable.filter((each) =>
+    (!job || each.job?.name === job) &&
+    (!wanted.length || wanted.includes(each.status)) &&
+    (each.job ? words : moduleWords).every((word) => (each.text ??= `${each.name} ${each.reason}`.toLowerCase()).includes(word)),
+  );
+  for (const [status, chip] of chips) chip.setAttribute("aria-pressed", wanted.includes(status));
+  const leftOut = found.filter((each) => !each.job).length;
+  matches.replaceChildren(`${number(found.length - leftOut)} of ${plural(cases.length, "case")}`);
+  if (job) matches.append(`, in ${job}`);
+  if (leftOut) matches.append(`, and ${number(leftOut)} left out`);
+  if (found.length < listable.length) matches.append(" ", link("Show all", () => showCases({})));
+  const columns = [
+    ["Status", "status", (each) => badge(each.status)],
+    ["Case", "name", (each) => [caseName(each), each.reason && el("div.reason", {}, each.reason)]],
+    sharded && ["Shard", "number", (each) => each.job && number(each.job.shard.index)],
+    ["Time", "number", (each) => each.job && duration(each.seconds)],
+  ];
+  caseTable.replaceChildren(table(columns.filter(Boolean), found.sort(orders.get(order.value)[1]), 15));
+}
+
+function showCases({ job, status }) {
+  go({ job: job?.name, status, q: "", at: "cases" });
   search.focus({ preventScroll: true });
-  document.getElementById("cases").scrollIntoView();
+  scrollToChosen();
 }
 
 function caseSection() {
-  if (!cases.length) return null;
-  listCases();
+  if (!listable.length) return null;
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === search) return;
     event.preventDefault();
@@ -293,8 +359,9 @@ function skipped() {
     if (!groups.has(key)) groups.set(key, { status, reason, names: [] });
     groups.get(key).names.push(name);
   }
-  for (const each of cases) if (["not run", "skipped"].includes(each.status)) add(each.status, each.reason, each.name);
-  for (const [name, reason] of data.omissions) add("left out", reason, name);
+  for (const each of listable) {
+    if (["not run", "skipped", "left out"].includes(each.status)) add(each.status, each.reason, each.name);
+  }
   if (!groups.size) return null;
   function names(group) {
     const list = el("ul");
@@ -302,7 +369,7 @@ function skipped() {
     return el("details", {}, el("summary", {}, group.reason || "No reason was given"), list, more);
   }
   const columns = [
-    ["Status", "status", ({ status }) => (status === "left out" ? el("span.badge.quiet", {}, status) : badge(status))],
+    ["Status", "status", ({ status }) => badge(status)],
     ["Why", "text", names],
     ["Count", "number", (group) => number(group.names.length)],
   ];
@@ -327,8 +394,9 @@ function overview(sections) {
   const commit = data.commit.slice(0, 10) + (data.clean ? "" : " with uncommitted changes");
   const facts = [
     `${plural(cases.length, "case")} in ${plural(jobs.length, "job")}`,
-    data.shards.length > 1 ? `longest of ${data.shards.length} shards: ${duration(data.seconds)}` : duration(data.seconds),
-    sharded && data.shards.length === 1 && shardName(data.shards[0]),
+    data.missing.length > 0 && `${data.shards.length} of ${data.shards[0].count} shards`,
+    data.shards.length > 1 ? `longest shard: ${duration(data.seconds)}` : duration(data.seconds),
+    sharded && !data.missing.length && (data.shards.length > 1 ? plural(data.shards.length, "shard") : shardName(data.shards[0])),
     new Date(data.started * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
     data.commit && [data.branch, commit].filter(Boolean).join(" at "),
     data.historyKey,
@@ -337,16 +405,44 @@ function overview(sections) {
     el(`button.chip.${tone(status)}`, { type: "button", onclick: () => showCases({ status }) },
       el("b", {}, number(counts.get(status))), ` ${status}`);
   const share = (status) => el(`div.${tone(status)}`, { style: { flexGrow: counts.get(status) } });
-  const anchor = (each) => el("a", { href: `#${each.id}` }, each.firstChild.textContent);
+  // A run can fail without a failed case. A missing shard is taken to be as large as the others.
+  const unknown = Math.max((cases.length * data.missing.length) / data.shards.length, cases.length / 10, 1);
+  const gap = data.problems.length > 0 && el("div.bad.gap", { title: data.problems[0], style: { flexGrow: unknown } });
+  const absent = data.missing.length > 0 && el("span.badge.bad", {}, `${plural(data.missing.length, "shard")} missing`);
+  const jump = (each) => anchor(each.firstChild.textContent, { at: each.id });
   return header(data.verdict, data.verdict === "Passed" ? "good" : "bad", facts,
-    el("div.shares", {}, present.map(share)),
-    el("div.controls", {}, present.map(total), el("nav", {}, sections.map(anchor))),
+    el("div.shares", {}, gap, present.map(share)),
+    el("div.controls", {}, absent, present.map(total), el("nav", {}, sections.map(jump))),
     data.problems.map((problem) => el("p.notice.bad", {}, problem)),
     data.notes.map((note) => el("p.notice.quiet", {}, note)),
   );
+}
+
+// A table is drawn again only when its own part of the state changes, so that it keeps its further rows.
+const drawn = new Map();
+function show() {
+  for (const [draw, names] of [[listJobs, ["sort"]], [listCases, ["q", "status", "job", "order"]]]) {
+    const wanted = JSON.stringify(names.map(chosen));
+    if (drawn.get(draw) !== wanted) draw();
+    drawn.set(draw, wanted);
+  }
+}
+
+function scrollToChosen() {
+  const failure = failureByKey.get(chosen("failure"));
+  if (failure) reveal(failure);
+  else sections.find((each) => each.id === chosen("at"))?.scrollIntoView();
+}
+
+function followAddress() {
+  state = new URLSearchParams(location.hash.slice(1));
+  show();
+  scrollToChosen();
 }
 
 const sections = [failures(), time(), caseSection(), warnings(), skipped()].filter(Boolean);
 const totals = present.map((status) => `${number(counts.get(status))} ${status}`);
 document.title = `${data.verdict}: ${totals.join(", ") || "no cases"}`;
 document.body.append(overview(sections), el("main", {}, sections));
+addEventListener("popstate", followAddress);
+followAddress();
