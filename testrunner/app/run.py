@@ -73,7 +73,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     controller = started.controller
     if controller.gave_way:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
-    command = rerun_command(workspace.root, options, survey.repeat_args, masker)
+    command = rerun_command(workspace.root, options, survey, masker)
     pytests_junit = Path(survey.junit) if survey.junit and not options.controller else None
     junit = None if options.junit_xml and options.junit_xml.absolute() == pytests_junit else options.junit_xml
 

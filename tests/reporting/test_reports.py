@@ -6,7 +6,9 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from support import environment
+from support import REPOSITORY, environment
+
+from testrunner.reporting import folder, overview
 
 KINDS = """
     import pytest
@@ -100,3 +102,15 @@ def test_dry_run_lists_jobs_and_omissions(project):
     document = json.loads(project.run("--dry-run", "--json", "-x", "test_b").stdout)
     assert [(job["id"], job["settings"]["serial"]) for job in document["jobs"]] == [("test_a.py", True)]
     assert [(each["name"], each["step"]) for each in document["omissions"]] == [("test_b.py", "exclude")]
+
+
+def test_the_command_of_a_run_under_pytest_works_in_its_subfolder(project):
+    project.write({"sub/test_a.py": "def test_a(): assert 0\ndef test_b(): pass"})
+    env = {"PYTHONPATH": str(REPOSITORY)}
+    project.shell("cd sub && python -m pytest -p testrunner.pytest_plugin --testrunner test_a.py", **env)
+    [report] = project.root.glob(".testrunner/reports/*")
+    record = folder.read_record(report)
+    command = overview.rerun(record.rerun_command, *next(record.cases()))
+    assert project.shell(f"cd {record.rerun_command.folder} && {command}", **env).stdout.endswith(
+        "] 1 failed\n"
+    )

@@ -4,24 +4,25 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.masking import Masker
 from testrunner.model import RerunCommand
+from testrunner.protocol.journal import Survey
 from testrunner.protocol.secret_values import PLACEHOLDER
 
 
-def rerun_command(
-    root: Path, options: Options, repeat_args: Sequence[str], masker: Masker
-) -> Callable[[], RerunCommand]:
+def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) -> Callable[[], RerunCommand]:
     """Call the result when the command is needed, since `masker` learns further secrets as the tests run."""
     root = root.resolve()
     here = Path.cwd() if Path.cwd().is_relative_to(root) else root
     variables = {name: value for name in ["PYTEST_ADDOPTS"] if (value := os.environ.get(name))}
     program = _program(root, here)
-    passthrough = [*options.passthrough, *(arg for arg in repeat_args if arg not in options.passthrough)]
+    # The paths given to `pytest --testrunner` may start at a subfolder, and the case's name replaces them.
+    given = [arg for arg in options.passthrough if not (options.controller and arg in survey.positionals)]
+    passthrough = [*given, *(arg for arg in survey.repeat_args if arg not in given)]
     typed = options.typed if options.starts_here else 0  # after `--`, their paths would start at the root
     if passthrough[typed:]:
         passthrough.insert(typed, "--")

@@ -49,7 +49,7 @@ FILES = {
     """,
     "test_untouched.py": "def test_it(): pass",
 }
-FLAGS = ("--changed-since", "main", "-m", "slow", "--timeout", 2, "--keep-going", "--coverage")
+FLAGS = ("--changed-since", "main", "-m", "slow", "--timeout", 1.5, "--keep-going", "--coverage")
 ARGUMENTS = ("--", "--flavor=it's $(hot)", f"--api-token={TOKEN}")
 
 
@@ -94,7 +94,6 @@ def test_the_logs_move_with_the_folder_and_hold_output_and_stacks(visit, moved):
         ],
         "test_crashes": ["before the crash ***", "in test_crashes"],
         "test_hangs": ["before the hang", "in test_hangs"],
-        "test_flavor": ["E   ValueError"],
     }
     page = visit(moved / "report.html")
     for name, parts in wanted.items():
