@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 
-from testrunner.model import Attempt, CaseResult, JobResult, RunRecord
-from testrunner.reporting import hints, overview
+from testrunner.model import Attempt, CaseResult, JobResult, Peaks, RunRecord
+from testrunner.reporting import hints, isolation_notes, overview
 from testrunner.reporting.pages import html
-from testrunner.reporting.text import inline, printable
+from testrunner.reporting.text import inline, printable, size
 
 Data = dict[str, object]
+_GAVE_WAY = "ran out of memory beside other jobs, so the job ran again alone"
 
 
-def of_run(record: RunRecord, rerun: overview.Rerun) -> bytes:
-    return _render(record, [record], rerun, hint=hints.hint(record), logs=True)
+def of_run(record: RunRecord) -> bytes:
+    return _render(record, [record], hint=hints.hint(record), missing=[])
 
 
 def of_merge(merged: RunRecord, shards: Sequence[RunRecord]) -> bytes:
-    """The page for merged shards. It links to no logs, because those stay in the shards' folders."""
-    return _render(merged, shards, overview.plain_rerun, hint="", logs=False)
+    missing = set(range(1, shards[0].shard[1] + 1)).difference(record.shard[0] for record in shards)
+    return _render(merged, shards, hint="", missing=sorted(missing))
 
 
-def _render(
-    whole: RunRecord, shards: Sequence[RunRecord], rerun: overview.Rerun, hint: str, logs: bool
-) -> bytes:
+def _render(whole: RunRecord, shards: Sequence[RunRecord], hint: str, missing: Sequence[int]) -> bytes:
+    rerun = overview.rerun_in(shards)
     places = {id(result): index for index, result in enumerate(whole.results)}
     data = {
         "verdict": overview.verdict(whole),
@@ -32,13 +32,14 @@ def _render(
         "branch": inline(whole.branch),
         "historyKey": inline(whole.history_key),
         "problems": overview.problems(whole),
-        "notes": [inline(note) for note in whole.notes],
+        "notes": [inline(note) for note in (*whole.notes, *isolation_notes.notes(whole))],
         "hint": hint,
         "statuses": overview.STATUSES,
         "failing": overview.FAILING,
         "shards": [_shard(record) for record in shards],
+        "missing": missing,
         "failures": [
-            {"job": places[id(result)], **_failure(result, case, rerun, logs)}
+            {"job": places[id(result)], **_failure(result, case, rerun)}
             for result, case in overview.failures(whole)
         ],
         "warnings": [(printable(each.text), inline(each.place), each.count) for each in whole.warnings],
@@ -52,6 +53,7 @@ def _shard(record: RunRecord) -> Data:
         "index": record.shard[0],
         "count": record.shard[1],
         "cores": record.cores,
+        "folder": inline(record.rerun_command.folder),
         "seconds": record.seconds,
         "planned": overview.expected_seconds(record),
         "jobs": [_job(result) for result in record.results],
@@ -60,12 +62,16 @@ def _shard(record: RunRecord) -> Data:
 
 def _job(result: JobResult) -> Data:
     job = result.job
+    peaks = [attempt.peaks for attempt in result.attempts if attempt.peaks]
     return {
         "name": inline(job.id),
         "label": inline(job.id.removeprefix(job.module.rpartition("/")[0] + "/")),
-        "estimate": round(job.estimate, 3),
+        "planned": round(job.estimate, 3),
         "seconds": round(sum(attempt.seconds for attempt in result.attempts), 3),
         "status": overview.job_status(overview.tally(result.cases)),
+        "memory": _largest([each.memory for each in peaks]),
+        "gpuMemory": _largest([each.gpu_memory for each in peaks]),
+        "remark": _GAVE_WAY if any(attempt.gave_way for attempt in result.attempts) else "",
         "attempts": [_attempt(attempt) for attempt in result.attempts],
         "cases": [
             (
@@ -79,9 +85,18 @@ def _job(result: JobResult) -> Data:
     }
 
 
+def _largest(amounts: Sequence[int]) -> Data | None:
+    most = max(amounts, default=0)
+    return {"bytes": most, "text": size(most)} if most else None
+
+
 def _attempt(attempt: Attempt) -> Data:
+    peaks = attempt.peaks or Peaks()
     facts = [
         overview.PURPOSES[attempt.purpose],
+        attempt.gave_way and _GAVE_WAY,
+        peaks.memory and f"peak memory {size(peaks.memory)}",
+        peaks.gpu_memory and f"peak GPU memory {size(peaks.gpu_memory)}",
         attempt.note and f"{'started cold' if attempt.forked else 'spawned'}: {attempt.note}",
         attempt.ending,
         *(f"ended leftover {process}" for process in attempt.leftovers),
@@ -92,11 +107,12 @@ def _attempt(attempt: Attempt) -> Data:
         "worker": inline(attempt.worker),
         "lane": attempt.lane,
         "cores": attempt.cores,
+        "gaveWay": attempt.gave_way,
         "facts": [inline(fact) for fact in facts if fact],
     }
 
 
-def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun, logs: bool) -> Data:
+def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun) -> Data:
     """The data for one failure, with a tab for each rank of each failed try, the last try first."""
     tries = [*case.earlier, case]
     tabs = []
@@ -104,7 +120,7 @@ def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun, logs: b
         for section in overview.sections(each) if each.outcome.is_failure else ():
             title = ", ".join(filter(None, [f"try {number}" if case.earlier else "", section.title]))
             tabs.append({"title": title or "verdict", "detail": section.detail, "output": section.output})
-    used = sorted({each.attempt for each in tries if each.attempt < len(result.attempts)}) if logs else []
+    used = sorted({each.attempt for each in tries if each.attempt < len(result.attempts)})
     return {
         "name": overview.case_name(result.job, case),
         "status": overview.status(case),
