@@ -97,6 +97,18 @@ def highest(all_peaks: Iterable[Peaks | None]) -> Peaks | None:
     return reduce(Peaks.joined, measured) if measured else None
 
 
+class Seeds(Value, frozen=True):
+    """What chance decides for a job."""
+
+    hash: int  # PYTHONHASHSEED
+    random: int  # for the global generators of `random`, NumPy and torch
+    shuffle: int | None = None  # for the order of its cases
+    is_fixed: bool = False  # every attempt gets the same `random`, as in a rerun
+
+    def of_attempt(self, number: int) -> "Seeds":
+        return Seeds(self.hash, self.random + (0 if self.is_fixed else number), self.shuffle)
+
+
 class Piece(Value, frozen=True):
     """Part of a module that a plan spreads over shards. Exactly one piece of a module is its `rest`."""
 
@@ -122,6 +134,9 @@ class Job(Value, frozen=True):
     whole_classes: bool = False  # split only between classes; the cases outside classes stay together
     estimate: float = 0.0  # seconds, start-up included
     peaks: Peaks | None = None  # in its recent runs
+    seeds: Seeds | None = None  # drawn when it is about to run
+    after: str = ""  # from --run-after: the places of further cases to run
+    repeat: int = 0  # its number among the copies that --repeat or `diagnose` runs
     skip: str = ""  # why the machine that got it cannot run it
     broken: bool = False  # `skip` is a fault of the machine, so the job fails instead of skipping
 
@@ -152,7 +167,8 @@ class Job(Value, frozen=True):
 
     @property
     def id(self) -> str:
-        return f"{self.key} ({self.piece.index}/{self.piece.count})" if self.piece else self.key
+        name = f"{self.key} ({self.piece.index}/{self.piece.count})" if self.piece else self.key
+        return f"{name} (run {self.repeat})" if self.repeat else name
 
 
 class Omission(Value, frozen=True):
@@ -269,6 +285,10 @@ class CaseResult(Value, frozen=True):
     earlier: "tuple[CaseResult, ...]" = ()  # the tries before this one
     quarantined: bool = False
     properties: tuple[tuple[str, str], ...] = ()  # from pytest's `record_property`
+    seeds: Seeds | None = None  # for a failure: those of its process
+    after: str = ""  # for a failure: the places of the cases that ran before it in its process, as in "1-4,7"
+    runs: int = 1  # under --repeat, how often it ran. The result is then that of its first failure, if any
+    failures: int = 0  # under --repeat, how many of those runs failed
 
     @property
     def flaky(self) -> bool:
@@ -341,7 +361,9 @@ class RerunCommand(Value, frozen=True):
 
     program: str = "testrunner"
     arguments: str = ""
-    backend_flag: str = "--backend"  # as this project spells it
+    taken_flags: tuple[
+        str, ...
+    ] = ()  # those of ours that the project defines too, so that they need a prefix
     folder: str = "."  # where the run was started, from the project's root
 
 

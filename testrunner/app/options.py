@@ -68,6 +68,12 @@ class Options(argparse.Namespace):
     isolation: "Isolation | None" = None
     timeout: float | None = None
     retries: int | None = None
+    repeat: int | None = None
+    until_failure: bool = False
+    shuffle: int | None = None
+    run_seed: tuple[int, int | None] | None = None  # for hashes, and for random numbers
+    run_after: str = ""
+    notes_generators: bool = False  # for `diagnose`, as in `Order`
     quarantine: Path | None = None
     backend: list[str] = []
     require_backend: list[str] = []
@@ -103,6 +109,10 @@ class Options(argparse.Namespace):
         return self.no_capture or self.pdb
 
     @property
+    def repeats(self) -> bool:
+        return bool(self.repeat or self.until_failure)
+
+    @property
     def selects_by_change(self) -> bool:
         return bool(self.determine_from or self.changed_since) and not self.run_all
 
@@ -118,7 +128,8 @@ class Options(argparse.Namespace):
 
     @property
     def is_stateful(self) -> bool:
-        return self.last_failed or not _STATEFUL.isdisjoint(self.pytest_arguments())
+        is_unusual = self.last_failed or self.repeats or self.shuffle is not None
+        return is_unusual or not _STATEFUL.isdisjoint(self.pytest_arguments())
 
     @property
     def what_to_run(self) -> tuple[object, ...]:
@@ -156,6 +167,7 @@ class Options(argparse.Namespace):
             self.keyword
             or self.marker
             or self.last_failed
+            or self.shuffle is not None  # or history would take its order for the file's
             or any(not a.startswith(_OUTPUT_FLAGS) for a in self.passthrough)
         )
         return bool(typed or (os.environ.get("PYTEST_ADDOPTS") and any(r.deselected for r in results)))

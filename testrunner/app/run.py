@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from testrunner.app.options import Options
 from testrunner.app.steps import (
+    chance,
     discovery,
     last_failed,
     make_plan,
@@ -24,6 +26,7 @@ from testrunner.app.steps import (
     startup,
 )
 from testrunner.app.steps.discovery import Discovered
+from testrunner.app.steps.repeats import Repeats
 from testrunner.app.steps.rerun_command import rerun_command
 from testrunner.app.steps.signals import Signals
 from testrunner.app.steps.startup import Startup
@@ -73,15 +76,19 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     controller = started.controller
     if controller.gave_way:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
+    if not options.dry_run:
+        work = replace(work, jobs=chance.seeded(work.jobs, options, started.invocation.hash_seed))
     command = rerun_command(workspace.root, options, survey, masker)
     pytests_junit = Path(survey.junit) if survey.junit and not options.controller else None
     junit = None if options.junit_xml and options.junit_xml.absolute() == pytests_junit else options.junit_xml
 
+    is_repeated = options.repeats and not options.dry_run
+    coming = Repeats(work.jobs, options).first if is_repeated else work.jobs
     slots = found.local.share_sessions(
-        work.jobs if options.cluster is None and not options.dry_run else (), signals.stop
+        coming if options.cluster is None and not options.dry_run else (), signals.stop
     )
     with _executor(workspace, options, found) as executor:
-        executor.prepare(work.jobs)  # the servers import while torch is asked for the hardware
+        executor.prepare(coming)  # the servers import while torch is asked for the hardware
         admission = Admission(options.backend, options.require_backend, lambda: executor.hardware)
         work = replace(work, jobs=tuple(admission.admit_all(work.jobs)))
         if options.dry_run:
@@ -92,6 +99,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         report_dir = report_folder.prepare(
             workspace.state, run_id, options.report_dir, [junit, pytests_junit]
         )
+        repeats = Repeats(work.jobs, options) if is_repeated else None
         policy = Policy(
             session.most_failures(workspace, options, survey),
             quarantined,
@@ -100,6 +108,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             masker,
             report_dir,
             host.scratch.path,
+            partial(repeats.hear, report_dir) if repeats else None,
         )
         with (NotesOnly if options.controller else Terminal)(
             options.verbose,
@@ -109,17 +118,18 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
         ) as terminal:
             signals.defer(host.abandon)
             terminal.show_pytest(masker.value(survey.header))
+            jobs, listener = (
+                (repeats.first, partial(repeats.show, terminal)) if repeats else (work.jobs, terminal)
+            )
             relay = Relay(
-                controller.tell,
-                {job.id: sum(found.sources[m].cases for m in job.modules) for job in work.jobs},
+                controller.tell, {job.id: sum(found.sources[m].cases for m in job.modules) for job in jobs}
             )
-            dispatcher = Dispatcher(
-                work.jobs, executor, controller, relay, policy, terminal, signals.stop, began
-            )
+            dispatcher = Dispatcher(jobs, executor, controller, relay, policy, listener, signals.stop, began)
             if passes and not graph:
                 graph = _import_graph(passes.tree, found.sources)
             with closing(slots):
                 results = dispatcher.run()
+            results = repeats.results() if repeats else results
     controller.tell(*slots.endings.outputs)
     ending = controller.finish(signals.stop)
     host.servers.kill()
@@ -132,6 +142,8 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
             *implicit_submodules.notes(dispatcher.borrowed),
             *isolation_notes.shared_processes(slots.endings.shared),
             *slots.endings.notes,
+            *(repeats.notes(dispatcher.cores) if repeats else ()),
+            *[f"Shuffled the cases with the seed {options.shuffle}."] * (options.shuffle is not None),
         ],
         workspace.checkout,
     )

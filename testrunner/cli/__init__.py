@@ -11,7 +11,7 @@ from testrunner.execution.daemon import client
 if TYPE_CHECKING:
     from testrunner.execution.daemon.server import Visit
 
-COMMANDS = ("watch", "plan", "merge", "why", "stats", "completion")
+COMMANDS = ("watch", "diagnose", "plan", "merge", "why", "stats", "completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

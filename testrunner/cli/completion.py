@@ -17,6 +17,7 @@ MOST_FOLDERS = 10_000
 PARSERS = {
     (): "options.run_parser",
     ("watch",): "options.run_parser",
+    ("diagnose",): "diagnose.diagnose_parser",
     ("plan",): "plan.plan_parser",
     ("merge",): "merge.merge_parser",
     ("why",): "options.run_parser",

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +14,7 @@ from testrunner.app.options import Options
 from testrunner.cli import argparse_compat, pytest_options
 from testrunner.errors import UsageError, suggestion
 from testrunner.protocol import argument_files
+from testrunner.protocol.places import PATTERN as PLACES
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
 DIST_MODES = ["load", "worksteal", "loadscope", "loadgroup", "loadfile", "each", "no"]  # xdist's
@@ -71,6 +74,21 @@ def size(text: str) -> str:
         sizes.in_bytes(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def seeds(text: str) -> tuple[int, int | None]:
+    found = re.fullmatch(r"(\d{1,10})(?:-(\d{1,18}))?", text)
+    if not found or int(found[1]) >= 2**32:
+        raise argparse.ArgumentTypeError(
+            f"expected seeds as a rerun command has them, such as 12-345, got {text!r}"
+        )
+    return int(found[1]), None if found[2] is None else int(found[2])
+
+
+def places(text: str) -> str:
+    if text and not re.fullmatch(PLACES, text):
+        raise argparse.ArgumentTypeError(f"expected numbers of cases, such as 1-4,7, got {text!r}")
     return text
 
 
@@ -161,6 +179,19 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     add("-s", dest="no_capture", **switch, help="one job at a time, with its output on the terminal")
     add("--pdb", **switch, help="one job at a time, with the debugger on failure")
 
+    add = group("explaining failures")
+    add("--repeat", type=at_least(1), metavar="N", help="run the selection N times, and give failure rates")
+    add("--until-failure", **switch, help="run the selection again and again, until a case fails")
+    add("--shuffle", nargs="?", const="", metavar="SEED", help="run each module's cases in a random order")
+    add("--run-seed", type=seeds, metavar="HASH[-RANDOM]", help="seeds for hashes and random numbers")
+    add(
+        "--run-after",
+        type=places,
+        default="",
+        metavar="PLACES",
+        help="also run these cases of the module, as in 1-4,7",
+    )
+
     add = group("output")
     add("-v", "--verbose", action="count", default=0, help="show each case, and reasons; repeatable")
     add("--dry-run", **switch, help="print the jobs and omissions; run nothing")
@@ -179,6 +210,7 @@ def run_parser() -> Parser:
         "ARGS go to pytest or to the script, whatever they are.\n\n"
         "other commands (each has --help):\n"
         "  watch       run what has changed, again after each save\n"
+        "  diagnose    find out why a case fails, or compare with plain pytest\n"
         "  plan        write a plan for several shards\n"
         "  merge       join the shards' reports and verify them\n"
         "  why         explain why a module runs or not\n"
@@ -194,6 +226,10 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours, theirs = pytest_options.split(arguments[:cut], argparse_compat.flags(parser))
     given = vars(parser.parse_intermixed_args(list(map(pytest_options.without_prefix, ours))))
+    if (word := given["shuffle"]) is not None:
+        is_seed = re.fullmatch(r"\d{1,18}", word)
+        given["shuffle"] = int(word) if is_seed else int.from_bytes(os.urandom(3))
+        given["selectors"] = [*given["selectors"], *[word] * bool(word and not is_seed)]
     options = Options(**given, our_words=ours, pytest_options=theirs, passthrough=list(arguments[cut + 1 :]))
     if isinstance(options.numprocesses, int):
         options.jobs = options.jobs or max(1, options.numprocesses)
@@ -219,6 +255,12 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Options:
         ),
         "--changed reads this machine's passes. Drop it, or the flags for shards, clusters and other changes.": (
             options.changed and (sharded or by_change or options.plan or options.cluster)
+        ),
+        "--repeat and --until-failure are for one machine's whole run. Drop the flags for shards and traces.": (
+            options.repeats and (sharded or options.plan or options.traces)
+        ),
+        "--run-after adds to one case. Give that case, as a rerun command does.": (
+            options.run_after and not (options.selectors or options.include)
         ),
         "--audit checks a selection. Add --changed-since or --determine-from.": options.audit
         and not by_change,

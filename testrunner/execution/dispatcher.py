@@ -57,6 +57,9 @@ class Policy:
     masker: Masker
     report_dir: Path
     scratch: Path  # where this machine's processes write their results
+    more: Callable[[JobResult], Sequence[Job]] | None = (
+        None  # takes each result, and gives further jobs to run
+    )
 
 
 @dataclass(eq=False)
@@ -94,9 +97,10 @@ class Dispatcher:
         self._failures = 0
         self._tell = listener
         self._stop = stop
-        self._ledgers = {job.id: Ledger(job, policy.quarantined) for job in jobs}
-        self._waiting = [ledger.issue() for ledger in self._ledgers.values() if not ledger.job.skip]
-        self._waiting_work = sum(task.job.estimate for task in self._waiting)
+        self._ledgers: dict[str, Ledger] = {}  # of the unfinished jobs
+        self._waiting: list[Task] = []
+        self._waiting_work = 0.0
+        self._add(jobs)
         timed = ((job, policy.timings.jobs.get(job.key)) for job in jobs)
         # By job id: the seconds of the set-up that it needs in its slot, and its own.
         self._setups = {job.id: (each.setup, job.estimate) for job, each in timed if each and each.setup}
@@ -105,10 +109,14 @@ class Dispatcher:
         self._results: dict[str, JobResult] = {}
         self._inbox: queue.SimpleQueue[tuple[_Run, Progress | Ending]] = queue.SimpleQueue()
         self._halted = ""
+        self._is_over = False
         self._began = began
 
     def run(self) -> tuple[JobResult, ...]:
-        """Run the jobs and return a result for each, even if a failure or a signal stops the run."""
+        """Run the jobs and return a result for each, even if a failure or a signal stops the run.
+
+        If the policy has `more`, the results go there instead.
+        """
         try:
             machines = self._executor.machines().values()
             self.cores = sum(machine.cores for machine in machines)
@@ -122,11 +130,18 @@ class Dispatcher:
         except BaseException:
             self._stop.request(urgent=True)
             raise
-        for ledger in self._ledgers.values():
-            if ledger.job.id not in self._results:
-                self._close(ledger)
+        self._is_over = True
+        for ledger in list(self._ledgers.values()):
+            self._close(ledger)
         self._relay.flush()
-        return tuple(self._results[job.id] for job in self._jobs)
+        return tuple(self._results[job.id] for job in self._jobs if job.id in self._results)
+
+    def _add(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            ledger = self._ledgers[job.id] = Ledger(job, self._policy.quarantined)
+            if not job.skip:
+                self._waiting.append(ledger.issue())
+                self._waiting_work += job.estimate
 
     def _turn(self) -> None:
         try:
@@ -334,9 +349,15 @@ class Dispatcher:
         if self.error:
             reason = self._policy.masker.value(f"the run ended early: {self.error}")
         result = ledger.close(reason)
-        self._results[ledger.job.id] = result
+        del self._ledgers[ledger.job.id]
         self._relay.job_over(result)
         self._tell(events.JobFinished(result))
+        if not self._policy.more:
+            self._results[ledger.job.id] = result
+        elif (further := self._policy.more(result)) and not (
+            self._halted or self._is_over or self._stop.requested
+        ):
+            self._add(further)
 
 
 @contextmanager

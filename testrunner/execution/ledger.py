@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from testrunner.execution.tasks import Ending, Task
 from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, Settings
+from testrunner.protocol import places
 from testrunner.protocol.journal import Backend, Collected, Outcome
 
 MOST_CRASHES = 50  # timeouts count too
@@ -29,6 +30,8 @@ class Ledger:
         self._ranked: dict[str, tuple[Backend, int]] = {}
         self._results: dict[str, CaseResult] = {}
         self._tries: dict[str, tuple[CaseResult, ...]] = {}
+        self._runs: dict[int, Collected] = {}  # by attempt
+        self._turns: dict[int, dict[str, int]] = {}  # by attempt and case: how many cases ran before it
         self._worked: set[int] = set()  # the attempts that were given cases
         self._avoid: dict[str, str] = {}  # see `Task.avoid`
         self._repeated: dict[int, set[str]] = {}  # by attempt: the cases that it ran before it started again
@@ -45,6 +48,8 @@ class Ledger:
         )
 
     def collected(self, task: Task, collected: Collected) -> None:
+        self._runs[task.number] = collected
+        self._turns.pop(task.number, None)
         if collected.run:
             self._worked.add(task.number)
         if collected.cases is not None:
@@ -59,7 +64,9 @@ class Ledger:
         has_died = result.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT)
         if name in self._repeated.get(task.number, ()) and not has_died:
             return None
-        facts = {"attempt": task.number, "quarantined": self._quarantined(name)}
+        facts: dict[str, object] = {"attempt": task.number, "quarantined": self._quarantined(name)}
+        if result.outcome.is_failure or result.earlier:
+            facts |= self._circumstances(task, name)
         reruns = tuple(replace(each, **facts) for each in result.earlier)  # tries that a plugin repeated
         result = replace(result, earlier=(), **facts)
         known, tries = self._results.get(name), self._tries.get(name, ())
@@ -89,6 +96,15 @@ class Ledger:
             result, tries, reruns = replace(tries[-1], reason=reason), tries[:-1], (*reruns, result)
         self._results[name] = replace(result, earlier=(*tries, *reruns))
         return self._results[name], False
+
+    def _circumstances(self, task: Task, case: str) -> dict[str, object]:
+        """What it takes to repeat a failure."""
+        seeds, collected = task.job.seeds, self._runs.get(task.number)
+        if task.number not in self._turns and collected:
+            self._turns[task.number] = {name: turn for turn, name in enumerate(collected.run)}
+        earlier = self._turns.get(task.number, {}).get(case, 0)
+        after = places.first(collected.places, earlier) if collected else ""
+        return {"seeds": seeds and seeds.of_attempt(task.number), "after": after}
 
     def restart(self, task: Task, ending: Ending) -> Task | None:
         """Return the task to run again if its server died or imported too much. If None, call `ended`.

@@ -252,7 +252,10 @@ class LocalExecutor:
     def _recipe(self, task: Task) -> Recipe:
         """Return the task's recipe. It is cached, as the scheduler checks each waiting task every turn."""
         if (key := (task.job.id, task.marked)) not in self._recipes:
-            self._recipes[key] = self.host.recipe(task.settings, self.invocation, self.survey)
+            invocation, seeds = self.invocation, task.job.seeds
+            if seeds and seeds.hash != invocation.hash_seed:
+                invocation = msgspec.structs.replace(invocation, hash_seed=seeds.hash)
+            self._recipes[key] = self.host.recipe(task.settings, invocation, self.survey)
         return self._recipes[key]
 
 

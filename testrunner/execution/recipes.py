@@ -31,6 +31,7 @@ class Invocation(Value, frozen=True):
     coverage: bool = False
     pytest_cov: bool = False  # the survey found that pytest's own options ask for coverage
     hash_seed: int = 1
+    notes_generators: bool = False  # as in `Order`
     memory: int | None = None  # the bytes that the run may use on each machine, if not all that are free
 
     def timed(self, settings: Settings) -> Settings:
@@ -61,14 +62,14 @@ class Recipe:
             root=str(root),
             scratch=str(scratch.path),
             serves=self.framework,
-            hidden_env=["PYTHONHASHSEED"] if self.hash_seed else [],
+            hidden_env=[] if self.hash_seed is None else ["PYTHONHASHSEED"],
             interactive=self.interactive,
             instruments=list(self.instruments),
             artifacts=str(scratch.artifacts),
         )
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        seed = {"PYTHONHASHSEED": str(self.hash_seed)} if self.hash_seed else {}
+        seed = {} if self.hash_seed is None else {"PYTHONHASHSEED": str(self.hash_seed)}
         return {**environ, **dict(self.env), **seed}
 
 

@@ -1,6 +1,6 @@
 """Giving the controller one stream of reports for each case, whatever its retries, pieces and ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from testrunner.execution.tasks import ForController, Slot, Task
@@ -13,7 +13,7 @@ class Relay:
     def __init__(self, tell: Callable[..., None], guesses: Mapping[str, int]) -> None:
         """`guesses` has, by job id, the number of cases that each job's source suggests."""
         self._tell = tell
-        self._counts = dict(guesses)
+        self._counts = Counter(guesses)
         self._total = sum(guesses.values())
         self._outbox: list[Message] = [Expecting(self._total)]
         self.groups: dict[str, set[str]] = defaultdict(set)  # by `xdist_group`: each job's first module

@@ -130,7 +130,9 @@ def condense(record: RunRecord) -> StoredRun:
         record.history_key,
         tuple(jobs),
         *columns(rows),
-        flaky=tuple(row for row, (_, case) in enumerate(record.cases()) if case.flaky),
+        flaky=tuple(
+            row for row, (_, case) in enumerate(record.cases()) if case.flaky or 0 < case.failures < case.runs
+        ),
         commit=record.commit,
         branch=record.branch,
         clean=record.clean,

@@ -1,4 +1,4 @@
-"""The filters that choose a process's cases. An order lists them, and each narrows what the one before left.
+"""The filters that choose a process's cases. An order lists them, and each works on what the one before left.
 
 `worker/case_choice.py` applies them. They come in the order in which they are defined here.
 """
@@ -7,10 +7,24 @@ from testrunner.protocol.messages import message
 
 
 @message
+class Shuffle:
+    """Put the cases in a random order. Those of one class stay together."""
+
+    seed: int
+
+
+@message
 class Select:
     """Keep these ids, each with all the cases below it."""
 
     ids: list[str]
+
+
+@message
+class After:
+    """Bring back the cases at these places, which are written as in `protocol/places.py`."""
+
+    places: str
 
 
 @message
@@ -50,4 +64,4 @@ class Share:
     cut: int = 0  # the index of the first case to take
 
 
-CaseFilter = Select | Deselect | InPiece | Remaining | First | Share
+CaseFilter = Shuffle | Select | After | Deselect | InPiece | Remaining | First | Share

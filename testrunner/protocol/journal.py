@@ -76,6 +76,7 @@ class Collected(NamedTuple):
     dependent: bool = False  # its cases need the earlier ones to have run in the same process
     deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
     groups: tuple[str, ...] = ()  # the names in its `xdist_group` marks
+    places: str = ""  # of `run` among all of the module's cases, written as in `places.py`
 
 
 class Started(NamedTuple):

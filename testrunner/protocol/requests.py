@@ -14,6 +14,7 @@ STACKS_SIGNAL: int = (
     getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 )
 FREEZING = "gc.freeze"  # the label that a job reports as stale when it needs `gc.unfreeze`
+GENERATOR = "generator of "  # begins the names of the properties that `Order.notes_generators` asks for
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
 # What may differ between two jobs of one server.
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -111,6 +112,8 @@ class Order:
     rank: int = 0
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
+    seed: int | None = None  # for the global random generators that the project leaves unseeded
+    notes_generators: bool = False  # each case gets a property with the state of each generator at its start
     thaw: bool = False  # the garbage collector must see what the server has imported
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
     artifacts: str = ""  # the folder for its coverage data and traces

@@ -4,18 +4,19 @@ import posixpath
 import shlex
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
 from testrunner.model import CaseResult, Job, JobResult, Purpose, RerunCommand, RunRecord, Value, Warned
 from testrunner.protocol.journal import Outcome
-from testrunner.reporting.text import inline, plural, printable
+from testrunner.reporting.text import inline, plural, printable, rate
 
 Rerun = Callable[[Job, CaseResult], str]  # the shell command that reruns a failure
 
 SHARD_COVERAGE = "This shard's coverage is in its report folder. `merge` reports the total."
+CASE_FLAGS = ("--backend", "--shuffle", "--run-seed", "--run-after", "--repeat", "--isolation")
 FAILING = tuple(outcome.value for outcome in Outcome if outcome.is_failure)
 STATUSES = (*FAILING, "not run", "flaky", "quarantined", "passed", "xfailed", "skipped")  # worst first
 PURPOSES: dict[Purpose, str] = {
@@ -87,9 +88,12 @@ def failures(record: RunRecord) -> list[tuple[JobResult, CaseResult]]:
 
 def reason(case: CaseResult) -> str:
     """Why a case did not simply pass."""
-    if case.flaky:
-        return inline(f"passed on try {len(case.earlier) + 1}, after: {case.earlier[-1].reason}")
-    return inline(case.reason)
+    text = (
+        f"passed on try {len(case.earlier) + 1}, after: {case.earlier[-1].reason}"
+        if case.flaky
+        else case.reason
+    )
+    return inline(f"failed in {rate(case.failures, case.runs)}: {text}" if case.failures else text)
 
 
 def sections(case: CaseResult) -> list[Section]:
@@ -169,13 +173,35 @@ def expected_seconds(record: RunRecord) -> float:
 
 
 def rerun(command: RerunCommand, job: Job, case: CaseResult) -> str:
-    """The shell command that runs one case again."""
-    path, separator, rest = case.id.partition("::")
-    path = posixpath.relpath(f"/{path}", f"/{command.folder}") if command.folder != "." else path
+    """The shell command that runs one case again, with the same seeds and after the same cases."""
+    tried = case.earlier[-1] if case.flaky else case
+    seeds, module = tried.seeds, case.id.partition("::")[0]
+    values = {
+        "--shuffle": seeds and seeds.shuffle,
+        "--run-seed": seeds and f"{seeds.hash}-{seeds.random}",
+        "--run-after": tried.after or None,
+    }
+    # The places count through all the modules of a batch.
+    others = [each for each in job.modules if each != module and tried.after]
+    return command_for(command, job, [case.id, *others], values)
+
+
+def command_for(
+    command: RerunCommand, job: Job, selectors: Iterable[str], values: Mapping[str, object]
+) -> str:
+    """`values` are by flag. None leaves a flag out, and True gives it no value."""
+    words = [selector_from(command.folder, each) for each in selectors]
+    for flag, value in {"--backend": job.settings.backend, **values}.items():
+        spelled = f"--testrunner-{flag[2:]}" if flag in command.taken_flags else flag
+        words += [] if value is None else [spelled] if value is True else [spelled, str(value)]
+    return " ".join(filter(None, [command.program, shlex.join(words), command.arguments]))
+
+
+def selector_from(folder: str, case: str) -> str:
+    path, separator, rest = case.partition("::")
+    path = posixpath.relpath(f"/{path}", f"/{folder}") if folder != "." else path
     prefix = "./" if path.startswith(("-", "@")) else ""  # or it would be a flag, or a file of arguments
-    backend = [command.backend_flag, job.settings.backend] if job.settings.backend else []
-    own = shlex.join([prefix + path + separator + rest, *backend])
-    return " ".join(filter(None, [command.program, own, command.arguments]))
+    return prefix + path + separator + rest
 
 
 def rerun_in(records: Sequence[RunRecord]) -> Rerun:

@@ -45,3 +45,8 @@ def plural(count: int, noun: str) -> str:
 def size(count: int) -> str:
     """Bytes, in the units of `--memory`: 1G is 1024M."""
     return f"{count / 2**30:.1f}G" if count >= 1000 * 2**20 else f"{count / 2**20:.0f}M"
+
+
+def rate(count: int, runs: int) -> str:
+    percent = 100 * count / runs
+    return f"{count:,} of {plural(runs, 'run')} ({percent:{'.0f' if percent >= 1 else '.1g'}}%)"

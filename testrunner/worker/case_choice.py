@@ -1,11 +1,22 @@
 """Naming the collected cases, and applying the filters of an order to them."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from testrunner.protocol.case_filters import CaseFilter, Deselect, First, InPiece, Remaining, Select
-from testrunner.protocol.case_ids import class_of, lies_under
+from testrunner.protocol.case_filters import (
+    After,
+    CaseFilter,
+    Deselect,
+    First,
+    InPiece,
+    Remaining,
+    Select,
+    Shuffle,
+)
+from testrunner.protocol.case_ids import class_of, digest, function_of, lies_under
+from testrunner.protocol.places import ranges
 from testrunner.worker import secret_watch
 
 
@@ -25,6 +36,7 @@ class Choice:
     module: list[str]  # the module's cases that the selectors keep
     job: dict[str, int]  # the job's share of them, with their places among all that was collected
     run: dict[str, int]  # this process's share of those
+    order: list[str]  # all that was collected, in the order of running
 
 
 def choose(
@@ -39,9 +51,20 @@ def choose(
 
     `First` does not limit `dependent` cases. `ranked` cases belong to the job, but another attempt runs them.
     """
-    module = job = run = {name: place for place, name in enumerate(names)}
+    everything = module = job = run = {name: place for place, name in enumerate(names)}
     for each in filters:
         match each:
+            case Shuffle(seed) if not ordered:
+                everything = {names[place]: place for place in _shuffled(names, seed)}
+                module = job = run = {name: place for name, place in everything.items() if name in run}
+            case After(text):
+                order = list(everything)
+                added = {
+                    name for span in ranges(text) for name in order[max(0, span.start - 1) : span.stop - 1]
+                }
+                module = job = run = {
+                    name: everything[name] for name in order if name in run or name in added
+                }
             case Select(ids):
                 wanted = secret_watch.respell(ids, names)
                 module = job = run = {name: run[name] for name in run if lies_under(name, wanted)}
@@ -59,4 +82,21 @@ def choose(
                 run = {name: in_order[place] for name, place in places.items()}
             case First(count) if not (dependent and count):
                 run = {name: run[name] for name in islice((n for n in run if n not in ranked), count)}
-    return Choice(list(module), job, {name: run[name] for name in run if name not in ranked})
+    return Choice(
+        list(module), job, {name: run[name] for name in run if name not in ranked}, list(everything)
+    )
+
+
+def _shuffled(names: list[str], seed: int) -> list[int]:
+    """Parameters count by their number, since their text may differ in the next process."""
+    modules: dict[str, int] = {}
+    counts, keys = Counter[str](), []
+    for name in names:
+        function, module = function_of(name), name.partition("::")[0]
+        counts[function] += 1
+        own = f"{function} {counts[function]}"
+        unit = own if class_of(name) == module else class_of(name)
+        keys.append(
+            (modules.setdefault(module, len(modules)), digest([str(seed), unit]), digest([own, str(seed)]))
+        )
+    return sorted(range(len(names)), key=keys.__getitem__)

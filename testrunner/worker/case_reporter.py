@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from testrunner.protocol import case_ids
+from testrunner.protocol import case_ids, places
 from testrunner.protocol.case_filters import Remaining, Share
 from testrunner.protocol.claims import Claim
 from testrunner.protocol.clipping import clip, first_line
@@ -24,6 +24,7 @@ from testrunner.protocol.unmocked import real
 from testrunner.worker import case_choice
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.lockstep import Lockstep
+from testrunner.worker.server import seeds
 
 
 @dataclass
@@ -64,6 +65,7 @@ class CaseReporter:
         self._earlier: list[ProcessResult] = []
         self._began = job.began
         self._start = 0.0
+        self._generators: tuple[tuple[str, str], ...] = ()
 
     def choose(
         self,
@@ -87,6 +89,7 @@ class CaseReporter:
         own = self._share(share, run, digest) if share and (is_helper or not ordered) else range(len(run))
         run = run[own.start : own.stop]
         is_later = self._order.case_filter(Remaining) is not None
+        is_run = set(run).__contains__
         collected = Collected(
             digest=case_ids.digest(sorted(choice.module)),
             total=len(choice.module),
@@ -100,6 +103,7 @@ class CaseReporter:
             dependent=dependent,
             deselected=tuple(deselected),
             groups=tuple(groups),
+            places=places.written(place for place, name in enumerate(choice.order, 1) if is_run(name)),
         )
         self._journal.write(collected)
         agreed = not self._lockstep or self._lockstep.agree_on(digest)
@@ -117,6 +121,7 @@ class CaseReporter:
     def start(self, case: str) -> None:
         self.current, self._notes, self._earlier, self._start = case, _Notes(), [], real.clock()
         self._journal.write(Started(case))
+        self._generators = seeds.digests() if self._order.notes_generators else ()
 
     def note(self, outcome: Outcome, reason: str = "", detail: str = "", output: str = "") -> None:
         notes = self._notes
@@ -146,7 +151,11 @@ class CaseReporter:
         notes = self._notes
         seconds = round(real.clock() - self._start, 6)
         result = notes.result(
-            self.current, seconds=seconds, line=line, properties=properties, earlier=tuple(self._earlier)
+            self.current,
+            seconds=seconds,
+            line=line,
+            properties=properties + self._generators,
+            earlier=tuple(self._earlier),
         )
         self._journal.write(*filter(None, [reports]), Ended(result))
         self.current = ""

@@ -57,7 +57,6 @@ class JobProcess:
         if preloaded:
             import_hook.observer = self.late
             self.hidden.on_stale = self.start_again
-            seeds.reseed(self.hidden.find)
             gc.enable()
         self.take_up(order, is_fork=True)
 
@@ -91,6 +90,7 @@ class JobProcess:
         if self.preloaded:
             self._take_over(self.preloaded, is_fork)
         if is_fork:
+            seeds.begin(order, self.hidden.find)
             self._inherited = len(sys.modules)
             if order.warm_spawn:
                 warm_spawn.install(order, self._boot, self.hidden.find)

@@ -158,7 +158,7 @@ class Project:
         args = [str(arg) for arg in args]
         if "--report-dir" in args:
             report = self.root / cwd / args[args.index("--report-dir") + 1]
-        elif not args or args[0] not in ("watch", "plan", "merge", "why", "stats", "completion"):
+        elif not args or args[0] not in ("watch", "diagnose", "plan", "merge", "why", "stats", "completion"):
             args = ["--report-dir", str(report), *args]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = subprocess.Popen(

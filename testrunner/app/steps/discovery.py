@@ -237,7 +237,11 @@ def _check_cases(found: Discovered) -> None:
     for job in named:
         cases = found.list_cases(job)
         for selector in (*job.select, *job.deselect) if cases else ():
-            if "::" in selector and not names_a_case(selector, cases):
-                names = sorted({case.partition("::")[2].partition("[")[0] for case in cases})
-                near = suggestion(selector.partition("::")[2], names) or " Check its spelling."
-                raise UsageError(f"{selector!r} names no case.{near}")
+            check_case(selector, cases)
+
+
+def check_case(selector: str, cases: Sequence[str]) -> None:
+    if "::" in selector and not names_a_case(selector, cases):
+        names = sorted({case.partition("::")[2].partition("[")[0] for case in cases})
+        near = suggestion(selector.partition("::")[2], names) or " Check its spelling."
+        raise UsageError(f"{selector!r} names no case.{near}")

@@ -12,6 +12,7 @@ from testrunner.masking import Masker
 from testrunner.model import RerunCommand
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.secret_values import PLACEHOLDER
+from testrunner.reporting import overview
 
 
 def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) -> Callable[[], RerunCommand]:
@@ -32,11 +33,16 @@ def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) 
         return RerunCommand(
             program=" ".join([*assignments, *(_quoted(word, masker) for word in program)]),
             arguments=" ".join(_quoted(word, masker) for word in [*_flags(options), *passthrough]),
-            backend_flag=options.spelled("--backend"),
+            taken_flags=tuple(flag for flag in overview.CASE_FLAGS if flag in options.project_options),
             folder=here.relative_to(root).as_posix(),
         )
 
     return command
+
+
+def python_here(root: Path) -> str:
+    """This interpreter, as a shell in the current folder would have it."""
+    return shlex.quote(_executable(sys.executable, root.resolve(), Path.cwd()))
 
 
 def _flags(options: Options) -> list[str]:

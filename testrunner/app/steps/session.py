@@ -16,7 +16,9 @@ def most_failures(workspace: Workspace, options: Options, survey: Survey) -> int
     """After how many failures no further job starts. With --continue-through-error, pytest's -x ends only a module."""
     if options.maxfail:
         return options.maxfail
-    if options.continue_through_error:
+    if options.until_failure:
+        return 1
+    if options.continue_through_error or options.repeat:
         return None
     goes_on = options.numprocesses is not None or options.controller or workspace.config.keep_going
     return survey.maxfail or (None if goes_on else 1)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from testrunner import system
 from testrunner.app.options import Options
-from testrunner.app.steps import secrets
+from testrunner.app.steps import chance, secrets
 from testrunner.app.workspace import Workspace
 from testrunner.errors import RunnerError
 from testrunner.execution.controller import Controller
@@ -134,9 +134,6 @@ def open_workspace(options: Options) -> Workspace:
 
 
 def _invocation(workspace: Workspace, options: Options, kept: KeptServers | None) -> Invocation:
-    # Pieces of a module may be collected on different machines, and sets must come out in one order on all.
-    sharded = options.shard or options.shard_from_env
-    entropy = workspace.checkout.commit.encode() if sharded else os.urandom(8)
     return Invocation(
         defaults=Settings(**defaults(workspace, options)),
         targets=_targets(workspace, options),
@@ -149,9 +146,21 @@ def _invocation(workspace: Workspace, options: Options, kept: KeptServers | None
         pdb=options.pdb,
         trace=options.traces,
         coverage=options.coverage,
+        notes_generators=options.notes_generators,
         memory=sizes.in_bytes(workspace.config.memory) if workspace.config.memory else None,
-        hash_seed=kept.hash_seed if kept and not sharded else zlib.crc32(entropy) or 1,
+        hash_seed=_hash_seed(workspace, options, kept),
     )
+
+
+def _hash_seed(workspace: Workspace, options: Options, kept: KeptServers | None) -> int:
+    if (given := os.environ.get("PYTHONHASHSEED", "")).isdecimal():
+        return int(given)
+    if options.run_seed:
+        return options.run_seed[0]
+    # Pieces of a module may be collected on different machines, and sets must come out in one order on all.
+    if options.shard or options.shard_from_env:
+        return zlib.crc32(workspace.checkout.commit.encode()) or 1
+    return kept.hash_seed if kept else chance.new_seed()
 
 
 def defaults(workspace: Workspace, options: Options) -> dict[str, Any]:

@@ -12,7 +12,17 @@ from testrunner.execution.scratch import Scratch
 from testrunner.execution.servers.tree import Needs
 from testrunner.execution.tasks import Task
 from testrunner.model import Job
-from testrunner.protocol.case_filters import CaseFilter, Deselect, First, InPiece, Remaining, Select, Share
+from testrunner.protocol.case_filters import (
+    After,
+    CaseFilter,
+    Deselect,
+    First,
+    InPiece,
+    Remaining,
+    Select,
+    Share,
+    Shuffle,
+)
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.requests import Order
 
@@ -41,6 +51,8 @@ def for_task(
         own_modules=list(needs.own_modules),
         temp_name=blake2b(ascii((job.id, job.select, task.number)).encode(), digest_size=5).hexdigest(),
         marked=task.marked,
+        seed=job.seeds.of_attempt(task.number).random if job.seeds else None,
+        notes_generators=invocation.notes_generators,
         warm_spawn=system.CAN_FORK_WARM and settings.isolation == "fork" and not invocation.observes,
         artifacts=str(scratch.artifacts_of(job)),
     )
@@ -48,7 +60,11 @@ def for_task(
 
 def _case_filters(task: Task, scratch: Scratch) -> Iterator[CaseFilter]:
     job = task.job
+    if job.seeds and job.seeds.shuffle is not None:
+        yield Shuffle(job.seeds.shuffle)
     yield from (Select(list(ids)) for ids in (job.select, job.rerun) if ids)
+    if job.after:
+        yield After(job.after)
     if job.deselect:
         yield Deselect(list(job.deselect))
     if job.piece:

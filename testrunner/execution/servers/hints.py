@@ -44,6 +44,7 @@ class PreloadHints:
         self._path = cache / "lazy-imports.json"
         stored = read_cache(self._path, _Learned)
         self._learned = stored if stored and stored.version == _VERSION else _Learned(_VERSION)
+        self.is_saved = True
         self._changed = False
         self._lock = threading.Lock()
 
@@ -184,6 +185,6 @@ class PreloadHints:
             self._changed = True
 
     def save(self) -> None:
-        if self._changed:
+        if self._changed and self.is_saved:
             newest = dict(list(self._learned.modules.items())[-_MOST_MODULES:])
             write_cache(self._path, _Learned(_VERSION, newest, self._learned.unwanted))

@@ -1,14 +1,24 @@
-"""Giving each job's random generators a state of their own, unless an import has seeded them."""
+"""Giving each job's random generators a state of their own, unless an import has seeded them.
 
+That state comes from the job's seed, so a rerun draws the same numbers.
+"""
+
+import marshal
 import random
+import zlib
 from collections.abc import Callable
+from functools import partial
 from sys import modules
 from typing import Any
+
+from testrunner.protocol.requests import GENERATOR, Order
+from testrunner.worker.after_import import after_import
 
 Find = Callable[[str], Any]  # gives a module, hidden or not
 
 _torch_seed: int | None = None  # the random seed that torch chose when it was imported
 random_is_seeded = False
+_source: str | None = None  # of the states that this process gives. None for the system's randomness
 
 
 def note_import(name: str) -> None:
@@ -43,11 +53,46 @@ def seeded_state() -> tuple[Any, ...]:
 def restore(state: tuple[Any, ...]) -> None:
     global random_is_seeded
     random_is_seeded = bool(state)
-    random.setstate(state or random.Random().getstate())
+    random.setstate(state or _chance("random").getstate())
 
 
 def reseed(find: Find) -> None:
     restore_states(find, dict.fromkeys({"numpy", "torch"} - seeded(find)))
+
+
+def begin(order: Order, find: Find) -> None:
+    """Seed what is unseeded for this order, and each library that the job imports later."""
+    global _source
+    _source = None if order.seed is None else f"{order.seed} {order.kind} {order.rank}"
+    if not random_is_seeded:
+        restore(())
+    reseed(find)
+    for name, module in {"numpy": "numpy.random", "torch": "torch"}.items():
+        if order.seed is not None and not find(module):
+            after_import(module, find, partial(_seed_imported, name))
+
+
+def _seed_imported(name: str, _: object) -> None:
+    restore_states(modules.get, {name: None})
+
+
+def _chance(name: str) -> random.Random:
+    return random.Random(_source and f"{_source} {name}")
+
+
+def digests() -> tuple[tuple[str, str], ...]:
+    """A short digest of the state of each global generator that the job has imported."""
+    numpy, torch = _numpy_generator(modules.get), _torch_generator(modules.get)
+    states = {
+        "random": random.getstate(),
+        "numpy": numpy and _plain(numpy.state),
+        "torch": torch and torch.get_state().tolist(),
+    }
+    return tuple(
+        (GENERATOR + name, str(zlib.crc32(marshal.dumps(state, 2))))
+        for name, state in states.items()
+        if state
+    )
 
 
 def seeded_states(find: Find) -> dict[str, Any]:
@@ -69,12 +114,12 @@ def restore_states(find: Find, states: dict[str, Any]) -> None:
         if name == "random":
             restore(state or ())
         elif name == "numpy" and (numpy := _numpy_generator(find)):
-            numpy.state = state or type(numpy)().state
+            numpy.state = state or type(numpy)(_chance(name).getrandbits(128)).state
         elif name == "torch" and (generator := _torch_generator(find)):
             if state:
                 generator.set_state(find("torch").ByteTensor(state))
             else:
-                _torch_seed = generator.seed()
+                _torch_seed = generator.manual_seed(_chance(name).getrandbits(63)).initial_seed()
 
 
 def _plain(state: Any) -> Any:

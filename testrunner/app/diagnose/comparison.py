@@ -1,0 +1,198 @@
+"""`diagnose` without a case, from top to bottom: run testrunner and plain pytest, and explain what differs."""
+
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from testrunner.app.diagnose import differences, plain_pytest
+from testrunner.app.diagnose.differences import Difference, Results
+from testrunner.app.diagnose.investigation import Clues, Investigation
+from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, overlap
+from testrunner.app.diagnose.one_case import Bench, bench
+from testrunner.app.options import OUR_PREFIX, Options
+from testrunner.app.steps import secrets, startup
+from testrunner.app.steps.signals import Signals
+from testrunner.app.workspace import Workspace
+from testrunner.errors import ExitCode, RunnerError, UsageError
+from testrunner.model import JobResult, RunRecord, Settings
+from testrunner.reporting import folder, overview
+from testrunner.reporting.findings import Finding, Step, result_of
+from testrunner.reporting.terminal import diagnosis
+from testrunner.reporting.terminal.status_line import StatusLine
+from testrunner.reporting.text import plural
+
+_MOST_UNEXPLAINED = 20
+
+
+def compare(workspace: Workspace, options: Options, arguments: Sequence[str], budget: float) -> int:
+    """`arguments` are those for the run. It goes first, so that pytest gets the warmer caches."""
+    with Signals() as signals:
+        record, seconds = _run_ours(workspace, arguments)
+        diagnosis.print_line("Ours", overview.describe(overview.tally_run(record)), seconds)
+        plain = _run_plain(workspace, options, record)
+        diagnosis.print_line("pytest", overview.describe(Counter(plain.results.values())), plain.seconds)
+        for problem in [
+            *overview.problems(record),
+            *[f"pytest ended early ({plain.problem}). Its later cases are not compared."]
+            * bool(plain.problem),
+        ]:
+            diagnosis.print_line("Problem", problem, is_good=False)
+
+        ours, left_out = _comparable(record)
+        theirs = {
+            case: result for case, result in plain.results.items() if case.partition("::")[0] not in left_out
+        }
+        ours = {case: result for case, result in ours.items() if case in theirs or not plain.problem}
+        if left_out:
+            diagnosis.print_line(
+                "Note",
+                f"Not compared: {plural(len(left_out), 'module')} that a rule skips, or runs as a script or on ranks.",
+            )
+        if different := differences.between(ours, theirs):
+            print()
+            options.run_seed = next(
+                ((each.job.seeds.hash, None) for each in record.results if each.job.seeds), None
+            )
+            with bench(workspace, options, signals) as at:
+                _explain_all(at, record, different, budget)
+    ratio = max(seconds, plain.seconds) / min(seconds, plain.seconds)
+    speed = f"testrunner was {ratio:.1f}x {'faster' if seconds < plain.seconds else 'slower'}"
+    total = plural(len(ours) + sum(each.ours == "absent" for each in different), "case")
+    verdict = f"{len(different):,} of {total}" if different else total
+    is_same = not (different or plain.problem)
+    diagnosis.print_line("Same" if is_same else "Differ", f"{verdict}; {speed}", is_good=is_same)
+    return ExitCode(128 + signals.received) if signals.received else ExitCode(not is_same)
+
+
+def _run_ours(workspace: Workspace, arguments: Sequence[str]) -> tuple[RunRecord, float]:
+    """As a whole command, so that its time is what the user would see."""
+    report = workspace.state / "reports" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-diagnose"
+    flags = [f"{OUR_PREFIX}report-dir={report}", "--maxfail=0"]
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
+    status, began = StatusLine("Running"), time.monotonic()
+    command = [*program, *arguments[:cut], *flags, *arguments[cut:]]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as child:
+        try:
+            while child.returncode is None:
+                status.show("testrunner")
+                with suppress(subprocess.TimeoutExpired):
+                    errors = child.communicate(timeout=0.1)[1]
+        finally:
+            child.terminate()
+            status.clear()
+    if child.returncode not in (ExitCode.PASSED, ExitCode.FAILED, ExitCode.NO_TESTS):
+        kind = UsageError if child.returncode == ExitCode.USAGE else RunnerError
+        raise kind(errors.strip().removeprefix("error: ") or "the run was stopped.")
+    seconds = time.monotonic() - began
+    return folder.read_record(report), seconds
+
+
+def _run_plain(workspace: Workspace, options: Options, record: RunRecord) -> plain_pytest.PlainRun:
+    root, given = workspace.root, [*options.selectors, *options.include]
+    paths: Sequence[str | None] = [startup.locate(workspace, selector) for selector in given]
+    if None in paths or any(each.step in ("exclude", "slice") for each in record.omissions):
+        paths = sorted({module for result in record.results for module in result.job.modules})
+    filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
+    cwd = Path.cwd() if options.starts_here else root
+    targets = [os.path.relpath(root / path, cwd) for path in paths or ["."] * options.starts_here if path]
+    arguments, status = [*options.passthrough, *filters, "--maxfail=0", *targets], StatusLine("Running")
+    try:
+        timeout = workspace.config.timeout or Settings().timeout
+        plain = plain_pytest.run(root, cwd, arguments, timeout, lambda: status.show("plain pytest"))
+    finally:
+        status.clear()
+    ids = secrets.masker(workspace, options).ids(plain.results)
+    return plain._replace(results=dict(zip(ids, plain.results.values(), strict=True)))
+
+
+def _comparable(record: RunRecord) -> tuple[Results, set[str]]:
+    """Our results, with the worst of each case's variants, and the modules that plain pytest runs differently."""
+    left_out = {each.name for each in record.omissions if each.step == "platform"}
+    for job in (result.job for result in record.results):
+        if job.skip or job.settings.distributed or job.settings.framework == "script":
+            left_out.update(job.modules)
+    cases = (case for job, case in record.cases() if left_out.isdisjoint(job.modules))
+    return {
+        case.id: result_of(case.outcome) for case in sorted(cases, key=lambda case: case.outcome.is_failure)
+    }, left_out
+
+
+def _explain_all(at: Bench, record: RunRecord, different: list[Difference], budget: float) -> None:
+    results = {
+        module: each
+        for each in sorted(record.results, key=lambda each: not each.passed)
+        for module in each.job.modules
+    }
+    jobs = {job.key: job for job in at.lab.jobs}
+    subjects = {
+        each.case: Subject(jobs[result.job.key], each.case)
+        for each in different
+        if (result := results.get(each.case.partition("::")[0])) and result.job.key in jobs
+    }
+    left = list(different)
+    with (
+        at.lab.opened(list({each.module: each for each in subjects.values()}.values()), budget),
+        suppress(OutOfTime),
+    ):
+        while first := next((each for each in left if each.case in subjects), None):
+            subject = subjects[first.case]
+            found = Investigation(
+                at.lab, subject, _clues(at, record, results[subject.module], first)
+            ).conclude()
+            if found.kind == "unfinished":
+                break
+            left.remove(first)
+            alike = _alike(at, subject, found, left)
+            left = [each for each in left if each.case not in alike]
+            at.show(found, _contrast(first), alike)
+    for each in left[:_MOST_UNEXPLAINED]:
+        diagnosis.print_line("Case", f"{each.case}  {_contrast(each)}", is_good=False)
+    if left:
+        diagnosis.print_line(
+            "No time", f"to explain {plural(len(left), 'case')}. Give a larger --budget.", is_good=False
+        )
+
+
+def _clues(at: Bench, record: RunRecord, result: JobResult, difference: Difference) -> Clues:
+    """Under both runners, the case comes after the earlier ones of its module."""
+    ids = [case.id for case in result.cases]
+    place = ids.index(difference.case) if difference.case in ids else None
+    seeds = None if place is None else result.cases[place].seeds or result.job.seeds
+    beside = {each.job.key for each in record.results if each is not result and overlap(result, each)}
+    return Clues(
+        results=(difference.ours, difference.plain),
+        base=tuple(Step("run", case) for case in ids[: place or 0]),
+        seed=seeds.random if seeds else None,
+        neighbours=[job for job in at.lab.jobs if job.key in beside],
+        narrows=False,
+    )
+
+
+def _alike(at: Bench, subject: Subject, found: Finding, left: Sequence[Difference]) -> list[str]:
+    """The module's further cases that get plain pytest's result from the same steps."""
+    same_module = [each for each in left if each.case.partition("::")[0] == subject.module]
+    if found.kind != "steps" or not same_module:
+        return []
+    with suppress(OutOfTime):
+        cases = at.lab.run(Subject(subject.job, subject.module), [Probe(found.steps)])[0].job.cases
+        now = {case.id: result_of(case.outcome) for case in cases}
+        return [each.case for each in same_module if now.get(each.case, "absent") == each.plain]
+    return []
+
+
+def _contrast(difference: Difference) -> str:
+    return f"(here: {difference.ours}; pytest: {difference.plain})".replace("unknown", "not run")

@@ -1,0 +1,219 @@
+"""Trying one case again and again under chosen conditions, on the same servers and scheduler as a run."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from testrunner.app.options import Options
+from testrunner.app.steps import chance, run_history, secrets, session
+from testrunner.app.steps.discovery import Discovered
+from testrunner.app.steps.startup import Startup
+from testrunner.app.workspace import Workspace
+from testrunner.events import JobFinished
+from testrunner.execution.dispatcher import Dispatcher, Policy
+from testrunner.execution.relay import Relay
+from testrunner.execution.tasks import Stop
+from testrunner.model import CaseResult, Job, JobResult, Seeds, Timings
+from testrunner.planning import estimates
+from testrunner.planning.admission import Admission
+from testrunner.protocol.case_ids import lies_under
+from testrunner.protocol.journal import Outcome
+from testrunner.protocol.requests import GENERATOR
+from testrunner.reporting.findings import Result, Step, result_of
+from testrunner.reporting.terminal.status_line import StatusLine
+from testrunner.reporting.text import plural
+
+
+class OutOfTime(Exception):
+    """The budget is spent, or the user has interrupted."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    job: Job
+    case: str  # an id, which may stand for a function, a class or the module
+    shuffle: int | None = None
+
+    @property
+    def module(self) -> str:
+        return self.case.partition("::")[0]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The conditions of one try."""
+
+    steps: tuple[Step, ...] = ()  # what else happens in its process
+    is_fresh: bool = False  # it gets a new interpreter
+    hash: int | None = None  # None for the servers' own
+    seed: int | None = None  # None for a new one
+
+
+@dataclass(frozen=True)
+class Trial:
+    probe: Probe
+    seeds: Seeds
+    result: Result
+    case: CaseResult | None  # the subject's, or the worst of them
+    job: JobResult
+
+    @property
+    def generators(self) -> set[tuple[str, str]]:
+        """The name of each random generator, with a digest of its state at the case's start."""
+        noted = self.case.properties if self.case else ()
+        return {(key.removeprefix(GENERATOR), value) for key, value in noted if key.startswith(GENERATOR)}
+
+
+class Lab:
+    def __init__(
+        self, workspace: Workspace, options: Options, started: Startup, found: Discovered, stop: Stop
+    ) -> None:
+        """Tries need to be inside `opened`."""
+        self.is_serial = False  # tries run one at a time
+        self.doing = ""  # for the progress line
+        self.tries = 0
+        self.cores, self.hash_seed = started.host.cores, started.invocation.hash_seed
+        self._started, self._found, self._stop = started, found, Stop(within=stop)
+        self._admission = Admission(options.backend, options.require_backend, lambda: found.local.hardware)
+        self.masker = secrets.masker(workspace, options, started.host.scratch.path)
+        jobs = estimates.estimate(found.selection.jobs, run_history.recall(workspace, options), found.sources)
+        self.jobs = session.share_port(jobs, found.local.survey.port) if started.controller.gave_way else jobs
+        self._numbers = itertools.count(1)
+        self._broken: set[str] = set()  # modules that cannot be imported, and would stop pytest's collection
+        self._status = StatusLine("Trying")
+        self._began = time.monotonic()
+
+    @contextmanager
+    def opened(self, subjects: Sequence[Subject], budget: float) -> Iterator[None]:
+        """`budget` is in seconds."""
+        self.budget, self._began = budget, time.monotonic()
+        (self._started.host.scratch.path / "logs").mkdir()
+        self._started.hints.is_saved = False  # a try's modules are seldom those of a real job
+        copies = [self._job(each, Probe()) for each in subjects for _ in range(self.cores + 1)]
+        timer = threading.Timer(min(budget, threading.TIMEOUT_MAX), self._stop.request)
+        timer.start()
+        try:
+            with closing(self._found.local.share_sessions(copies, self._stop)):
+                self._found.local.prepare(copies)
+                yield
+        finally:
+            timer.cancel()
+            self.pause()
+
+    def pause(self) -> None:
+        """Call it before printing."""
+        self._status.clear()
+
+    @property
+    def seconds_left(self) -> float:
+        return self.budget - (time.monotonic() - self._began)
+
+    @property
+    def at_once(self) -> int:
+        return 1 if self.is_serial else self.cores
+
+    def cases_before(self, subject: Subject) -> list[str]:
+        """The ids of the subject's job in the order of running, up to the subject."""
+        job = replace(self._job(subject, Probe()), select=(), deselect=())
+        cases = self._found.list_cases(job) or [each.id for each in self._run([job])[0].cases]
+        ours = [place for place, case in enumerate(cases) if lies_under(case, {subject.case})]
+        return cases[: ours[0]] if ours else []
+
+    def run(self, subject: Subject, probes: Sequence[Probe]) -> list[Trial]:
+        while True:
+            results = self._run([self._job(subject, probe) for probe in probes])
+            trials = [_trial(subject, probe, result) for probe, result in zip(probes, results, strict=True)]
+            failures = (case.id for each in results for case in each.cases if case.outcome.is_failure)
+            broken = {name for name in failures if "::" not in name} - {*subject.job.modules, *self._broken}
+            if not (broken and any(trial.result == "unknown" for trial in trials)):
+                return trials
+            self._broken |= broken
+
+    def run_beside(
+        self, subject: Subject, probe: Probe, neighbours: Sequence[Job]
+    ) -> list[tuple[Trial, list[Job]]]:
+        """Try the subject for as long as these jobs take. Returns each try with the jobs that it has met."""
+        waiting = (
+            self._copy(job, Probe(), None) for job in self._admission.admit_all(neighbours) if not job.skip
+        )
+        first, ours, theirs = (
+            list(itertools.islice(waiting, self.cores - 1)),
+            list[JobResult](),
+            list[JobResult](),
+        )
+        running, own = {job.id for job in first}, self._job(subject, probe)
+
+        def go_on(result: JobResult) -> list[Job]:
+            if result.job.id not in running:
+                ours.append(result)
+                return [self._job(subject, probe)] * bool(running)
+            theirs.append(result)
+            further = list(itertools.islice(waiting, 1))
+            running.symmetric_difference_update(job.id for job in (result.job, *further))
+            return further
+
+        self._run([*first, own], go_on)
+        return [(_trial(subject, probe, each), [o.job for o in theirs if overlap(each, o)]) for each in ours]
+
+    def _job(self, subject: Subject, probe: Probe) -> Job:
+        job, steps = subject.job, [step for step in probe.steps if step.module not in self._broken]
+        others = dict.fromkeys(step.module for step in steps if step.module not in job.modules)
+        settings = replace(
+            job.settings,
+            isolation="spawn" if probe.is_fresh else job.settings.isolation,
+            group=job.settings.group or "diagnose" * self.is_serial,
+        )
+        select = (*(step.name for step in steps if step.kind == "run"), subject.case)
+        job = replace(job, settings=settings, batched=(*job.batched, *others), select=select, deselect=())
+        return self._copy(self._admission.admit_all([job])[0], probe, subject.shuffle)
+
+    def _copy(self, job: Job, probe: Probe, shuffle: int | None) -> Job:
+        hashes = self.hash_seed if probe.hash is None else probe.hash
+        seeds = Seeds(hashes, chance.new_seed() if probe.seed is None else probe.seed, shuffle, is_fixed=True)
+        settings = replace(job.settings, retries=0)
+        return replace(job, settings=settings, seeds=seeds, repeat=next(self._numbers), splittable=False)
+
+    def _run(
+        self, jobs: Sequence[Job], more: Callable[[JobResult], Sequence[Job]] | None = None
+    ) -> tuple[JobResult, ...]:
+        def show(event: object) -> None:
+            self.tries += isinstance(event, JobFinished)
+            self._status.show(f"{self.doing}; {plural(self.tries, 'run')} so far")
+
+        local, scratch = self._found.local, self._started.host.scratch.path
+        policy = Policy(
+            None, lambda _: False, self._admission.admit, Timings(), self.masker, scratch, scratch, more
+        )
+        local.prepare(jobs)
+        nobody = Relay(lambda *_: None, {})  # the project's reports should not hear of tries
+        dispatcher = Dispatcher(
+            jobs, local, self._started.controller, nobody, policy, show, self._stop, self._began
+        )
+        results = dispatcher.run()
+        if dispatcher.error:
+            raise dispatcher.error
+        if self._stop.requested:
+            raise OutOfTime
+        return results
+
+
+def _trial(subject: Subject, probe: Probe, result: JobResult) -> Trial:
+    """A module or class that fails or skips as a whole counts for each of its cases."""
+    own = [case for case in result.cases if lies_under(case.id, {subject.case})]
+    own = own or [case for case in result.cases if lies_under(subject.case, {case.id})]
+    worst = max(own, key=lambda case: (case.outcome.is_failure, case.outcome is Outcome.PASSED), default=None)
+    assert result.job.seeds
+    return Trial(probe, result.job.seeds, result_of(worst.outcome) if worst else "absent", worst, result)
+
+
+def overlap(one: JobResult, other: JobResult) -> bool:
+    return any(
+        a.start < b.start + b.seconds and b.start < a.start + a.seconds
+        for a in one.attempts
+        for b in other.attempts
+    )

@@ -1,0 +1,116 @@
+"""`diagnose CASE`, from top to bottom: find the case and its last failure, investigate, and report."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
+from typing import NamedTuple
+
+from testrunner.app.diagnose.investigation import Clues, Investigation, Narrower
+from testrunner.app.diagnose.lab import Lab, Subject, overlap
+from testrunner.app.options import Options
+from testrunner.app.steps import discovery, rerun_command, secrets, startup
+from testrunner.app.steps.discovery import Discovered
+from testrunner.app.steps.signals import Signals
+from testrunner.app.workspace import Workspace
+from testrunner.errors import ExitCode, UsageError
+from testrunner.model import CaseResult, JobResult, RerunCommand
+from testrunner.protocol import places
+from testrunner.protocol.case_ids import lies_under
+from testrunner.reporting import findings, folder, overview
+from testrunner.reporting.findings import Finding
+from testrunner.reporting.terminal import diagnosis
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """All that an investigation needs."""
+
+    lab: Lab
+    found: Discovered
+    rerun: RerunCommand
+    python: str  # as it is typed here
+
+    def show(self, found: Finding, difference: str = "", alike: Sequence[str] = ()) -> None:
+        self.lab.pause()
+        diagnosis.print_finding(found, findings.wording(found, self.rerun, self.python), difference, alike)
+
+
+@contextmanager
+def bench(workspace: Workspace, options: Options, signals: Signals) -> Iterator[Bench]:
+    options.notes_generators = True
+    with startup.start(workspace, options) as started:
+        survey = discovery.ask_pytest(workspace, options, started, to_run=True)
+        found = discovery.discover(workspace, options, started, survey, to_run=True)
+        lab = Lab(workspace, options, started, found, signals.stop)
+        signals.defer(started.host.abandon)
+        rerun = rerun_command.rerun_command(workspace.root, options, survey, lab.masker)()
+        yield Bench(lab, found, rerun, rerun_command.python_here(workspace.root))
+
+
+class _Failure(NamedTuple):
+    result: JobResult
+    case: CaseResult
+    neighbours: set[str]  # the keys of the jobs that ran beside it
+
+
+def explain(workspace: Workspace, options: Options, budget: float) -> int:
+    selector = secrets.hide_in_selectors(workspace, options).selectors[0]
+    path = startup.locate(workspace, selector)
+    last = _last_failure(workspace, (path or "") + "".join(selector.partition("::")[1:]))
+    everything = copy(options)  # other modules are among the possible causes
+    everything.selectors = []
+    if last and last.case.seeds and not options.run_seed:
+        everything.run_seed = (last.case.seeds.hash, last.case.seeds.random)
+        everything.run_after = options.run_after or last.case.after
+        everything.shuffle = last.case.seeds.shuffle if options.shuffle is None else options.shuffle
+    with Signals() as signals:
+        while True:
+            with bench(workspace, everything, signals) as at:
+                if path and not everything.selectors and not at.found.selectors.find(path):
+                    everything.selectors = [path]  # it lies outside pytest's `testpaths`
+                    continue
+                at.show(_investigate(at, selector, everything, last, budget))
+            return ExitCode(128 + signals.received) if signals.received else ExitCode.PASSED
+
+
+def _investigate(at: Bench, selector: str, options: Options, last: _Failure | None, budget: float) -> Finding:
+    match = at.found.selectors.resolve(selector)
+    jobs = [job for job in at.lab.jobs if match.modules[0] in job.modules]
+    if len(match.modules) > 1 or not jobs:
+        raise UsageError(
+            f"{selector!r} is not one module that would run. Give a case, or a folder to compare."
+        )
+    job = next((job for job in jobs if last and job.key == last.result.job.key), jobs[0])
+    subject = Subject(job, last.case.id if last else match.case or match.modules[0], options.shuffle)
+    clues = Clues(
+        seed=options.run_seed[1] if options.run_seed else None,
+        after=places.ranges(options.run_after),
+        neighbours=[job for job in at.lab.jobs if last and job.key in last.neighbours],
+    )
+    with at.lab.opened([subject], budget):
+        while True:
+            try:
+                found = Investigation(at.lab, subject, clues).conclude()
+            except Narrower as narrower:
+                subject = dataclasses.replace(subject, case=narrower.args[0])
+                continue
+            if found.usual == "absent":
+                discovery.check_case(subject.case, at.found.list_cases(job))
+            return found
+
+
+def _last_failure(workspace: Workspace, selector: str) -> _Failure | None:
+    """The newest in the report folders that are still there."""
+    for report in sorted((workspace.state / "reports").glob("*"), reverse=True):
+        with suppress(UsageError):
+            record = folder.read_record(report)
+            for result, case in overview.failures(record):
+                if lies_under(case.id, {selector}):
+                    beside = {
+                        each.job.key
+                        for each in record.results
+                        if each is not result and overlap(result, each)
+                    }
+                    return _Failure(result, case.earlier[-1] if case.flaky else case, beside)
+    return None

@@ -1,0 +1,64 @@
+"""The arguments of `diagnose`."""
+
+from testrunner.app.steps import startup
+from testrunner.cli.options import Parser, build_parser, duration, parse
+from testrunner.errors import UsageError
+
+_BUDGET = 300.0
+
+
+def diagnose_parser() -> Parser:
+    parser = build_parser(
+        "testrunner diagnose",
+        "%(prog)s [CASE | FOLDER...] [options] [pytest options] [-- ARGS]",
+        "With a case or a module: find out why it fails, or why it fails only at times.\n"
+        "With folders, or nothing: run testrunner and plain pytest, and explain each case that differs.\n"
+        "Give the options of the run.",
+    )
+    parser.add_argument("--budget", type=duration, metavar="TIME", help="for finding causes (default: 5m)")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = parse(diagnose_parser(), arguments)
+    budget = vars(options)["budget"] or _BUDGET
+    by_others = (
+        options.shard
+        or options.shard_from_env
+        or options.plan
+        or options.cluster
+        or options.selects_by_change
+    )
+    if (
+        by_others
+        or options.traces
+        or options.repeats
+        or options.interactive
+        or options.dry_run
+        or options.last_failed
+    ):
+        raise UsageError(
+            "diagnose decides itself what to run, and how. Keep only the selector and pytest's options."
+        )
+    workspace = startup.open_workspace(options)
+    is_one = len(options.selectors) == 1 and not options.include
+    path = startup.locate(workspace, options.selectors[0]) if is_one else None
+    if is_one and not (path and (workspace.root / path).is_dir()):
+        from testrunner.app.diagnose import one_case
+
+        return one_case.explain(workspace, options, budget)
+    if any("::" in selector for selector in options.selectors):
+        raise UsageError("diagnose explains one case at a time. Give only one.")
+
+    from testrunner.app.diagnose import comparison
+
+    return comparison.compare(workspace, options, _without_budget(arguments), budget)
+
+
+def _without_budget(arguments: list[str]) -> list[str]:
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    pairs = zip(["", *arguments], arguments[:cut], strict=False)
+    return [
+        *(word for before, word in pairs if "--budget" not in (before, word.partition("=")[0])),
+        *arguments[cut:],
+    ]

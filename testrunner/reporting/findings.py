@@ -1,0 +1,203 @@
+"""What `diagnose` can find out about a case, and the words for it."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from testrunner.model import Job, RerunCommand, Seeds
+from testrunner.protocol.journal import Outcome
+from testrunner.reporting import overview
+from testrunner.reporting.text import plural, rate
+
+Result = Literal["passed", "failed", "skipped", "xfailed", "absent", "unknown"]
+Kind = Literal[
+    "steady", "steps", "beside", "copies", "hash", "seed", "fork", "chance", "leaves", "unfinished"
+]
+_VERBS: dict[Result, str] = {
+    "passed": "passes",
+    "failed": "fails",
+    "skipped": "is skipped",
+    "xfailed": "fails as expected",
+    "absent": "does not exist",
+    "unknown": "is not run",
+}
+_MOST_NAMES = 8
+
+
+def result_of(outcome: Outcome) -> Result:
+    """All kinds of failure count as one."""
+    green: dict[Outcome, Result] = {
+        Outcome.PASSED: "passed",
+        Outcome.SKIPPED: "skipped",
+        Outcome.XFAILED: "xfailed",
+    }
+    return "failed" if outcome.is_failure else green.get(outcome, "unknown")
+
+
+class Step(NamedTuple):
+    """Something that happens in a case's process before it."""
+
+    kind: Literal["run", "import"]
+    name: str  # a case or a module
+
+    @property
+    def module(self) -> str:
+        return self.name.partition("::")[0]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    job: Job
+    case: str
+    usual: Result = "unknown"  # without the cause
+    other: Result = "unknown"  # with it
+    count: tuple[int, int] = (0, 0)  # the tries that gave `other`, and all that had the cause
+    controls: int = 0  # the tries without it, which all gave `usual`
+    reason: str = ""  # of a failure or a skip
+    base: tuple[Step, ...] = ()  # what came before it in every try
+    steps: tuple[Step, ...] = ()  # the cause. For "seed", what seeds the generators
+    generators: tuple[str, ...] = ()
+    neighbour: Job | None = None
+    seeds: Seeds | None = None  # of a try that shows it
+    unchecked: tuple[str, ...] = ()  # possible causes for which there was no time
+
+
+class Wording(NamedTuple):
+    finding: str
+    names: list[str]
+    evidence: str
+    command: str  # it shows what the finding says
+    repair: str = ""
+    rule: str = ""
+
+
+def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
+    usual, other, module = _VERBS[found.usual], _VERBS[found.other], found.case.partition("::")[0]
+    seeds, (hits, tries) = found.seeds, found.count
+    contrast = f"So it was in {hits} of {plural(tries, 'run')}, and in none of {found.controls} without."
+
+    def command(*more: str, **flags: object) -> str:
+        before = [step.name for step in found.base if step.kind == "run"]
+        places = {"--run-after": f"1-{len(before)}"} if len(before) > 2 and not found.job.batched else {}
+        values: dict[str, object] = {"--shuffle": seeds and seeds.shuffle, **places}
+        values |= {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        return overview.command_for(
+            rerun, found.job, [*([] if places else before), *more, found.case], values
+        )
+
+    match found.kind:
+        case "steady" if found.usual == "passed":
+            return Wording(f"It could not be made to fail in {plural(tries, 'run')}.", [], "", "")
+        case "steady":
+            return Wording(
+                f"It always {usual}.", [], f"It did so in all of {plural(tries, 'run')}.", command()
+            )
+        case "unfinished":
+            return Wording(
+                "The time ran out before a try had ended.",
+                [],
+                "",
+                "",
+                "Give a larger --budget, or a --timeout.",
+            )
+        case "chance":
+            text = f"It {other} at random: in {rate(hits, tries)}."
+            evidence = "The same seeds give different results."
+            return Wording(text, [], evidence, command(until_failure=True))
+        case "leaves":
+            text = (
+                f"It {usual} once, and {other} from then on. It leaves something behind outside its process."
+            )
+            return Wording(text, [], "", command(), "Have it remove its files or rows, or use tmp_path.")
+        case "copies":
+            text = f"It {other} beside a copy of itself, as under --repeat. Otherwise it {usual}."
+            return Wording(
+                text,
+                [],
+                contrast,
+                command(repeat=20),
+                "Give each run a file or port of its own, as with tmp_path.",
+            )
+        case "fork":
+            forked = f"It {usual} only when its process is forked. In a fresh interpreter it {other}."
+            repair = "Some import keeps state that does not survive a fork, such as a process id."
+            return Wording(
+                forked, [], contrast, command(repeat=2), repair, _rule([module], 'isolation = "spawn"')
+            )
+        case "hash":
+            text = f"It depends on the hash seed: it fails with {hits} of the {tries} that were tried."
+            evidence = "Each seed that was tried again gave the same result every time."
+            repair = "Something relies on the order of a set. Sort it."
+            return Wording(text, [], evidence, command(run_seed=seeds and seeds.hash), repair)
+        case "seed":
+            assert seeds
+            text = f"It depends on the random seed: it {other} in {rate(hits, tries)}."
+            evidence = "Each seed that was tried again gave the same result every time."
+            if found.steps:
+                names = " and ".join(found.generators)
+                text += f" That is hidden after this, which seeds {names}:"
+            repair = "Seed the generator in the case or in a fixture, or widen its tolerance."
+            return Wording(
+                text, _names(found.steps), evidence, command(run_seed=f"{seeds.hash}-{seeds.random}"), repair
+            )
+        case "beside":
+            assert found.neighbour
+            text, modules = f"It {other} while this job runs beside it:", [*found.neighbour.modules, module]
+            repair = "They share something, such as a file or a port. Give each its own, or keep them apart:"
+            shown = command(*found.neighbour.modules, until_failure=True)
+            return Wording(
+                text, [found.neighbour.key], contrast, shown, repair, _rule(modules, 'group = "apart"')
+            )
+    return _by_steps(found, contrast, command, rerun.folder, python)
+
+
+def _by_steps(
+    found: Finding, contrast: str, command: Callable[..., str], folder: str, python: str
+) -> Wording:
+    steps, usual, other = found.steps, _VERBS[found.usual], _VERBS[found.other]
+    modules = list(dict.fromkeys([*(step.module for step in steps), found.case.partition("::")[0]]))
+    these = "this" if len(steps) == 1 else "these"
+    if found.other == "failed":
+        text, repair = (
+            f"It fails after {these}. Alone it {usual}.",
+            "Undo what the earlier one changes, as with monkeypatch.",
+        )
+    else:
+        text = f"It needs {these} first, and then it {other}. Alone it {usual}."
+        repair = "Import what it needs in its own module, or move the set-up to a fixture."
+    if set(modules) <= set(found.job.modules):
+        rule = "" if found.other == "failed" else _rule(modules, "split = false")
+        return Wording(text, _names(steps), contrast, command(*(step.name for step in steps)), repair, rule)
+    # Only pytest puts several modules into one process without a rule.
+    wanted = [*(step.name for step in (*steps, *found.base)), found.case]
+    if any(step.kind == "import" for step in steps) or found.usual == "absent":
+        wanted = (
+            [*(step.name for step in steps), *modules[-1:]]
+            if found.base or found.usual == "absent"
+            else wanted
+        )
+    paths = [overview.selector_from(folder, name) for name in wanted]
+    unrun = [
+        f"--deselect={step.name}"
+        for step in steps
+        if step.kind == "import" and step.name not in found.job.modules
+    ]
+    shown = f"{python} {shlex.join(['-m', 'pytest', *paths, *unrun])}"
+    if found.other == "failed":
+        return Wording(
+            text, _names(steps), contrast, shown, f"{repair} testrunner keeps these modules apart."
+        )
+    return Wording(text, _names(steps), contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"))
+
+
+def _names(steps: tuple[Step, ...]) -> list[str]:
+    names = [step.name if step.kind == "run" else f"the import of {step.name}" for step in steps]
+    more = len(names) - _MOST_NAMES
+    return names if more <= 1 else [*names[:_MOST_NAMES], f"and {more:,} more"]
+
+
+def _rule(modules: Iterable[str], line: str) -> str:
+    return f"[[tool.testrunner.rule]]\nmatch = {json.dumps(list(modules), ensure_ascii=False)}\n{line}"
