@@ -22,6 +22,7 @@ _MANY = 100  # tries for a rate, if they are quick
 _FEW = 12  # if they are not
 _RATE_SHARE = 1 / 30  # of the budget, for one rate
 _STAGE_SHARE = 1 / 4  # of the time that is left, for one run of other modules
+_LONG = 32  # steps
 _REPLAYS = 5
 _HASH_SEEDS = 10
 _MOST_ROUNDS = 6
@@ -57,7 +58,6 @@ class Investigation:
         self._usual: Result = "unknown"
         self._unchecked: list[str] = []
         self._so_far = Finding("unfinished", subject.job, subject.case)
-        self._cases: list[str] | None = None
 
     def conclude(self) -> Finding:
         self._lab.is_serial = False
@@ -92,7 +92,7 @@ class Investigation:
             return self._by_chance()
 
     def _by_conditions(self) -> Finding:
-        self._control(3)
+        self._control(2)
         stages: list[Callable[[], Finding | None]] = [self._in_its_module, self._in_fresh_interpreters]
         if self._usual == "passed" or "passed" not in self._clues.results:
             stages += [self._many_times, self._beside_other_jobs]
@@ -135,7 +135,7 @@ class Investigation:
         """New tries with this condition, if they show beyond chance that it changes the result. Otherwise none."""
         trials: list[Trial] = []
         for _ in range(_MOST_ROUNDS):
-            trials += self._control(max(3, len(trials) + 7 - len(self._plain)), [probe] * 6)
+            trials += self._control(max(2, len(trials) + 7 - len(self._plain)), [probe] * 6)
             hits = sum(map(self._differs, trials))
             if not hits or search.is_significant(hits, len(trials), len(self._plain)):
                 return trials if hits else []
@@ -168,12 +168,9 @@ class Investigation:
 
     def _own_cases(self) -> Iterator[list[Step]]:
         self._lab.doing = "after the earlier cases of its module"
-        if self._cases is None:
-            self._cases = [] if self._base.steps else self._lab.cases_before(self._subject)
-        seen = [
-            case for span in self._clues.after for case in self._cases[max(0, span.start - 1) : span.stop - 1]
-        ]
-        for cases in filter(None, dict.fromkeys([tuple(seen), tuple(self._cases)])):
+        before = [] if self._base.steps else self._lab.cases_before(self._subject)
+        seen = [case for span in self._clues.after for case in before[max(0, span.start - 1) : span.stop - 1]]
+        for cases in filter(None, dict.fromkeys([tuple(seen), tuple(before)])):
             yield [Step("run", case) for case in cases]
 
     def _other_modules(self) -> Iterator[list[Step]]:
@@ -205,12 +202,19 @@ class Investigation:
         return next(filter(None, map(self._by_steps, self._other_modules())), None)
 
     def _by_steps(self, steps: list[Step]) -> Finding | None:
+        if len(steps) > _LONG and self._lab.at_once > 1:  # most causes are one step, which halves find sooner
+            halves = [steps[len(steps) // 2 :], steps[: len(steps) // 2]]
+            for half, trial in zip(halves, self._run(list(map(self._after, halves))), strict=True):
+                if self._differs(trial) and (found := self._by_fewest(half, [trial])):
+                    return found
         first = self._run([self._after(steps, self._clues.seed), self._after(steps)])
-        if not (odd := list(filter(self._differs, first))):
+        if not (odd := sum(map(self._differs, first))):
             return None
-        if len(odd) == 1 and (found := self._by_seed(first, steps)):
-            return found
-        self._lab.doing = "narrowing down what changes its result"
+        return (self._by_seed(first, steps) if odd == 1 else None) or self._by_fewest(steps, first)
+
+    def _by_fewest(self, steps: list[Step], first: list[Trial]) -> Finding | None:
+        """`first` are the tries that have shown an effect of the steps."""
+        self._lab.doing = "after fewer of those that change its result"
         earlier, self._so_far = self._so_far, self._finding("steps", first, steps=tuple(steps))
         for repeats in (1, 8):  # the second pass is for a cause that works only at times
             fewest = self._narrowed(steps, repeats, lambda trials: any(map(self._differs, trials)))

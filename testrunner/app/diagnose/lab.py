@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -85,6 +86,7 @@ class Lab:
         self.jobs = session.share_port(jobs, found.local.survey.port) if started.controller.gave_way else jobs
         self._numbers = itertools.count(1)
         self._broken: set[str] = set()  # modules that cannot be imported, and would stop pytest's collection
+        self._lister, self._listings = ThreadPoolExecutor(1), dict[str, Future[list[str]]]()
         self._status = StatusLine("Trying")
         self._began = time.monotonic()
 
@@ -98,7 +100,7 @@ class Lab:
         timer = threading.Timer(min(budget, threading.TIMEOUT_MAX), self._stop.request)
         timer.start()
         try:
-            with closing(self._found.local.share_sessions(copies, self._stop)):
+            with closing(self._found.local.share_sessions(copies, self._stop)), self._lister:
                 self._found.local.prepare(copies)
                 yield
         finally:
@@ -119,10 +121,22 @@ class Lab:
 
     def cases_before(self, subject: Subject) -> list[str]:
         """The ids of the subject's job in the order of running, up to the subject."""
-        job = replace(self._job(subject, Probe()), select=(), deselect=())
-        cases = self._found.list_cases(job) or [each.id for each in self._run([job])[0].cases]
+        cases = self.listing(subject).result() or [
+            each.id for each in self._run([self._whole(subject)])[0].cases
+        ]
         ours = [place for place, case in enumerate(cases) if lies_under(case, {subject.case})]
         return cases[: ours[0]] if ours else []
+
+    def listing(self, subject: Subject) -> Future[list[str]]:
+        """The job's cases, collected in the last slot while tries go on. None are given if that needs set-up."""
+        if subject.job.key not in self._listings:
+            self._listings[subject.job.key] = self._lister.submit(
+                self._found.list_cases, self._whole(subject), self.cores - 1, self._stop
+            )
+        return self._listings[subject.job.key]
+
+    def _whole(self, subject: Subject) -> Job:
+        return replace(self._job(subject, Probe()), select=())
 
     def run(self, subject: Subject, probes: Sequence[Probe]) -> list[Trial]:
         while True:

@@ -89,6 +89,7 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
         neighbours=[job for job in at.lab.jobs if last and job.key in last.neighbours],
     )
     with at.lab.opened([subject], budget):
+        listing = at.lab.listing(subject)
         while True:
             try:
                 found = Investigation(at.lab, subject, clues).conclude()
@@ -96,7 +97,7 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
                 subject = dataclasses.replace(subject, case=narrower.args[0])
                 continue
             if found.usual == "absent":
-                discovery.check_case(subject.case, at.found.list_cases(job))
+                discovery.check_case(subject.case, listing.result())
             return found
 
 

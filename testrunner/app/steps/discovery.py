@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from testrunner.app.workspace import Workspace
 from testrunner.errors import UsageError, suggestion
 from testrunner.execution import questions, single_task
 from testrunner.execution.local_executor import LocalExecutor
-from testrunner.execution.tasks import Slot
+from testrunner.execution.tasks import Slot, Stop
 from testrunner.model import Job, Selection
 from testrunner.planning import selection
 from testrunner.planning.selectors import Match, Selectors
@@ -31,6 +32,11 @@ from testrunner.protocol.secret_values import may_be_same
 _MOST_PATTERNS = 5
 
 
+class Lister(Protocol):
+    def __call__(self, job: Job, number: int = 0, stop: Stop | None = None) -> list[str]:
+        """Collect the job's modules in the slot of that number. Empty if that fails or needs set-up."""
+
+
 @dataclass(frozen=True)
 class Discovered:
     selection: Selection
@@ -38,7 +44,7 @@ class Discovered:
     local: LocalExecutor
     selectors: Selectors
     permission: Permission
-    list_cases: Callable[[Job], list[str]]  # collects its modules. Empty if that fails or needs set-up
+    list_cases: Lister
 
     @property
     def known_modules(self) -> set[str]:
@@ -213,11 +219,17 @@ def _request(
     )
 
 
-def _list_cases(local: LocalExecutor, equip: Callable[[Slot], Slot] | None, job: Job) -> list[str]:
+def _list_cases(
+    local: LocalExecutor,
+    equip: Callable[[Slot], Slot] | None,
+    job: Job,
+    number: int = 0,
+    stop: Stop | None = None,
+) -> list[str]:
     if not _is_plain(job):
         return []
-    slot, whole = Slot("", (0,)), replace(job, select=(), deselect=(), splittable=False)
-    listing = single_task.run(local, whole, equip(slot) if equip else slot, list_only=True)
+    slot, whole = Slot("", (0,), number=number), replace(job, select=(), deselect=(), splittable=False)
+    listing = single_task.run(local, whole, equip(slot) if equip else slot, stop, list_only=True)
     return [case.id for case in listing.cases if listing.collected]
 
 
