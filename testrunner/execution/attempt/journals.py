@@ -37,7 +37,6 @@ from testrunner.protocol.requests import Files
 
 _DECODERS = {kind.__name__.encode(): msgspec.json.Decoder(kind).decode for kind in get_args(Entry)}
 _SIGNS_OF_PROGRESS = (Started, Ended, Collected, Waiting, WorkDone)
-_MOST_SPAWNED = 256  # the latest children, which are measured
 _DAMAGED = Problem(ProcessResult("", Outcome.ERRORED, "its results are damaged. Is the disk full?"))
 
 
@@ -47,7 +46,7 @@ class ProcessState:
     heard: float  # when it last gave a sign of progress
     pid: int = 0
     inherited: int = 0  # as in `Began`
-    spawned: tuple[int, ...] = ()
+    spawned: set[int] = field(default_factory=set)  # the monitor takes out those that have ended
     collections: list[Collected] = field(default_factory=list)
     current: str = ""
     troubled: ProcessResult | None = None
@@ -97,7 +96,7 @@ class ProcessState:
             case Began(pid, inherited):
                 self.inherited, self.pid = inherited, pid
             case Spawned(pid):
-                self.spawned = (*self.spawned[-_MOST_SPAWNED:], pid)
+                self.spawned.add(pid)
             case Collected():
                 self.collections.append(entry)
             case Problem(result):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -140,39 +140,28 @@ class Monitor:
                 if not (meters := self._meters.copy()):
                     self._is_watching = False
                     return
-            self._look(meters)
+            with suppress(OSError):  # the run itself reports a lack of file descriptors
+                self._look(meters)
 
     def _look(self, meters: list[Meter]) -> None:
         slots = {number: state for number, state in self._slots().items() if state.pid}
-        jobs = {meter: [s for s in meter.states if s.pid and s.status is None] for meter in meters}
-        # A slot comes last, for its job may run in its own process.
-        states = [*(state for own in jobs.values() for state in own), *slots.values()]
-        inherited = {state.pid: state.inherited for state in states}
-        families = self._tree.families({*inherited, *(pid for state in states for pid in state.spawned)})
-        sizes = {pid: self._tree.own_memory(pid) for family in families.values() for pid in family}
-        sizes |= {pid: self._tree.own_memory(pid) for pid in families.keys() - inherited}
-        sizes |= {pid: max(0, system.memory_of(pid).resident - start) for pid, start in inherited.items()}
-
-        def processes(*states: ProcessState) -> set[int]:
-            return {
-                pid
-                for each in states
-                for root in (each.pid, *each.spawned)
-                for pid in (root, *families[root])
-            }
-
+        jobs = {
+            meter: [each for each in meter.states if each.pid and each.status is None] for meter in meters
+        }
+        # The slots come last and so win, for a job may run in its slot's own process.
+        sizes = self._tree.own_memory([*(state for own in jobs.values() for state in own), *slots.values()])
         devices, used, on_gpus = self._devices.look(), {}, Counter[str]()
         for meter, own in jobs.items():
             slot = [slots[meter.slot.number]] if meter.slot.number in slots else []
-            pids = processes(*own, *slot)
-            meter.in_slot = sum(map(sizes.__getitem__, processes(*slot)))
-            used[meter] = sum(map(sizes.__getitem__, pids))
+            processes = {pid: size for state in (*own, *slot) for pid, size in sizes[state.pid].items()}
+            meter.in_slot = sum(sum(sizes[state.pid].values()) for state in slot)
+            used[meter] = sum(processes.values())
             self._server = max(self._server, min((state.inherited for state in (*own, *slot)), default=0))
-            on_gpus.update(self._note(meter, used[meter], pids, devices))
+            on_gpus.update(self._note(meter, used[meter], set(processes), devices))
         if self._limit:
             self.memory = max(0, self._limit - self._server - system.memory_of().anonymous)
         else:
-            self.memory = self._host.free() + sum(sizes.values())
+            self.memory = self._host.free() + sum(sum(family.values()) for family in sizes.values())
         self.gpu_memory = {name: state.free + on_gpus[name] for name, state in devices.items()}
         going = {meter: size for meter, size in used.items() if not meter.gave_way}
         while len(going) > 1 and sum(going.values()) > _FULL * self.memory and max(going.values()) > _STEP:

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from testrunner import system
+from testrunner.execution.attempt.journals import ProcessState
 
 
 @dataclass
@@ -19,7 +20,24 @@ class ProcessTree:
     def __init__(self) -> None:
         self._known: dict[int, _Process] = {}
 
-    def families(self, roots: Collection[int]) -> dict[int, list[int]]:
+    def own_memory(self, states: Sequence[ProcessState]) -> dict[int, dict[int, int]]:
+        """By each state's process id: the bytes of that process and of each that it has started."""
+        spawned = {state.pid: set[int]() for state in states}
+        for state in states:
+            spawned[state.pid] |= state.spawned.copy()
+        families = self._families({*spawned, *(pid for pids in spawned.values() for pid in pids)})
+        sizes = {}
+        for state in states:
+            state.spawned -= spawned[state.pid] - self._known.keys()
+            others = [
+                *families[state.pid],
+                *(pid for child in spawned[state.pid] for pid in (child, *families[child])),
+            ]
+            own = max(0, system.memory_of(state.pid).resident - state.inherited)
+            sizes[state.pid] = {state.pid: own} | {pid: self._unshared(pid) for pid in others}
+        return sizes
+
+    def _families(self, roots: Collection[int]) -> dict[int, list[int]]:
         """Each root's descendants. A process below several roots belongs to the nearest."""
         self._known = {pid: self._known.get(pid) or _read(pid) for pid in system.processes()}
         below = defaultdict(list)
@@ -33,7 +51,7 @@ class ProcessTree:
                 family += below.pop(pid, ())
         return families
 
-    def own_memory(self, pid: int) -> int:
+    def _unshared(self, pid: int) -> int:
         """Without the pages that a fork shares with its parent. Counting those is slow, so it is done once."""
         process, anonymous = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).anonymous
         if process.shared is None:
