@@ -182,7 +182,7 @@ def test_the_printed_command_reruns_the_failure(project):
     line = next(line for line in project.run().stdout.splitlines() if line.lstrip().startswith("Rerun "))
     again = project.shell(line.split(maxsplit=1)[1])
     assert again.returncode == 1
-    assert again.stdout.endswith("] 1 failed\n")
+    assert again.stdout.endswith("] 1 failed, 1 passed\n")
 
 
 def test_no_capture_and_the_debugger_have_the_terminal(project, isolation):
