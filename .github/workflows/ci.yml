@@ -21,7 +21,7 @@ jobs:
         pip install -e '.[dev]'
         playwright install --with-deps chromium
       shards: 3
-      args: --continue-through-error
+      args: --continue-through-error --thorough
 
   core:
     runs-on: ubuntu-latest

@@ -1,5 +1,7 @@
 """Arguments, wiring and exit codes. Each command is imported only when it is called."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -21,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name in client.names_here():
             if call := client.call(name, arguments):
                 return call.wait_in_its_place()
+    # Most objects here come from imports and last to the end, so collecting them often, or at exit, is wasted.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     return carry_out(arguments)
 
 

@@ -15,7 +15,7 @@ _types: dict[str, type] = {}
 def message(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that can be sent. Its fields hold JSON's types or further messages."""
     _types[cls.__name__] = cls
-    return dataclass(frozen=True, eq=False)(cls)
+    return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 def encode(value: object) -> bytes:

@@ -73,6 +73,7 @@ def test_a_changed_import_is_checked_once(project):
 @pytest.mark.parametrize(
     "flags", [["-k", "it"], ["test_one.py::test_it"], ["--deselect", "test_one.py::test_other"]]
 )
+@pytest.mark.thorough(but=1)
 def test_a_filtered_run_is_not_remembered(project, flags):
     project.write({"test_one.py": "def test_it(): ...\ndef test_other(): ...\n"})
     assert ran(project, *flags) == ran(project, *flags) == {"one"}

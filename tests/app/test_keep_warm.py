@@ -60,6 +60,7 @@ def test_an_edited_or_hidden_library_is_imported_again(warm):
 
 
 @pytest.mark.parametrize("order", ["{set}\nimport heavy", "import heavy\n{set}"])
+@pytest.mark.thorough(but=1)
 def test_a_conftest_that_sets_what_a_library_reads_gets_warm_too(warm, order):
     conftest = "import os\n" + order.format(set="os.environ['HEAVY_MODE'] = 'x'")
     expected = "'x'" if order.startswith("{") else None
@@ -74,6 +75,7 @@ def test_a_conftest_that_sets_what_a_library_reads_gets_warm_too(warm, order):
 @pytest.mark.parametrize(
     ("victim", "number"), [("cli.daemon", signal.SIGSTOP), ("", signal.SIGKILL), ("kept", signal.SIGKILL)]
 )
+@pytest.mark.thorough(but=1)
 def test_a_dead_or_stuck_server_costs_only_a_cold_start(warm, victim, number):
     warm.write(TEST)
     warm.warm_run()
@@ -88,6 +90,7 @@ def test_a_dead_or_stuck_server_costs_only_a_cold_start(warm, victim, number):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.thorough(but=1)
 def test_a_signal_to_the_caller_ends_the_jobs(warm, number, code):
     pid = warm.home / "pid"
     warm.write(
@@ -122,6 +125,7 @@ def test_it_works_under_pytest_and_as_a_setting(warm):
 
 
 @rank_faults.needs_torch
+@pytest.mark.thorough
 def test_ranks_are_forked_from_the_kept_server(warm):
     ranked = """
         import heavy, pytest, torch, calc

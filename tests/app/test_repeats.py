@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 LOG = """
     import pytest
 
@@ -65,6 +67,7 @@ def test_until_failure_stops_there_and_its_command_draws_the_same_numbers(projec
         assert failure.reason in project.shell(rerun_of(run) + flags).stdout
 
 
+@pytest.mark.thorough
 def test_a_rerun_draws_the_same_numbers_from_torch(project):
     test = "import torch\ndef test_it(): assert 0, torch.rand(1).item()"
     run = project.write({"test_a.py": test, "test_b.py": test}).run("--keep-going", "-j", 1)

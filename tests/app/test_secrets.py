@@ -58,6 +58,7 @@ def test_last_failed_finds_it_when_the_variable_has_changed(project, before, aft
 
 
 @pytest.mark.parametrize("dotenv", [False, True], ids=["variable", "dotenv"])
+@pytest.mark.thorough(but=1)
 def test_selectors_and_quarantine_take_either_spelling(project, dotenv):
     project.write({"test_a.py": DATABASES})
     env = {} if dotenv else PASSWORD

@@ -85,6 +85,7 @@ def test_merge_names_a_missing_doubled_cancelled_or_foreign_shard(project, reque
     assert project.run("merge", first, cancelled, rerun).code == 0
 
 
+@pytest.mark.thorough
 def test_skipped_filtered_crashed_and_traced_runs_leave_the_shared_estimate(project, request):
     server = request.getfixturevalue("bucket")
     module = """
@@ -125,6 +126,7 @@ def test_six_variants_are_timed_and_placed_apart(project, request):
 
 
 @pytest.mark.parametrize("fault", ["unreachable", "read-only"])
+@pytest.mark.thorough(but=1)
 def test_a_shard_without_its_pin_stops(project, request, fault):
     server = request.getfixturevalue("bucket")
     server.refuse = lambda method, path: 403 if method == "PUT" else None
@@ -219,6 +221,7 @@ def test_empty_shards_pass_and_a_merge_without_any_case_does_not(project, reques
     assert project.run("merge", *(shard.report for shard in shards)).code == 5
 
 
+@pytest.mark.thorough
 def test_exported_times_decide_shards_only_once_they_are_committed(project):
     project.write({**SUITE, "tests/test_d.py": "import time\ndef test_it():\n    time.sleep(1)\n"}).commit()
     assert project.run("--export-past-test-times").code == 2

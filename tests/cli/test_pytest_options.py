@@ -1,5 +1,7 @@
 """pytest's options and the project's own need no `--`, and no short flag silently means something else."""
 
+import re
+
 import pytest
 
 from testrunner.cli.options import parse, run_parser
@@ -121,4 +123,6 @@ def test_a_value_typed_in_a_subfolder_is_a_path_from_there(project):
     assert project.run("--data", "d.txt", cwd="suite/sub").outcomes == expected
     assert "'root' == 'here'" in project.run("--tb=short", "--", "--data=d.txt", cwd="suite/sub").stdout
     run = project.run("test_a", "--data=../d.txt", cwd="other")
-    assert run.code == 1 and "../suite/test_a.py::test_it --data=../d.txt\n" in run.stdout, run.output
+    assert run.code == 1 and re.search(
+        r"\.\./suite/test_a.py::test_it --run-seed \S+ --data=../d.txt\n", run.stdout
+    ), run.output

@@ -69,6 +69,7 @@ def cgroup():
 
 
 @pytest.mark.parametrize("limit", ["cgroup", "flag"])
+@pytest.mark.thorough(but=1)
 def test_twelve_jobs_pass_where_three_fit_and_three_keep_going(project, cgroup, limit):
     project.write(hungry(12, 200))
     flags, settings = ([], cgroup(850 * M)) if limit == "cgroup" else (["--memory", "850M"], {})
@@ -79,7 +80,8 @@ def test_twelve_jobs_pass_where_three_fit_and_three_keep_going(project, cgroup, 
     assert all(195 * M < each.peaks.memory < 230 * M for each in later.attempts)
 
 
-@pytest.mark.parametrize("limit", ["cgroup", "flag"])
+@pytest.mark.parametrize("limit", ["flag", "cgroup"])
+@pytest.mark.thorough(but=1)
 def test_jobs_that_outgrow_their_history_run_again_alone_and_whole(project, cgroup, limit):
     assert project.write(hungry(3, 1)).run("-j", 3).code == 0
     flags, settings = ([], cgroup(500 * M)) if limit == "cgroup" else (["--memory", "500M"], {})

@@ -112,6 +112,7 @@ def test_a_damaged_pin_stops_every_shard(store):
         pins.agree(store, "name", lambda: pin(1))
 
 
+@pytest.mark.thorough
 def test_a_long_history_is_listed_whole_and_read_in_part(s3):
     server, store = s3
     data = packing.pack(run(0))

@@ -177,6 +177,7 @@ def test_it_is_selected(select, name, traced):
     assert "other" not in selected or not traced
 
 
+@pytest.mark.thorough
 def test_each_change_fails_its_module(original):
     for changes, module in CHANGES.values():
         edit(original, changes)

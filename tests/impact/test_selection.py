@@ -306,6 +306,7 @@ def test_shards_with_different_local_traces_agree_and_main_feeds_them(original, 
 
 
 @pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
+@pytest.mark.thorough(but=1)
 def test_a_submodule_that_only_another_test_module_imports(tmp_path, has_traces):
     files = {
         "app/__init__.py": "",
@@ -340,6 +341,7 @@ def test_the_same_for_a_submodule_of_a_library(tmp_path, has_traces):
 
 @pytest.mark.parametrize("has_traces", [True, False], ids=["traces", "graph"])
 @pytest.mark.parametrize("change", [(".extra", ""), None], ids=["edited", "deleted"])
+@pytest.mark.thorough(but=1)
 def test_the_module_that_imports_it_may_have_any_name_and_place(tmp_path, has_traces, change):
     files = {
         "pyproject.toml": '[tool.pytest.ini_options]\npython_files = ["test_*.py", "checks.py"]\n',

@@ -126,6 +126,7 @@ def test_loadscope_keeps_classes_whole_between_shards(project):
         "def pytest_runtestloop(session): session.items.sort(key=lambda item: item.nodeid)",
     ],
 )
+@pytest.mark.thorough(but=1)
 def test_an_order_that_only_collection_shows_keeps_a_module_in_one_shard(project, hook):
     project.write({"test_a.py": CLASSES, "conftest.py": hook, "times": json.dumps(STEP_TIMES)})
     shards = in_shards(project, "--times", "times")

@@ -74,7 +74,7 @@ def test_a_log_has_plain_lines_and_commands_that_rerun_each_failure(project):
     again = subprocess.run(
         command, shell=True, cwd=project.root, env=environment(), capture_output=True, text=True
     )
-    assert again.stdout.splitlines()[-1].endswith("] 1 failed")
+    assert again.returncode == 1 and "HOME" in again.stdout.rpartition("--------")[2]
 
 
 def test_without_capture_a_traceback_is_not_printed_twice(project):

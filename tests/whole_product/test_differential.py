@@ -9,6 +9,7 @@ from support import REPOSITORY, environment
 
 # Seed 11 has a conftest that replaces itself, and 203 an import cycle in a library.
 @pytest.mark.parametrize("seed", [*range(3), 11, 203])
+@pytest.mark.thorough(but=2)
 def test_each_module_has_the_result_that_it_has_under_pytest(seed, tmp_path):
     command = [sys.executable, "-m", "benchmarks", "differential", "--projects", "1"]
     command += ["--first-seed", str(seed), "--keep", str(tmp_path)]

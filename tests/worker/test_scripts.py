@@ -34,6 +34,7 @@ def scripts(project):
     )
 
 
+@pytest.mark.parametrize("isolation", ["fork", "spawn"], indirect=True)
 def test_reports_each_unittest_case(scripts, isolation):
     scripts.write({"checks/basics.py": CASES + MAIN, "checks/other.py": FAILING + MAIN})
     run = scripts.run("--continue-through-error", *isolation)

@@ -25,6 +25,7 @@ def prepare(state: Path, run_id: str, given: Path | None, junit_files: Sequence[
         logs.remove(folder)
         for path in folder.glob("coverage/testrunner.*"):
             path.unlink()
+        shutil.rmtree(folder / "coverage" / "reports", ignore_errors=True)
     except OSError as error:
         raise UsageError(
             f"cannot use {folder} for reports: {error.strerror}. Give another --report-dir."

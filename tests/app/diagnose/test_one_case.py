@@ -87,6 +87,7 @@ def test_it_fails_beside_another_job(project):
     assert 'group = "apart"' in output
 
 
+@pytest.mark.thorough
 def test_a_case_that_collides_only_with_its_own_copies_is_not_called_random(project):
     test = "import os, time\ndef test_it():\n    os.mkdir('own')\n    time.sleep(0.03)\n    os.rmdir('own')"
     assert "beside a copy of itself" in diagnose(project, {"test_a.py": test})
@@ -119,7 +120,7 @@ def test_it_fails_only_when_forked(project):
         library | {"test_a.py": "import native, os\ndef test_it(): assert native.PID == os.getpid()"}
     )
     env = {"PYTHONPATH": str(project.root.parent / "site-packages")}
-    output = project.run("diagnose", "test_a.py::test_it", env=env).stdout
+    output = project.run("diagnose", "test_a.py::test_it", "--budget", "30s", env=env).stdout
     assert "It fails only when its process is forked" in output and 'isolation = "spawn"' in output
 
 

@@ -42,6 +42,7 @@ def family(process):
     return [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
 
 
+@pytest.mark.parametrize("isolation", ["fork", "spawn"], indirect=True)
 def test_a_detached_child_is_ended_and_reported(project, isolation):
     project.write({"test_leaves.py": DETACH + '\n    def test_it(): detach("pids")'})
     with subprocess.Popen(["sleep", "600"]) as unrelated:

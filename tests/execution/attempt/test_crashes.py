@@ -7,6 +7,7 @@ ALL = "--continue-through-error"
 HANG = "import ctypes, signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); ctypes.PyDLL(None).sleep(600)"
 
 
+@pytest.mark.parametrize("isolation", ["fork", "spawn"], indirect=True)
 def test_a_crash_fails_its_case_and_the_rest_run_once(project, isolation):
     project.write(
         {
@@ -104,6 +105,7 @@ def test_a_hang_in_c_times_out_with_the_stack_of_every_thread(project, isolation
     assert run.stdout.index("SLOW") < run.stdout.index("TIMEOUT")
 
 
+@pytest.mark.thorough
 def test_restarts_are_bounded(project):
     crashes = "import os, pytest\n@pytest.mark.parametrize('n', range(55))\ndef test_it(n): os._exit(3)"
     run = project.write({"test_many.py": crashes}).run("-j", 1)

@@ -67,6 +67,7 @@ class TestFaults(rank_faults.Verdicts):
 
 
 @rank_faults.needs_torch
+@pytest.mark.thorough
 def test_two_runners_share_a_machine_where_port_29500_is_taken(project):
     project.write({"pyproject.toml": RULE, "world.py": WORLD, **{f"test_{n}.py": SUM for n in range(4)}})
     with socket.socket() as taken:

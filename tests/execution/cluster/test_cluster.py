@@ -221,6 +221,7 @@ def test_differing_packages_are_refused_by_name(site, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.thorough(but=1)
 def test_cancelling_ends_the_remote_work(site, standing, number):
     process, report = site.publish({f"test_{n}.py": holding(str(n)) for n in range(3)}).start()
     pids = [pid for n in range(3) for pid in site.held(str(n)).pids]
@@ -265,6 +266,7 @@ def test_a_long_module_is_shared_between_workers(site):
 
 
 @rank_faults.needs_torch
+@pytest.mark.thorough
 def test_a_gloo_job_runs_and_one_that_no_worker_can_hold_is_an_error(site):
     rules = """
         cluster-wait = 5
@@ -312,6 +314,7 @@ def test_a_killed_worker_s_cases_run_once_on_one_that_joins_later(own_site):
     assert len(site.lines("before")) == 1
 
 
+@pytest.mark.thorough
 def test_coverage_and_traces_come_back_whole_although_a_worker_freezes(own_site):
     site = own_site.publish(
         {
@@ -352,6 +355,7 @@ def test_coverage_and_traces_come_back_whole_although_a_worker_freezes(own_site)
     assert site.project.run("--changed-since", "HEAD").modules == {"test_1.py"}
 
 
+@pytest.mark.thorough
 def test_a_killed_scheduler_gives_an_error_with_the_results_so_far(own_site):
     site = own_site.publish({f"test_{n}.py": holding(str(n)) for n in range(2)})
     site.cluster.workers(site.checkouts)
@@ -367,6 +371,7 @@ def test_a_killed_scheduler_gives_an_error_with_the_results_so_far(own_site):
     wait_until_ended(pids)
 
 
+@pytest.mark.thorough
 def test_tls_admits_only_a_runner_with_the_cluster_s_certificate(project, tmp_path):
     pytest.importorskip("cryptography")
     trusted, stranger = tls_settings(tmp_path / "trusted"), tls_settings(tmp_path / "stranger")

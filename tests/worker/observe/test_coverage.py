@@ -146,6 +146,7 @@ def test_a_run_replaces_the_data_and_the_pytorch_variable_appends(project):
 
 
 @pytest.mark.parametrize("flags", [["-c"], ["--", "--cov=app"]])
+@pytest.mark.thorough(but=1)
 def test_a_rule_leaves_a_module_and_its_imports_unmeasured(project, flags):
     with_addopts(project, "", '[[tool.testrunner.rule]]\nmatch = ["test_b"]\ncoverage = false\n')
     project.write({"tests/test_b.py": "import app.unused\n" + LIBRARY["tests/test_b.py"]})

@@ -92,6 +92,7 @@ def test_a_trace_does_not_hold_once_a_variable_switches_tests_on(project):
     }
 
 
+@pytest.mark.thorough
 def test_ranks_and_compilers_that_never_call_the_function(tmp_path):
     pytest.importorskip("torch")
     rule = "[tool.pytest.ini_options]\n[[tool.testrunner.rule]]\nmatch = ['test_rank.py']\n"
@@ -289,6 +290,7 @@ def test_a_cache_in_the_checkout_is_no_input(project):
 
 
 @pytest.mark.parametrize("flags", [["--record"], []], ids=["traces", "graph"])
+@pytest.mark.thorough(but=1)
 def test_a_working_copy_outside_the_repository(project, tmp_path, flags):
     reads = "import pathlib\ndef size(): return pathlib.Path(__file__).with_name('size.txt').read_text()"
     sibling = Project(tmp_path / "sibling").write({"core/__init__.py": reads, "core/size.txt": "1"})

@@ -119,6 +119,7 @@ def test_marked_cases_run_on_ranks_beside_ordinary_ones(marked):
 
 
 @rank_faults.needs_torch
+@pytest.mark.thorough
 def test_plain_pytest_gives_the_same_outcomes(marked, tmp_path):
     done = plain_pytest(marked, f"--junitxml={tmp_path}/junit.xml", "-W", "error::pytest.PytestWarning")
     words = {"failure": "failed", "error": "errored", "pytest.skip": "skipped", "pytest.xfail": "xfailed"}

@@ -171,6 +171,7 @@ def test_a_lazy_import_happens_in_each_job_that_uses_it(project, place):
 
 
 @pytest.mark.parametrize("seed", [7, 2**40])
+@pytest.mark.thorough(but=1)
 def test_a_torch_seed_set_at_import_is_kept(project, seed):
     pytest.importorskip("torch")
     tests = users("import seeded, torch", f"torch.initial_seed() == {seed}")
@@ -179,6 +180,7 @@ def test_a_torch_seed_set_at_import_is_kept(project, seed):
 
 @pytest.mark.parametrize("name", ["uuid.uuid4().hex", "str(random.random())", "str(time.time_ns())"])
 @pytest.mark.parametrize("file", ["conftest", "names"])
+@pytest.mark.thorough(but=2)
 def test_each_job_draws_its_own_name_at_import(project, file, name):
     drawn = {f"{file}.py": f"import random, time, uuid\nNAME = {name}"}
     assert (
@@ -322,6 +324,7 @@ UNDER_PYTEST = {
 
 
 @pytest.mark.parametrize("name", UNDER_PYTEST)
+@pytest.mark.thorough(but=3)
 def test_an_import_finds_what_pytest_has_set_up_by_then(project, name):
     options, shared, case = UNDER_PYTEST[name]
     test = f"import gc, logging, sys, threading, weakref, app\ndef test_it(): {case}"

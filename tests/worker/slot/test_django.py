@@ -60,6 +60,7 @@ def test_flushes_and_models_of_one_module_do_not_reach_the_next(project):
 @pytest.mark.parametrize(
     ("databases", "setups"), [("'__all__'", 1), ("['default', 'other']", 1), ("BOTH", 2)]
 )
+@pytest.mark.thorough(but=1)
 def test_a_module_gets_the_further_database_that_it_needs(project, databases, setups):
     other = f"""
 BOTH = ["default", "other"]

@@ -453,6 +453,7 @@ def close_later():
     assert done.code == 0 and sum(counts) == 3, (counts, done.output)
 
 
+@pytest.mark.thorough
 def test_jobs_that_alternate_between_servers_reuse_their_slots(project):
     slow = "import select\nselect.select([], [], [], 0.4)"
     case = "import os, psutil\ndef test_it(): os.makedirs(f'slots/{psutil.Process().parent().ppid()}', exist_ok=True)"
@@ -475,6 +476,7 @@ def test_jobs_that_alternate_between_servers_reuse_their_slots(project):
         ("[]", "os.environ['LEAKED'] = '1'", "'LEAKED' not in os.environ"),
     ],
 )
+@pytest.mark.thorough(but=2)
 def test_a_teardown_that_checks_something_sees_the_change(project, value, change, check):
     conftest = f"""
 import io, sqlite3
