@@ -44,7 +44,7 @@ def bench(workspace: Workspace, options: Options, signals: Signals) -> Iterator[
         found = discovery.discover(workspace, options, started, survey, to_run=True)
         lab = Lab(workspace, options, started, found, signals.stop)
         signals.defer(started.host.abandon)
-        rerun = rerun_command.rerun_command(workspace.root, options, survey, lab.masker)()
+        rerun = rerun_command.rerun_command(workspace.root, options, survey, lab.masker)
         yield Bench(lab, found, rerun, rerun_command.python_here(workspace.root))
 
 

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from testrunner.app.options import Options
@@ -15,8 +14,7 @@ from testrunner.protocol.secret_values import PLACEHOLDER
 from testrunner.reporting import overview
 
 
-def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) -> Callable[[], RerunCommand]:
-    """Call the result when the command is needed, since `masker` learns further secrets as the tests run."""
+def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) -> RerunCommand:
     root = root.resolve()
     here = Path.cwd() if Path.cwd().is_relative_to(root) else root
     variables = {name: value for name in ["PYTEST_ADDOPTS"] if (value := os.environ.get(name))}
@@ -27,17 +25,13 @@ def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) 
     typed = options.typed if options.starts_here else 0  # after `--`, their paths would start at the root
     if passthrough[typed:]:
         passthrough.insert(typed, "--")
-
-    def command() -> RerunCommand:
-        assignments = [f"{name}={_quoted(value, masker)}" for name, value in variables.items()]
-        return RerunCommand(
-            program=" ".join([*assignments, *(_quoted(word, masker) for word in program)]),
-            arguments=" ".join(_quoted(word, masker) for word in [*_flags(options), *passthrough]),
-            taken_flags=tuple(flag for flag in overview.CASE_FLAGS if flag in options.project_options),
-            folder=here.relative_to(root).as_posix(),
-        )
-
-    return command
+    assignments = [f"{name}={_quoted(value, masker)}" for name, value in variables.items()]
+    return RerunCommand(
+        program=" ".join([*assignments, *(_quoted(word, masker) for word in program)]),
+        arguments=" ".join(_quoted(word, masker) for word in [*_flags(options), *passthrough]),
+        taken_flags=tuple(flag for flag in overview.CASE_FLAGS if flag in options.project_options),
+        folder=here.relative_to(root).as_posix(),
+    )
 
 
 def python_here(root: Path) -> str:

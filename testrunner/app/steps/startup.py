@@ -25,7 +25,7 @@ from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.servers.kept import KeptServers
 from testrunner.execution.tasks import Stop
 from testrunner.model import Settings
-from testrunner.project import sizes, test_files
+from testrunner.project import durations, sizes, test_files
 from testrunner.project.source_index import SourceIndex
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def start(
     workspace: Workspace, options: Options, passes: "Passes | None" = None, visit: "Visit | None" = None
 ) -> Iterator[Startup]:
     """Start the host. A `RunnerError` in the block is masked, or replaced if the cause is a full disk."""
-    kept = visit.kept if visit and workspace.config.keep_warm not in (0, "0") else None
+    idle = workspace.config.keep_warm
+    kept = visit.kept if visit and (idle is None or durations.seconds(idle)) else None
     invocation, cache = _invocation(workspace, options, kept), workspace.state / "cache"
     cores = 1 if options.interactive else workspace.config.jobs or system.usable_cores()
     host = Host(workspace.root, cores, kept=kept)

@@ -17,6 +17,22 @@ from testrunner.worker.server.hidden_modules import HiddenModules
 def watch(modules: HiddenModules) -> None:
     for name in ("collect", "get_objects"):
         setattr(gc, name, _watched(getattr(gc, name), modules))
+    gc.get_referrers = _unfreezing(gc.get_referrers, modules)
+
+
+def _unfreezing(function: Callable[..., Any], modules: HiddenModules) -> Callable[..., Any]:
+    """Hypothesis warns, or fails, if it finds nothing that holds its generator."""
+
+    @wraps(function)
+    def wrapper(*objects: Any) -> Any:
+        holders = [each for each in function(*objects) if each is not objects]
+        if holders or not modules.is_frozen:
+            return holders
+        gc.unfreeze()
+        modules.is_frozen = False
+        return [each for each in function(*objects) if each is not objects]
+
+    return wrapper
 
 
 def _watched(function: Callable[..., Any], modules: HiddenModules) -> Callable[..., Any]:

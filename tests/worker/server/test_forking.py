@@ -185,3 +185,10 @@ def test_other_platforms_start_without_what_only_linux_has(project, platform):
     """
     done = project.write({"start.py": script}).shell(f"{sys.executable} start.py")
     assert done.returncode == 0, done.stderr
+
+
+def test_the_holders_of_a_preloaded_object_are_found(project):
+    test = "import gc, holder\ndef test_it(): assert gc.get_referrers(holder.HELD[0]) == [holder.HELD]"
+    project.write({"../site-packages/holder.py": "HELD = [[]]", "test_a.py": test, "test_b.py": test})
+    run = project.run(env={"PYTHONPATH": str(project.root.parent / "site-packages")})
+    assert run.code == 0 and all(attempt.forked for attempt in run.attempts), run.output
