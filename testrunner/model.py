@@ -104,9 +104,12 @@ class Seeds(Value, frozen=True):
     random: int  # for the global generators of `random`, NumPy and torch
     shuffle: int | None = None  # for the order of its cases
     is_fixed: bool = False  # every attempt gets the same `random`, as in a rerun
+    plugin: int | None = None  # for pytest-randomly, in place of the session's seed
 
     def of_attempt(self, number: int) -> "Seeds":
-        return Seeds(self.hash, self.random + (0 if self.is_fixed else number), self.shuffle)
+        return Seeds(
+            self.hash, self.random + (0 if self.is_fixed else number), self.shuffle, plugin=self.plugin
+        )
 
 
 class Piece(Value, frozen=True):

@@ -1,5 +1,6 @@
 """The arguments of `diagnose`."""
 
+from testrunner.app.options import SHOWING_FLAGS
 from testrunner.app.steps import startup
 from testrunner.cli.options import Parser, build_parser, duration, parse
 from testrunner.errors import UsageError
@@ -12,16 +13,19 @@ def diagnose_parser() -> Parser:
         "testrunner diagnose",
         "%(prog)s [CASE | FOLDER...] [options] [pytest options] [-- ARGS]",
         "With a case or a module: find out why it fails, or why it fails only at times.\n"
-        "With folders, or nothing: run testrunner and plain pytest, and explain each case that differs.\n"
+        "Otherwise: run testrunner and plain pytest, and explain each case that differs.\n"
         "Give the options of the run.",
     )
-    parser.add_argument("--budget", type=duration, metavar="TIME", help="for finding causes (default: 5m)")
+    parser.add_argument(
+        "--budget", type=duration, default=_BUDGET, metavar="TIME", help="for finding causes (default: 5m)"
+    )
     return parser
 
 
 def main(arguments: list[str]) -> int:
     options = parse(diagnose_parser(), arguments)
-    budget = vars(options)["budget"] or _BUDGET
+    if not (budget := vars(options)["budget"]):
+        raise UsageError("--budget 0 leaves no time. Give a time such as 30s.")
     by_others = (
         options.shard
         or options.shard_from_env
@@ -41,6 +45,8 @@ def main(arguments: list[str]) -> int:
             "diagnose decides itself what to run, and how. Keep only the selector and pytest's options."
         )
     workspace = startup.open_workspace(options)
+    if SHOWING_FLAGS.intersection(options.passthrough):
+        raise UsageError("diagnose runs tests. Drop the flag that only shows them.")
     is_one = len(options.selectors) == 1 and not options.include
     path = startup.locate(workspace, options.selectors[0]) if is_one else None
     if is_one and not (path and (workspace.root / path).is_dir()):

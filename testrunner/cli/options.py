@@ -15,6 +15,7 @@ from testrunner.cli import argparse_compat, pytest_options
 from testrunner.errors import UsageError, suggestion
 from testrunner.protocol import argument_files
 from testrunner.protocol.places import PATTERN as PLACES
+from testrunner.protocol.places import ranges
 
 BACKENDS = ["gloo", "nccl", "mpi", "test"]
 DIST_MODES = ["load", "worksteal", "loadscope", "loadgroup", "loadfile", "each", "no"]  # xdist's
@@ -87,7 +88,7 @@ def seeds(text: str) -> tuple[int, int | None]:
 
 
 def places(text: str) -> str:
-    if text and not re.fullmatch(PLACES, text):
+    if text and not (re.fullmatch(PLACES, text) and all(ranges(text))):
         raise argparse.ArgumentTypeError(f"expected numbers of cases, such as 1-4,7, got {text!r}")
     return text
 

@@ -110,6 +110,7 @@ class Dispatcher:
         self._inbox: queue.SimpleQueue[tuple[_Run, Progress | Ending]] = queue.SimpleQueue()
         self._halted = ""
         self._is_over = False
+        self._said: set[str] = set()
         self._began = began
 
     def run(self) -> tuple[JobResult, ...]:
@@ -200,7 +201,18 @@ class Dispatcher:
             self._start(task, placed[1])
         elif not self._running and machines and self._waiting:
             self._executor.stranded(self._waiting[0])
+        elif (
+            self._waiting
+            and self._forecast.knows_any
+            and all(room.lacks_memory(need(self._waiting[0])) for room in rooms)
+        ):
+            self._say_once("Some cores stay idle, since no more jobs fit in memory. See --memory")
         return placed is not None
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._tell(events.Notice(text))
 
     def _as_holder(self, run: _Run, now: float) -> Holder:
         need = self._forecast.need(run.task)
@@ -321,7 +333,7 @@ class Dispatcher:
         if ending.peaks:
             self._forecast.learn(task.job, ending.peaks)
         if ending.gave_way:
-            self._tell(events.Notice(f"{task.job.id} will run again alone, because {ending.gave_way}"))
+            self._say_once(f"{task.job.id} {ending.gave_way}, and will run again alone")
         ledger.ended(task, ending, attempt)
         self._tell(events.AttemptFinished(task.job, task.number, attempt))
         if ledger.active or self._stop.requested:

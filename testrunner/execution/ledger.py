@@ -39,6 +39,7 @@ class Ledger:
         self._stalls = self._crashes = self._losses = 0
         self._stopped = ""
         self._gave_way: list[Task] = []  # in this round
+        self._set_aside: dict[str, CaseResult] = {}  # the failures of those attempts
 
     def issue(self, purpose: Purpose = "first", **fields: object) -> Task:
         self.active += 1
@@ -147,6 +148,10 @@ class Ledger:
                         self._tries[name] = tries
         if ending.gave_way:
             self._gave_way.append(task)
+            if failure := ending.failure:
+                self._set_aside[failure.id] = replace(
+                    failure, attempt=task.number, quarantined=self._quarantined(failure.id)
+                )
             self._progress = True
         if ending.lost:
             self._losses += 1
@@ -217,6 +222,9 @@ class Ledger:
         results = dict(self._results)
         for name, tries in self._tries.items():
             results[name] = replace(tries[-1], earlier=tries[:-1])
+        for name, failure in self._set_aside.items() if reason else ():
+            if name not in results and (name in self._cases or self._collected is None):
+                results[name] = failure
         if self._collected is None and not results:
             outcome = (
                 Outcome.ERRORED if self.job.broken else Outcome.SKIPPED if self.job.skip else Outcome.NOT_RUN

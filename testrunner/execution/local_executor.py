@@ -124,6 +124,7 @@ class LocalExecutor:
                 ending.forked,
                 ending=meter.gave_way,
                 gave_way=meter.gave_way,
+                failure=meter.failure,
                 waited=ending.waited,
                 logs=ending.logs,
                 redo=self.invocation.observes and task.offers_cases,

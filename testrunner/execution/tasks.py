@@ -90,6 +90,9 @@ class Ending(Value, frozen=True):
     avoid: dict[str, str] = {}  # the step to avoid on the restart, as in `Task.avoid`
     lost: bool = False  # its machine went away, through no fault of the job
     gave_way: str = ""  # why it was stopped for the sake of other jobs, or through their fault
+    failure: CaseResult | None = (
+        None  # the one for which it gave way. It counts only if the case never runs again
+    )
     peaks: Peaks | None = None
     redo: bool = False  # its coverage or traces were lost too, so its green cases must run again
     waited: float = 0.0  # seconds before its process could start

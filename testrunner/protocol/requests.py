@@ -113,6 +113,7 @@ class Order:
     ranks: int = 1
     marked: bool = False  # the ranks are there for cases with the `distributed` marker
     seed: int | None = None  # for the global random generators that the project leaves unseeded
+    plugin_seed: int | None = None  # as in `Seeds`
     notes_generators: bool = False  # each case gets a property with the state of each generator at its start
     thaw: bool = False  # the garbage collector must see what the server has imported
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process

@@ -13,7 +13,7 @@ from testrunner.reporting.text import plural, rate
 
 Result = Literal["passed", "failed", "skipped", "xfailed", "absent", "unknown"]
 Kind = Literal[
-    "steady", "steps", "beside", "copies", "hash", "seed", "fork", "chance", "leaves", "unfinished"
+    "steady", "steps", "beside", "copies", "hash", "seed", "fork", "runner", "chance", "leaves", "unfinished"
 ]
 _VERBS: dict[Result, str] = {
     "passed": "passes",
@@ -63,6 +63,12 @@ class Finding:
     neighbour: Job | None = None
     seeds: Seeds | None = None  # of a try that shows it
     unchecked: tuple[str, ...] = ()  # possible causes for which there was no time
+    is_sure: bool = True  # else the time ran out before further tries could confirm it
+    is_fewest: bool = True  # else only some of the steps may matter
+    stuck: tuple[str, float] | None = (
+        None  # a case that was still running when the time ran out, and for how long
+    )
+    conftests: tuple[str, ...] = ()  # those that the imports among the steps bring in
 
 
 class Wording(NamedTuple):
@@ -84,17 +90,27 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
         places = {"--run-after": f"1-{len(before)}"} if len(before) > 2 and not found.job.batched else {}
         values: dict[str, object] = {"--shuffle": seeds and seeds.shuffle, **places}
         values |= {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
-        return overview.command_for(
-            rerun, found.job, [*([] if places else before), *more, found.case], values
-        )
+        selectors = [*([] if places else before), *more, found.case]
+        return overview.command_for(rerun, found.job, selectors, values, seeds.plugin if seeds else None)
 
     match found.kind:
         case "steady" if found.usual == "passed":
             return Wording(f"It could not be made to fail in {plural(tries, 'run')}.", [], "", "")
         case "steady":
+            if found.usual not in ("failed", "passed") or found.unchecked or found.stuck:
+                return Wording(
+                    f"It {usual} in each of {plural(tries, 'run')} so far." if tries > 1 else f"It {usual}.",
+                    [],
+                    "",
+                    command(),
+                )
             return Wording(
                 f"It always {usual}.", [], f"It did so in all of {plural(tries, 'run')}.", command()
             )
+        case "runner":
+            text = f"It {usual} only under testrunner. By itself under plain pytest it {other}."
+            repair = "It may depend on OMP_NUM_THREADS, or on being an xdist worker. If not, the fault is testrunner's."
+            return Wording(text, [], contrast, command(), repair)
         case "unfinished":
             return Wording(
                 "The time ran out before a try had ended.",
@@ -159,18 +175,22 @@ def _by_steps(
 ) -> Wording:
     steps, usual, other = found.steps, _VERBS[found.usual], _VERBS[found.other]
     modules = list(dict.fromkeys([*(step.module for step in steps), found.case.partition("::")[0]]))
+    names = [*_names(steps), *(f"which loads {path}" for path in found.conftests)]
     these = "this" if len(steps) == 1 else "these"
     if found.other == "failed":
         text, repair = (
             f"It fails after {these}. Alone it {usual}.",
-            "Undo what the earlier one changes, as with monkeypatch.",
+            "Undo what is changed there, or have this case set up all that it relies on.",
         )
+        if "import file mismatch" in found.reason or "unique basename" in found.reason:
+            repair = "Give the two files different names, or put an __init__.py beside each."
     else:
         text = f"It needs {these} first, and then it {other}. Alone it {usual}."
         repair = "Import what it needs in its own module, or move the set-up to a fixture."
+    text += "" if found.is_fewest else " Some of them may play no part."
     if set(modules) <= set(found.job.modules):
         rule = "" if found.other == "failed" else _rule(modules, "split = false")
-        return Wording(text, _names(steps), contrast, command(*(step.name for step in steps)), repair, rule)
+        return Wording(text, names, contrast, command(*(step.name for step in steps)), repair, rule)
     # Only pytest puts several modules into one process without a rule.
     wanted = [*(step.name for step in (*steps, *found.base)), found.case]
     if any(step.kind == "import" for step in steps) or found.usual == "absent":
@@ -187,10 +207,8 @@ def _by_steps(
     ]
     shown = f"{python} {shlex.join(['-m', 'pytest', *paths, *unrun])}"
     if found.other == "failed":
-        return Wording(
-            text, _names(steps), contrast, shown, f"{repair} testrunner keeps these modules apart."
-        )
-    return Wording(text, _names(steps), contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"))
+        return Wording(text, names, contrast, shown, f"{repair} testrunner keeps these modules apart.")
+    return Wording(text, names, contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"))
 
 
 def _names(steps: tuple[Step, ...]) -> list[str]:

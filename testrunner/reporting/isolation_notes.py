@@ -20,11 +20,12 @@ def notes(record: RunRecord) -> list[str]:
     if batched:
         found.append(f"Batched {_listed(batched)}. The modules of a batch share one process.")
     reasons = [
-        (each.ending, result.job.key) for result in results for each in result.attempts if each.gave_way
+        (each.ending, result.job.key) for result in results for each in result.attempts[:-1] if each.gave_way
     ]
     for reason in dict(reasons):
-        names = _listed(key for why, key in reasons if why == reason)
-        found.append(f"Ran again alone, because {reason}: {names}.")
+        found.append(
+            f"Ran {_listed(key for why, key in reasons if why == reason)} again alone. Each {reason}."
+        )
     return found
 
 

@@ -1,6 +1,7 @@
 """What every report says about a record: statuses, counts, failures and the expected length of a run."""
 
 import posixpath
+import re
 import shlex
 import signal
 from collections import Counter
@@ -17,6 +18,7 @@ Rerun = Callable[[Job, CaseResult], str]  # the shell command that reruns a fail
 
 SHARD_COVERAGE = "This shard's coverage is in its report folder. `merge` reports the total."
 CASE_FLAGS = ("--backend", "--shuffle", "--run-seed", "--run-after", "--repeat", "--isolation")
+PLUGIN_SEED = re.compile(r"--randomly-seed=(\d+)")
 FAILING = tuple(outcome.value for outcome in Outcome if outcome.is_failure)
 STATUSES = (*FAILING, "not run", "flaky", "quarantined", "passed", "xfailed", "skipped")  # worst first
 PURPOSES: dict[Purpose, str] = {
@@ -155,7 +157,9 @@ def reasons_not_run(record: RunRecord) -> list[str]:
 
 
 def span(result: JobResult) -> float:
-    """Seconds from the start of a job's first attempt to the end of its last."""
+    """Seconds from the start of a job's first attempt to the end of its last, less any wait to run alone."""
+    if any(attempt.gave_way for attempt in result.attempts):
+        return sum(attempt.seconds for attempt in result.attempts)
     ends = [attempt.start + attempt.seconds for attempt in result.attempts]
     return max(ends) - min(attempt.start for attempt in result.attempts) if ends else 0.0
 
@@ -183,18 +187,25 @@ def rerun(command: RerunCommand, job: Job, case: CaseResult) -> str:
     }
     # The places count through all the modules of a batch.
     others = [each for each in job.modules if each != module and tried.after]
-    return command_for(command, job, [case.id, *others], values)
+    return command_for(command, job, [case.id, *others], values, seeds.plugin if seeds else None)
 
 
 def command_for(
-    command: RerunCommand, job: Job, selectors: Iterable[str], values: Mapping[str, object]
+    command: RerunCommand,
+    job: Job,
+    selectors: Iterable[str],
+    values: Mapping[str, object],
+    plugin_seed: int | None = None,
 ) -> str:
     """`values` are by flag. None leaves a flag out, and True gives it no value."""
     words = [selector_from(command.folder, each) for each in selectors]
     for flag, value in {"--backend": job.settings.backend, **values}.items():
         spelled = f"--testrunner-{flag[2:]}" if flag in command.taken_flags else flag
         words += [] if value is None else [spelled] if value is True else [spelled, str(value)]
-    return " ".join(filter(None, [command.program, shlex.join(words), command.arguments]))
+    arguments = command.arguments
+    if plugin_seed is not None:
+        arguments = PLUGIN_SEED.sub(f"--randomly-seed={plugin_seed}", arguments)
+    return " ".join(filter(None, [command.program, shlex.join(words), arguments]))
 
 
 def selector_from(folder: str, case: str) -> str:

@@ -1,5 +1,6 @@
 """Formatting that all reports share: durations, plurals, and escaping of control characters."""
 
+import math
 import re
 
 # Controls other than tab and newline, marks that reorder text, and what XML and UTF-8 cannot hold.
@@ -44,7 +45,7 @@ def plural(count: int, noun: str) -> str:
 
 def size(count: int) -> str:
     """Bytes, in the units of `--memory`: 1G is 1024M."""
-    return f"{count / 2**30:.1f}G" if count >= 1000 * 2**20 else f"{count / 2**20:.0f}M"
+    return f"{count / 2**30:.1f}G" if count >= 1000 * 2**20 else f"{math.ceil(count / 2**20)}M"
 
 
 def rate(count: int, runs: int) -> str:

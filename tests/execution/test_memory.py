@@ -1,6 +1,7 @@
 """Scheduling by memory, with jobs that really take it, and under a real control group where one can be made."""
 
 import os
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_jobs_that_outgrow_their_history_run_again_alone_and_whole(project, cgro
 
     assert list(run.outcomes.values()) == ["passed"] * 9, run.output
     assert not any(case.flaky for case in run.cases.values())
-    assert "Ran again alone, because it ran out of memory beside other jobs" in run.stdout
+    assert "again alone. Each ran out of memory beside other jobs." in run.stdout
 
 
 def test_a_job_that_is_too_large_even_alone_fails_with_the_cause(project, cgroup):
@@ -120,13 +121,40 @@ def test_only_a_refused_allocation_beside_other_jobs_gets_a_further_try(project)
         "words": "assert 'CUDA out of memory' == 'MemoryError'",
     }
     project.write({f"test_{name}.py": once.format(fault) for name, fault in faults.items()})
+    later = "import pytest\n@pytest.fixture(autouse=True)\ndef later():\n    yield\n    raise MemoryError\n"
+    project.write(
+        {
+            "test_first.py": later.replace("raise", "if os.environ.pop('WAS_FIRST', 0): raise")
+            + textwrap.dedent(once.format("assert os.environ.setdefault('WAS_FIRST', '1') == 'real bug'"))
+        }
+    )
     project.write({"test_always.py": "def test_it():\n    bytearray(2**60)\n"})
-    run = project.run("-j", 4, "--keep-going")
+    run = project.run("-j", 5, "--keep-going")
 
     verdicts = {name: run.outcomes[f"test_{name}.py::test_it"] for name in (*faults, "always")}
     assert verdicts == {"gpu": "passed", "killed": "crashed", "words": "failed", "always": "failed"}
     first, alone = run.attempts_of("test_always.py")
-    assert (first.gave_way, alone.gave_way, alone.cores) == (True, False, 4)
+    assert (first.gave_way, alone.gave_way, alone.cores) == (True, False, 5)
+    assert "real bug" in run.cases["test_first.py::test_it"].reason
+
+
+@pytest.mark.thorough
+def test_a_killed_worker_of_a_pool_counts_and_a_later_kill_by_a_test_does_not(project, cgroup):
+    pool = """
+        import multiprocessing, os, time
+
+        def hold(megabytes):
+            held = [b"x" * 2**20 for _ in range(megabytes) if not time.sleep(0.001)]
+
+        def test_it():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(hold, [1 if os.path.exists("tried") or open("tried", "w").close() else 900])
+    """
+    killer = "import os, time\ndef test_it():\n    os.mkdir('once')\n    time.sleep(6)\n    os.kill(os.getpid(), 9)"
+    run = project.write({"test_pool.py": pool, "test_kill.py": killer}).run(
+        "-j", 2, "--memory", "9G", "--keep-going", **cgroup(400 * M)
+    )
+    assert run.outcomes == {"test_pool.py::test_it": "passed", "test_kill.py::test_it": "crashed"}
 
 
 def test_a_peak_has_spikes_children_and_session_fixtures_but_not_the_server(project):
@@ -145,7 +173,7 @@ def test_a_peak_has_spikes_children_and_session_fixtures_but_not_the_server(proj
 
         def hold():
             held = b"x" * 100 * 2**20
-            time.sleep(0.3)
+            time.sleep(0.7)
 
         def test_it():
             (child := multiprocessing.get_context("{}").Process(target=hold)).start()
@@ -192,5 +220,7 @@ def test_sizes_as_people_type_them():
     ],
 )
 def test_the_words_in_which_libraries_run_out_of_memory(line):
-    assert out_of_memory.was_refused(CaseResult("a", Outcome.FAILED, detail=f"def test():\n{line}\n"))
+    assert out_of_memory.was_refused(
+        CaseResult("a", Outcome.FAILED, reason=line, detail=f"def test():\n{line}\n")
+    )
     assert not out_of_memory.was_refused(CaseResult("a", Outcome.FAILED, detail=f">   expect({line!r})"))

@@ -43,5 +43,5 @@ FILES = {
 }
 
 
-def using(gigabytes, seconds=0.3):
+def using(gigabytes, seconds=0.6):
     return f"import gpu\ndef test_it():\n    gpu.work(__name__, {gigabytes}, {seconds})\n"

@@ -35,6 +35,12 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
     with Signals() as signals:
         record, seconds = _run_ours(workspace, arguments)
         diagnosis.print_line("Ours", overview.describe(overview.tally_run(record)), seconds)
+        if record.exit_code is ExitCode.NO_TESTS:
+            raise UsageError("no test matches the selection, so there is nothing to compare.")
+        # With the same seed, pytest-randomly gives both the same order.
+        options.passthrough += [
+            seed[0] for seed in overview.PLUGIN_SEED.finditer(record.rerun_command.arguments)
+        ]
         plain = _run_plain(workspace, options, record)
         diagnosis.print_line("pytest", overview.describe(Counter(plain.results.values())), plain.seconds)
         for problem in [
@@ -60,13 +66,21 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
                 ((each.job.seeds.hash, None) for each in record.results if each.job.seeds), None
             )
             with bench(workspace, options, signals) as at:
-                _explain_all(at, record, different, budget)
+                _explain_all(
+                    at,
+                    record,
+                    different,
+                    list(dict.fromkeys(case.partition("::")[0] for case in theirs)),
+                    budget,
+                )
     ratio = max(seconds, plain.seconds) / min(seconds, plain.seconds)
     speed = f"testrunner was {ratio:.1f}x {'faster' if seconds < plain.seconds else 'slower'}"
+    speed = "both took about as long" if ratio < 1.05 else speed
     total = plural(len(ours) + sum(each.ours == "absent" for each in different), "case")
     verdict = f"{len(different):,} of {total}" if different else total
+    verdict += ", as far as pytest got" if plain.problem else ""
     is_same = not (different or plain.problem)
-    diagnosis.print_line("Same" if is_same else "Differ", f"{verdict}; {speed}", is_good=is_same)
+    diagnosis.print_line("Differ" if different else "Same", f"{verdict}; {speed}", is_good=is_same)
     return ExitCode(128 + signals.received) if signals.received else ExitCode(not is_same)
 
 
@@ -106,10 +120,9 @@ def _run_plain(workspace: Workspace, options: Options, record: RunRecord) -> pla
     paths: Sequence[str | None] = [startup.locate(workspace, selector) for selector in given]
     if None in paths or any(each.step in ("exclude", "slice") for each in record.omissions):
         paths = sorted({module for result in record.results for module in result.job.modules})
-    filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
     cwd = Path.cwd() if options.starts_here else root
     targets = [os.path.relpath(root / path, cwd) for path in paths or ["."] * options.starts_here if path]
-    arguments, status = [*options.passthrough, *filters, "--maxfail=0", *targets], StatusLine("Running")
+    arguments, status = [*plain_pytest.arguments_from(options), *targets], StatusLine("Running")
     try:
         timeout = workspace.config.timeout or Settings().timeout
         plain = plain_pytest.run(root, cwd, arguments, timeout, lambda: status.show("plain pytest"))
@@ -131,7 +144,10 @@ def _comparable(record: RunRecord) -> tuple[Results, set[str]]:
     }, left_out
 
 
-def _explain_all(at: Bench, record: RunRecord, different: list[Difference], budget: float) -> None:
+def _explain_all(
+    at: Bench, record: RunRecord, different: list[Difference], order: Sequence[str], budget: float
+) -> None:
+    """`order` is that of the modules under plain pytest."""
     results = {
         module: each
         for each in sorted(record.results, key=lambda each: not each.passed)
@@ -151,7 +167,7 @@ def _explain_all(at: Bench, record: RunRecord, different: list[Difference], budg
         while first := next((each for each in left if each.case in subjects), None):
             subject = subjects[first.case]
             found = Investigation(
-                at.lab, subject, _clues(at, record, results[subject.module], first)
+                at.lab, subject, _clues(at, record, results[subject.module], first, order)
             ).conclude()
             if found.kind == "unfinished":
                 break
@@ -167,7 +183,9 @@ def _explain_all(at: Bench, record: RunRecord, different: list[Difference], budg
         )
 
 
-def _clues(at: Bench, record: RunRecord, result: JobResult, difference: Difference) -> Clues:
+def _clues(
+    at: Bench, record: RunRecord, result: JobResult, difference: Difference, order: Sequence[str]
+) -> Clues:
     """Under both runners, the case comes after the earlier ones of its module."""
     ids = [case.id for case in result.cases]
     place = ids.index(difference.case) if difference.case in ids else None
@@ -178,7 +196,8 @@ def _clues(at: Bench, record: RunRecord, result: JobResult, difference: Differen
         base=tuple(Step("run", case) for case in ids[: place or 0]),
         seed=seeds.random if seeds else None,
         neighbours=[job for job in at.lab.jobs if job.key in beside],
-        narrows=False,
+        order=order,
+        is_comparison=True,
     )
 
 

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from testrunner.app.diagnose import search
@@ -23,6 +23,7 @@ _FEW = 12  # if they are not
 _RATE_SHARE = 1 / 30  # of the budget, for one rate
 _STAGE_SHARE = 1 / 4  # of the time that is left, for one run of other modules
 _LONG = 32  # steps
+_SURE_HITS = 7  # tries that should show an effect so often, and never do, rule it out
 _REPLAYS = 5
 _HASH_SEEDS = 10
 _MOST_ROUNDS = 6
@@ -46,7 +47,8 @@ class Clues:
     seed: int | None = None  # this and the next two are from a run in which it failed
     after: Sequence[range] = ()
     neighbours: Sequence[Job] = ()
-    narrows: bool = True  # raise `Narrower`
+    order: Sequence[str] = ()  # of the modules under plain pytest
+    is_comparison: bool = False  # the subject is then kept as it is
 
 
 class Investigation:
@@ -57,24 +59,32 @@ class Investigation:
         self._all: list[Trial] = []
         self._usual: Result = "unknown"
         self._unchecked: list[str] = []
+        self._stages_left: list[str] = []
         self._so_far = Finding("unfinished", subject.job, subject.case)
 
     def conclude(self) -> Finding:
         self._lab.is_serial = False
+        self._lab.first_seed = chance.new_seed() if self._clues.seed is None else self._clues.seed
         try:
             found = self._explain()
-        except OutOfTime:
-            found = self._so_far
-            self._unchecked.append(self._lab.doing)
+        except OutOfTime as stopped:
+            case, seconds = stopped.args
+            found = dataclasses.replace(
+                self._so_far, stuck=(case, seconds) if seconds > self._lab.budget / 4 else None
+            )
+            self._unchecked += self._stages_left
         if found.kind == "steady":
             found = dataclasses.replace(
                 found, count=(0, sum(each.result == found.usual for each in self._all))
             )
-        return dataclasses.replace(found, unchecked=tuple(self._unchecked))
+        conftests = self._lab.own_conftests(
+            self._subject, [step for step in found.steps if step.kind == "import"]
+        )
+        return dataclasses.replace(found, unchecked=tuple(self._unchecked), conftests=tuple(conftests))
 
     def _explain(self) -> Finding:
         self._lab.doing = "by itself"
-        self._plain = self._run([dataclasses.replace(self._base, seed=self._clues.seed)])
+        self._plain = self._run([dataclasses.replace(self._base, seed=self._lab.first_seed)])
         self._usual = self._plain[0].result
         self._so_far = self._finding("steady")
         if self._usual not in self._clues.results:
@@ -92,15 +102,27 @@ class Investigation:
             return self._by_chance()
 
     def _by_conditions(self) -> Finding:
-        self._control(2)
-        stages: list[Callable[[], Finding | None]] = [self._in_its_module, self._in_fresh_interpreters]
-        if self._usual == "passed" or "passed" not in self._clues.results:
-            stages += [self._many_times, self._beside_other_jobs]
-        # What plain pytest does differently is the likelier cause of a case that fails by itself.
-        stages.insert(
-            len(stages) if self._usual == "passed" and self._clues.narrows else 1, self._with_other_modules
-        )
-        return next(filter(None, (stage() for stage in stages)), self._so_far)
+        """The stages are in the order of their likelihood and cost."""
+        stages: dict[str, Callable[[], Finding | None]] = {
+            "by itself": lambda: self._by_itself(2),
+            "after the earlier cases of its module": lambda: self._by_any(self._own_cases()),
+            "with the other modules imported": lambda: self._by_any(self._imports()),
+            "in fresh interpreters, with other hash seeds": self._in_fresh_interpreters,
+        }
+        if self._usual != "failed":
+            stages["many times by itself"] = lambda: self._by_itself(self._affordable(self._plain))
+            stages["many times in its module"] = self._often_in_its_module
+        if self._usual != "failed" or self._clues.is_comparison:
+            stages["beside other jobs"] = self._beside_other_jobs
+        if self._usual != "passed" or self._clues.is_comparison:
+            stages["by itself under plain pytest"] = self._under_plain_pytest
+        stages["after the earlier modules"] = lambda: self._by_any(self._earlier_modules())
+        self._stages_left = list(stages)
+        for self._lab.doing, stage in stages.items():
+            if found := stage():
+                return found
+            self._stages_left.pop(0)
+        return self._so_far
 
     # Tries
 
@@ -109,7 +131,7 @@ class Investigation:
 
     def _noted(self, trials: list[Trial]) -> list[Trial]:
         self._all += trials
-        for trial in trials if self._clues.narrows else ():
+        for trial in () if self._clues.is_comparison else trials:
             if trial.result == "failed" and trial.case and len(trial.case.id) > len(self._subject.case):
                 raise Narrower(trial.case.id)
         return trials
@@ -127,18 +149,20 @@ class Investigation:
             raise _Unsteady
         return [trial for trial in trials if trial.probe is not self._base]
 
-    def _affordable(self) -> int:
-        seconds = min(overview.span(trial.job) for trial in self._plain) / self._lab.at_once
+    def _affordable(self, like: Sequence[Trial]) -> int:
+        seconds = min(overview.span(trial.job) for trial in like) / self._lab.at_once
         return max(_FEW, min(_MANY, int(_RATE_SHARE * self._lab.budget / max(seconds, 0.001))))
 
-    def _confirmed(self, probe: Probe) -> list[Trial]:
+    def _confirmed(self, probe: Probe, *, is_patient: bool = False) -> list[Trial]:
         """New tries with this condition, if they show beyond chance that it changes the result. Otherwise none."""
         trials: list[Trial] = []
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MOST_ROUNDS * (3 if is_patient else 1)):
             trials += self._control(max(2, len(trials) + 7 - len(self._plain)), [probe] * 6)
             hits = sum(map(self._differs, trials))
-            if not hits or search.is_significant(hits, len(trials), len(self._plain)):
-                return trials if hits else []
+            if search.is_significant(hits, len(trials), len(self._plain)):
+                return trials
+            if not (hits or is_patient):
+                break
         return []
 
     def _finding(self, kind: Kind, trials: Sequence[Trial] = (), **more: Any) -> Finding:
@@ -167,39 +191,54 @@ class Investigation:
         return Probe((*self._base.steps, *steps), seed=seed)
 
     def _own_cases(self) -> Iterator[list[Step]]:
-        self._lab.doing = "after the earlier cases of its module"
         before = [] if self._base.steps else self._lab.cases_before(self._subject)
         seen = [case for span in self._clues.after for case in before[max(0, span.start - 1) : span.stop - 1]]
         for cases in filter(None, dict.fromkeys([tuple(seen), tuple(before)])):
             yield [Step("run", case) for case in cases]
 
-    def _other_modules(self) -> Iterator[list[Step]]:
-        """As in plain pytest: all are imported, and the earlier ones have run. The nearest are tried first."""
-        own = self._subject.job
+    def _other_modules(self) -> dict[str, float]:
+        """The modules that plain pytest would run too, with their expected seconds. The subject's is among them."""
         plain = (
             job
             for job in self._lab.jobs
             if job.settings.framework == "pytest" and not job.settings.distributed
         )
         seconds = {module: job.estimate for job in plain for module in job.modules}
-        imports = [Step("import", module) for module in seconds if module not in own.modules]
-        self._lab.doing = "with the other modules imported"
-        yield from filter(None, [imports])
-        earlier = list(itertools.takewhile(lambda module: module != self._subject.module, seconds))
-        earlier = [module for module in earlier if module not in own.modules]
-        self._lab.doing, count = "after the earlier modules", 0
+        return {module: seconds[module] for module in (*self._clues.order, *seconds) if module in seconds}
+
+    def _imports(self) -> list[list[Step]]:
+        steps = [
+            Step("import", module)
+            for module in self._other_modules()
+            if module not in self._subject.job.modules
+        ]
+        return [steps] if steps else []
+
+    def _earlier_modules(self) -> Iterator[list[Step]]:
+        """The nearest are tried first. At last all have run, and the rest are imported, as in plain pytest."""
+        seconds, count = self._other_modules(), 0
+        before = itertools.takewhile(lambda module: module != self._subject.module, seconds)
+        earlier = [module for module in before if module not in self._subject.job.modules]
         while count < len(earlier):
             count = min(len(earlier), 4 * count or 1)
             if sum(seconds[module] for module in earlier[-count:]) > _STAGE_SHARE * self._lab.seconds_left:
                 self._unchecked.append("after all the earlier modules")
                 return
-            yield [*imports * (count == len(earlier)), *(Step("run", module) for module in earlier[-count:])]
+            imports = self._imports()[0] if count == len(earlier) else []
+            yield [*imports, *(Step("run", module) for module in earlier[-count:])]
 
-    def _in_its_module(self) -> Finding | None:
-        return next(filter(None, map(self._by_steps, self._own_cases())), None)
+    def _by_any(self, candidates: Iterable[list[Step]]) -> Finding | None:
+        return next(filter(None, map(self._by_steps, candidates)), None)
 
-    def _with_other_modules(self) -> Finding | None:
-        return next(filter(None, map(self._by_steps, self._other_modules())), None)
+    def _often_in_its_module(self) -> Finding | None:
+        """For an earlier case that has its effect only at times."""
+        for steps in list(self._own_cases())[-1:]:
+            trials: list[Trial] = []
+            while not trials or len(trials) < self._affordable(trials):
+                trials += self._run([self._after(steps)] * 2 * self._lab.at_once)
+                if any(map(self._differs, trials)):
+                    return self._by_seed(trials, steps) or self._by_fewest(steps, trials)
+        return None
 
     def _by_steps(self, steps: list[Step]) -> Finding | None:
         if len(steps) > _LONG and self._lab.at_once > 1:  # most causes are one step, which halves find sooner
@@ -214,17 +253,26 @@ class Investigation:
 
     def _by_fewest(self, steps: list[Step], first: list[Trial]) -> Finding | None:
         """`first` are the tries that have shown an effect of the steps."""
-        self._lab.doing = "after fewer of those that change its result"
-        earlier, self._so_far = self._so_far, self._finding("steps", first, steps=tuple(steps))
-        for repeats in (1, 8):  # the second pass is for a cause that works only at times
-            fewest = self._narrowed(steps, repeats, lambda trials: any(map(self._differs, trials)))
-            if trials := self._confirmed(self._after(fewest)):
-                return self._finding("steps", trials, steps=tuple(fewest))
-            if not (trials := self._confirmed(self._after(steps))):
-                self._so_far = earlier
-                return None
-            self._so_far = self._finding("steps", trials, steps=tuple(steps))
-        return self._so_far
+        earlier = self._so_far
+        self._so_far = self._finding("steps", first, steps=tuple(steps), is_sure=False)
+        fewest = self._narrowed(steps, 1, self._any_differs)
+        trials = self._confirmed(self._after(fewest))
+        if trials and (len(fewest) == 1 or all(map(self._differs, trials))):
+            return self._finding("steps", trials, steps=tuple(fewest))
+        # The cause works only at times, so single tries have misled the search.
+        steps = fewest if trials else steps
+        if not (trials := trials or self._confirmed(self._after(steps), is_patient=True)):
+            self._so_far = earlier
+            return None
+        self._so_far = self._finding("steps", trials, steps=tuple(steps), is_fewest=False)
+        fewest = self._narrowed(
+            steps, _SURE_HITS * len(trials) // sum(map(self._differs, trials)), self._any_differs
+        )
+        trials = self._confirmed(self._after(fewest), is_patient=True)
+        return self._finding("steps", trials, steps=tuple(fewest)) if trials else self._so_far
+
+    def _any_differs(self, trials: Sequence[Trial]) -> bool:
+        return any(map(self._differs, trials))
 
     def _narrowed(
         self, steps: list[Step], repeats: int, has_effect: Callable[[Sequence[Trial]], bool]
@@ -247,7 +295,6 @@ class Investigation:
     # How and where its process runs
 
     def _in_fresh_interpreters(self) -> Finding | None:
-        self._lab.doing = "in fresh interpreters, with other hash seeds"
         fresh = dataclasses.replace(self._base, is_fresh=True)
         hashes = [dataclasses.replace(fresh, hash=chance.new_seed()) for _ in range(_HASH_SEEDS - 1)]
         same, *others = trials = self._run([fresh, *hashes])
@@ -260,13 +307,19 @@ class Investigation:
             return self._finding("hash", confirmed, count=(failures, len(trials)))
         return None
 
-    def _many_times(self) -> None:
-        self._lab.doing = "by itself, many times"
-        for _ in range(0, self._affordable(), 2 * self._lab.cores):
-            self._control(2 * self._lab.cores)
+    def _by_itself(self, count: int) -> None:
+        for done in range(0, count, 2 * self._lab.cores):
+            self._control(min(count - done, 2 * self._lab.cores))
+
+    def _under_plain_pytest(self) -> Finding | None:
+        results = (self._lab.under_plain_pytest(self._subject, self._base.steps) for _ in range(_REPLAYS))
+        if (first := next(results)) == self._usual or first not in self._clues.results:
+            return None
+        if all(result == first for result in results):
+            return self._finding("runner", other=first, count=(_REPLAYS, _REPLAYS))
+        return None
 
     def _beside_other_jobs(self) -> Finding | None:
-        self._lab.doing = "beside other jobs"
         others = self._clues.neighbours or [job for job in self._lab.jobs if job.key != self._subject.job.key]
         if self._lab.cores < 2 or not others:
             return None
@@ -297,10 +350,11 @@ class Investigation:
     def _by_chance(self) -> Finding:
         """Copies of a case may get in each other's way, so from here on they run one at a time."""
         earlier, self._lab.is_serial = self._plain, True
-        self._so_far = self._rate("chance", earlier)
+        self._so_far = dataclasses.replace(self._rate("chance", earlier), is_sure=False)
+        self._stages_left = []
         if found := self._by_seed(earlier, []):
             return found
-        self._lab.doing, count = "by itself, many times", self._affordable()
+        self._lab.doing, count = "many times by itself", self._affordable(self._plain)
         alone, together = list[Trial](), list[Trial]()
         for _ in range(_MOST_ROUNDS):
             self._plain = alone = alone + self._run([self._base] * count)
@@ -330,7 +384,6 @@ class Investigation:
 
     def _by_seed(self, trials: Sequence[Trial], steps: list[Step]) -> Finding | None:
         """`trials` have two results. Their seeds are the cause if each gives its result again and again."""
-        self._lab.doing = "with the same random seeds again"
         by_result = {trial.result: trial for trial in reversed(trials) if trial.result in self._clues.results}
         expected = {trial.seeds.random: result for result, trial in by_result.items()}
         for repeats in (1, _REPLAYS):
@@ -341,7 +394,7 @@ class Investigation:
         self._base = self._after(steps)
         self._so_far = self._rate("seed", trials)
         self._lab.is_serial = False
-        self._so_far = self._rate("seed", [*trials, *self._run([self._base] * self._affordable())])
+        self._so_far = self._rate("seed", [*trials, *self._run([self._base] * self._affordable(self._plain))])
         return self._with_seeder(self._so_far)
 
     def _with_seeder(self, found: Finding) -> Finding:
@@ -356,7 +409,8 @@ class Investigation:
             return bool(pinned(trials)) and len({trial.result for trial in trials}) == 1
 
         assert found.seeds
-        for steps in itertools.chain(self._own_cases(), self._other_modules()):
+        self._lab.doing, self._stages_left = "after other cases, which may seed it", []
+        for steps in itertools.chain(self._own_cases(), self._imports(), self._earlier_modules()):
             if not hides_it(self._run([self._after(steps, found.seeds.random), self._after(steps)])):
                 continue
             fewest = self._narrowed(steps, 2, lambda trials: bool(pinned(trials)))

@@ -1,21 +1,26 @@
 """Trying one case again and again under chosen conditions, on the same servers and scheduler as a run."""
 
 import itertools
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from testrunner.app.diagnose import plain_pytest
 from testrunner.app.options import Options
 from testrunner.app.steps import chance, run_history, secrets, session
 from testrunner.app.steps.discovery import Discovered
 from testrunner.app.steps.startup import Startup
 from testrunner.app.workspace import Workspace
-from testrunner.events import JobFinished
+from testrunner.errors import UsageError
+from testrunner.events import CaseStarted, JobFinished
 from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.relay import Relay
 from testrunner.execution.tasks import Stop
@@ -31,7 +36,7 @@ from testrunner.reporting.text import plural
 
 
 class OutOfTime(Exception):
-    """The budget is spent, or the user has interrupted."""
+    """The budget is spent, or the user has interrupted. The arguments are the longest running case and its seconds."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,15 @@ class Lab:
         self.is_serial = False  # tries run one at a time
         self.doing = ""  # for the progress line
         self.tries = 0
+        self.first_seed = 0  # tries with this seed keep the session's seed for pytest-randomly
+        self._running: dict[str, tuple[str, float]] = {}  # by job: its latest case, and when that began
         self.cores, self.hash_seed = started.host.cores, started.invocation.hash_seed
         self._started, self._found, self._stop = started, found, Stop(within=stop)
         self._admission = Admission(options.backend, options.require_backend, lambda: found.local.hardware)
         self.masker = secrets.masker(workspace, options, started.host.scratch.path)
         jobs = estimates.estimate(found.selection.jobs, run_history.recall(workspace, options), found.sources)
         self.jobs = session.share_port(jobs, found.local.survey.port) if started.controller.gave_way else jobs
+        self._workspace, self._arguments = workspace, plain_pytest.arguments_from(options)
         self._numbers = itertools.count(1)
         self._broken: set[str] = set()  # modules that cannot be imported, and would stop pytest's collection
         self._lister, self._listings = ThreadPoolExecutor(1), dict[str, Future[list[str]]]()
@@ -174,6 +182,41 @@ class Lab:
         self._run([*first, own], go_on)
         return [(_trial(subject, probe, each), [o.job for o in theirs if overlap(each, o)]) for each in ours]
 
+    def under_plain_pytest(self, subject: Subject, steps: Sequence[Step]) -> Result:
+        """One try without testrunner. It has the subject's whole module if there are steps."""
+        cwd = self._workspace.root / subject.job.settings.cwd
+        path, separator, rest = (subject.module if steps or "${" in subject.case else subject.case).partition(
+            "::"
+        )
+        target = os.path.relpath(self._workspace.root / path, cwd) + separator + rest
+        arguments = [
+            *self._arguments,
+            *subject.job.settings.args,
+            *self._found.local.survey.repeat_args,
+            target,
+        ]
+        env = {**subject.job.settings.env, "PYTHONHASHSEED": str(self.hash_seed)}
+
+        def keep_to_budget() -> None:
+            if self._stop.requested:
+                raise OutOfTime("", 0.0)
+
+        with suppress(UsageError), self._status.ticking(lambda: self.doing):
+            results = plain_pytest.run(
+                self._workspace.root, cwd, arguments, self.budget, keep_to_budget, env
+            ).results
+            return dict(zip(self.masker.ids(results), results.values(), strict=True)).get(
+                subject.case, "unknown"
+            )
+        return "unknown"
+
+    def own_conftests(self, subject: Subject, steps: Sequence[Step]) -> list[str]:
+        """The conftest files that only these steps bring in."""
+        needs, root = self._started.hints.needs, self._workspace.root
+        folders = {folder for step in steps for folder in needs(Job(step.module)).conftests}
+        new = sorted(folders.difference(needs(subject.job).conftests))
+        return [Path(os.path.relpath(folder, root), "conftest.py").as_posix() for folder in new]
+
     def _job(self, subject: Subject, probe: Probe) -> Job:
         job, steps = subject.job, [step for step in probe.steps if step.module not in self._broken]
         others = dict.fromkeys(step.module for step in steps if step.module not in job.modules)
@@ -189,6 +232,9 @@ class Lab:
     def _copy(self, job: Job, probe: Probe, shuffle: int | None) -> Job:
         hashes = self.hash_seed if probe.hash is None else probe.hash
         seeds = Seeds(hashes, chance.new_seed() if probe.seed is None else probe.seed, shuffle, is_fixed=True)
+        # pytest-randomly's seed also decides the order, which tries with steps must keep.
+        if self._found.local.survey.repeat_args and not probe.steps and seeds.random != self.first_seed:
+            seeds = replace(seeds, plugin=seeds.random)
         settings = replace(job.settings, retries=0)
         return replace(job, settings=settings, seeds=seeds, repeat=next(self._numbers), splittable=False)
 
@@ -196,8 +242,11 @@ class Lab:
         self, jobs: Sequence[Job], more: Callable[[JobResult], Sequence[Job]] | None = None
     ) -> tuple[JobResult, ...]:
         def show(event: object) -> None:
-            self.tries += isinstance(event, JobFinished)
-            self._status.show(f"{self.doing}; {plural(self.tries, 'run')} so far")
+            if isinstance(event, CaseStarted):
+                self._running[event.job.id] = event.case, time.monotonic()
+            elif isinstance(event, JobFinished) and not self._stop.requested:
+                self.tries += 1
+                self._running.pop(event.result.job.id, None)
 
         local, scratch = self._found.local, self._started.host.scratch.path
         policy = Policy(
@@ -208,11 +257,13 @@ class Lab:
         dispatcher = Dispatcher(
             jobs, local, self._started.controller, nobody, policy, show, self._stop, self._began
         )
-        results = dispatcher.run()
+        with self._status.ticking(lambda: f"{self.doing}; {plural(self.tries, 'run')} so far"):
+            results = dispatcher.run()
         if dispatcher.error:
             raise dispatcher.error
         if self._stop.requested:
-            raise OutOfTime
+            case, since = min(self._running.values(), key=lambda each: each[1], default=("", math.inf))
+            raise OutOfTime(case, min(self.budget, max(0.0, time.monotonic() - since)))
         return results
 
 

@@ -33,7 +33,12 @@ class Bench:
 
     def show(self, found: Finding, difference: str = "", alike: Sequence[str] = ()) -> None:
         self.lab.pause()
-        diagnosis.print_finding(found, findings.wording(found, self.rerun, self.python), difference, alike)
+        words = findings.wording(found, self.rerun, self.python)
+        if difference and found.kind == "steady":
+            words = words._replace(
+                finding="No cause was found. Under testrunner, every try had the same result."
+            )
+        diagnosis.print_finding(found, words, difference, alike)
 
 
 @contextmanager
@@ -52,6 +57,7 @@ class _Failure(NamedTuple):
     result: JobResult
     case: CaseResult
     neighbours: set[str]  # the keys of the jobs that ran beside it
+    plugin_seed: str  # of pytest-randomly
 
 
 def explain(workspace: Workspace, options: Options, budget: float) -> int:
@@ -64,6 +70,8 @@ def explain(workspace: Workspace, options: Options, budget: float) -> int:
         everything.run_seed = (last.case.seeds.hash, last.case.seeds.random)
         everything.run_after = options.run_after or last.case.after
         everything.shuffle = last.case.seeds.shuffle if options.shuffle is None else options.shuffle
+    if last and last.plugin_seed and not any("--randomly-seed" in each for each in options.passthrough):
+        everything.passthrough = [*options.passthrough, f"--randomly-seed={last.plugin_seed}"]
     with Signals() as signals:
         while True:
             with bench(workspace, everything, signals) as at:
@@ -98,6 +106,7 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
                 continue
             if found.usual == "absent":
                 discovery.check_case(subject.case, listing.result())
+                raise UsageError(f"pytest finds no case for {selector!r} with these options.")
             return found
 
 
@@ -113,5 +122,8 @@ def _last_failure(workspace: Workspace, selector: str) -> _Failure | None:
                         for each in record.results
                         if each is not result and overlap(result, each)
                     }
-                    return _Failure(result, case.earlier[-1] if case.flaky else case, beside)
+                    seed = overview.PLUGIN_SEED.search(overview.rerun(record.rerun_command, result.job, case))
+                    return _Failure(
+                        result, case.earlier[-1] if case.flaky else case, beside, seed[1] if seed else ""
+                    )
     return None

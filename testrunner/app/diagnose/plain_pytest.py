@@ -6,12 +6,13 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import testrunner
+from testrunner.app.options import Options
 from testrunner.errors import ExitCode, UsageError
 from testrunner.execution.attempt import launcher, verdicts
 from testrunner.execution.scratch import Scratch
@@ -29,8 +30,18 @@ class PlainRun(NamedTuple):
     problem: str  # why it did not get to the end
 
 
+def arguments_from(options: Options) -> list[str]:
+    filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
+    return [*options.passthrough, *filters, "--maxfail=0"]
+
+
 def run(
-    root: Path, cwd: Path, arguments: Sequence[str], timeout: float, tick: Callable[[], None]
+    root: Path,
+    cwd: Path,
+    arguments: Sequence[str],
+    timeout: float,
+    tick: Callable[[], None],
+    env: Mapping[str, str] = {},
 ) -> PlainRun:
     """It is ended once no case has begun or ended for `timeout` seconds."""
     scratch = Scratch()
@@ -40,7 +51,9 @@ def run(
             Path(testrunner.__file__).parent / "worker/plugin/plain_results.py", folder / f"{_PLUGIN}.py"
         )
         (lines := Path(f"{plugin}.jsonl")).touch()
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
+        path = os.pathsep.join(
+            filter(None, [env.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(folder)])
+        )
         command = [
             sys.executable,
             "-m",
@@ -52,7 +65,10 @@ def run(
         ]
         log, began = str(folder / "log"), time.monotonic()
         process = launcher.start(
-            Boot(str(root), str(scratch.path), command=command), cwd, os.environ | {"PYTHONPATH": path}, log
+            Boot(str(root), str(scratch.path), command=command),
+            cwd,
+            {**os.environ, **env, "PYTHONPATH": path},
+            log,
         )
         try:
             while (status := process.poll()) is None and time.time() - lines.stat().st_mtime < timeout:

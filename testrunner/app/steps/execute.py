@@ -63,7 +63,7 @@ def execute(
     options, found, masker, survey = this.options, this.found, this.masker, this.found.local.survey
     host, controller = this.started.host, this.started.controller
     jobs = chance.seeded(work.jobs, options, this.started.invocation.hash_seed)
-    coming = Repeats(jobs, options).first if options.repeats else jobs
+    coming = Repeats(jobs, options, survey).first if options.repeats else jobs
     slots = found.local.share_sessions(coming if options.cluster is None else (), signals.stop)
     with _executor(this.workspace, options, found) as executor:
         executor.prepare(coming)  # the servers import while torch is asked for the hardware
@@ -72,7 +72,7 @@ def execute(
         report_dir = report_folder.prepare(
             this.workspace.state, this.id, options.report_dir, [this.junit, this.pytests_junit]
         )
-        repeats = Repeats(work.jobs, options) if options.repeats else None
+        repeats = Repeats(work.jobs, options, survey) if options.repeats else None
         policy = Policy(
             session.most_failures(this.workspace, options, survey),
             quarantined,

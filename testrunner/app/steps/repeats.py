@@ -1,7 +1,7 @@
 """--repeat and --until-failure: copies of the jobs are run, and their results folded into one for each job."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from testrunner import events
 from testrunner.app.options import Options
 from testrunner.app.steps import chance
-from testrunner.model import CaseResult, Job, JobResult
-from testrunner.protocol.journal import Outcome
+from testrunner.model import CaseResult, Job, JobResult, Seeds
+from testrunner.protocol.journal import Outcome, Survey
 from testrunner.reporting.terminal.status_line import StatusLine
 from testrunner.reporting.text import plural
 
@@ -25,8 +25,8 @@ class _Tally:
         self.cases: dict[str, CaseResult] = {}
         self.runs = 0
 
-    def add(self, result: JobResult) -> bool:
-        """Returns whether the run's attempts are kept."""
+    def add(self, result: JobResult, shown: Mapping[tuple[str, str], Seeds | None]) -> bool:
+        """Returns whether the run's attempts are kept. `shown` has the seeds of the failures on the terminal."""
         offset, is_kept = len(self.result.attempts), False
         for case in result.cases:
             if case.outcome is Outcome.NOT_RUN and case.id in result.job.modules and self.cases:
@@ -34,7 +34,12 @@ class _Tally:
             known, has_failed = self.cases.get(case.id), case.outcome.is_failure or bool(case.earlier)
             runs = (known.runs if known else 0) + (case.outcome is not Outcome.NOT_RUN)
             failures = (known.failures if known else 0) + has_failed
-            if not known or _gravity(case) > _gravity(known):
+            is_shown = has_failed and case.seeds == shown.get((result.job.key, case.id))
+            if (
+                not known
+                or _gravity(case) > _gravity(known)
+                or (is_shown and _gravity(case) == _gravity(known))
+            ):
                 known, is_kept = _moved(case, offset), True
             self.cases[case.id] = replace(known, runs=runs, failures=failures)
         if result.attempts and (is_kept or not offset):
@@ -56,12 +61,15 @@ def _moved(case: CaseResult, offset: int) -> CaseResult:
 
 
 class Repeats:
-    def __init__(self, jobs: Sequence[Job], options: Options) -> None:
+    def __init__(self, jobs: Sequence[Job], options: Options, survey: Survey) -> None:
         self._jobs, self._options = jobs, options
+        # pytest-randomly seeds each case from the session's seed, which would make all runs alike.
+        is_pinned = any(each.startswith("--randomly-seed") for each in options.pytest_arguments())
+        self._varies_plugin = bool(survey.repeat_args) and not is_pinned
         self._tallies = {job.id: _Tally(job) for job in jobs}
         self._copies = self._all_copies()
         self.first = tuple(itertools.islice(self._copies, max(len(jobs), _AHEAD)))
-        self._shown: set[tuple[str, str]] = set()  # job and case
+        self._shown: dict[tuple[str, str], Seeds | None] = {}  # by job and case
         self._status = StatusLine("Repeat")
 
     def _all_copies(self) -> Iterator[Job]:
@@ -81,13 +89,14 @@ class Repeats:
                 seeds,
                 hash=chance.new_seed() if is_free else seeds.hash,
                 random=chance.new_seed(),
+                plugin=chance.new_seed() if self._varies_plugin else None,
                 shuffle=None if seeds.shuffle is None else seeds.shuffle + number - 1,
             )
         return replace(job, repeat=number, seeds=seeds, splittable=False)
 
     def hear(self, report_dir: Path, result: JobResult) -> Sequence[Job]:
         """Take a copy's result, and return the next copy."""
-        if not self._tallies[replace(result.job, repeat=0).id].add(result):
+        if not self._tallies[replace(result.job, repeat=0).id].add(result, self._shown):
             for log in (log for attempt in result.attempts for log in attempt.logs):
                 (report_dir / log).unlink(missing_ok=True)
         return list(itertools.islice(self._copies, 1))
@@ -103,7 +112,7 @@ class Repeats:
             name, case = (event.job.key, event.result.id), event.result
             if event.will_retry or not (case.outcome.is_failure or case.flaky) or name in self._shown:
                 return
-            self._shown.add(name)
+            self._shown[name] = case.seeds
         elif not isinstance(event, events.CaseSlow | events.Notice):
             return
         self._status.clear()

@@ -52,6 +52,7 @@ def for_task(
         temp_name=blake2b(ascii((job.id, job.select, task.number)).encode(), digest_size=5).hexdigest(),
         marked=task.marked,
         seed=job.seeds.of_attempt(task.number).random if job.seeds else None,
+        plugin_seed=job.seeds.plugin if job.seeds else None,
         notes_generators=invocation.notes_generators,
         warm_spawn=system.CAN_FORK_WARM and settings.isolation == "fork" and not invocation.observes,
         artifacts=str(scratch.artifacts_of(job)),

@@ -1,6 +1,7 @@
 """What each task is expected to need: by its rule, by its history, or else by what the other jobs have used."""
 
 from collections.abc import Iterable
+from functools import reduce
 
 from testrunner import system
 from testrunner.execution.resources.gpu_variables import named_gpus
@@ -19,22 +20,30 @@ class Forecast:
         on_gpu = min((size for each in machines for size in each.gpu_memory.values()), default=0)
         self._totals = [memory, on_gpu // _FIRST_SHARERS]  # of that first guess, and all that are known
         self._known: dict[str, Peaks] = {}  # by job
+        self._growing: dict[str, Peaks] = {}  # the unknown jobs that have outgrown the guess
         for job in jobs:
             if job.peaks:
                 self.learn(job, job.peaks)
 
+    @property
+    def knows_any(self) -> bool:
+        return bool(self._known)
+
     def learn(self, job: Job, peaks: Peaks) -> None:
+        self._growing.pop(job.id, None)
         earlier = self._known.get(job.id, Peaks())
         later = self._known[job.id] = earlier.joined(peaks)
         self._totals[0] += later.memory - earlier.memory
         self._totals[1] += later.gpu_memory - earlier.gpu_memory
 
     def hear(self, job: Job, usage: Usage) -> None:
-        """Learn from a running job once it has settled, or has outgrown the guess."""
+        """Learn from a running job once it has settled. Until then it only raises the guess."""
         guess, peaks = self._guess(), usage.peaks
         is_larger = peaks.memory > guess.memory or peaks.gpu_memory > guess.gpu_memory
-        if usage.is_settled or is_larger or job.id in self._known:
+        if usage.is_settled or job.id in self._known:
             self.learn(job, peaks)
+        elif is_larger:
+            self._growing[job.id] = peaks
 
     def need(self, task: Task) -> Peaks:
         """The most that the task is likely to use. Its `gpus` is None if it might use any of them."""
@@ -49,4 +58,5 @@ class Forecast:
         )
 
     def _guess(self) -> Peaks:
-        return Peaks(*(total // (1 + len(self._known)) for total in self._totals))
+        average = Peaks(*(total // (1 + len(self._known)) for total in self._totals))
+        return reduce(Peaks.joined, self._growing.values(), average)

@@ -1,7 +1,9 @@
 """How much memory this process's machine and control groups can still give, and whether they have killed for it."""
 
+import math
 import os
 import re
+import time
 from typing import NamedTuple
 
 from testrunner import system
@@ -25,6 +27,9 @@ _VERSIONS = (
 
 
 class HostMemory:
+    _kills: int
+    _killed_at: float
+
     def __init__(self) -> None:
         self._groups = [
             (folder, names)
@@ -36,6 +41,7 @@ class HostMemory:
         self._limits = {
             group: int(text) for group, text in limits if text.isdigit() and int(text) < _NO_LIMIT
         }
+        self.forget_kills()
 
     def free(self) -> int:
         """Bytes, the cache of files included."""
@@ -49,8 +55,17 @@ class HostMemory:
             amounts.append(limit - used + _total(system.read_text(f"{folder}/memory.stat"), names.cache))
         return max(0, min(amounts))
 
-    def kills(self) -> int:
-        """How many processes the kernel has killed for lack of memory: in our own group, or else anywhere."""
+    def has_just_killed(self) -> bool:
+        """Whether the kernel has killed a process for lack of memory within the last second. Ask often."""
+        if (count := self._count_kills()) != self._kills:
+            self._kills, self._killed_at = count, time.monotonic()
+        return time.monotonic() - self._killed_at < 1.0
+
+    def forget_kills(self) -> None:
+        self._kills, self._killed_at = self._count_kills(), -math.inf
+
+    def _count_kills(self) -> int:
+        """In our own group, or else anywhere."""
         paths = (f"{folder}/{names.kills}" for folder, names in reversed(self._groups))
         return _total(system.read_text(next(paths, "/proc/vmstat")), "oom_kill")
 

@@ -17,14 +17,16 @@ from testrunner.execution.resources import nvidia, out_of_memory
 from testrunner.execution.resources.host_memory import HostMemory
 from testrunner.execution.resources.nvidia import Devices, DeviceState
 from testrunner.execution.resources.process_tree import ProcessTree
-from testrunner.execution.tasks import Finished, Progress, Slot, Stop, Task, Usage
+from testrunner.execution.tasks import Finished, Progress, Remark, Slot, Stop, Task, Usage
 from testrunner.model import CaseResult, Peaks
-from testrunner.protocol.journal import ProcessResult
+from testrunner.protocol.journal import Outcome, ProcessResult
 
-OUT_OF_MEMORY = "it ran out of memory beside other jobs"
-ON_RESERVED_GPU = "it used a GPU that another job had reserved"
+OUT_OF_MEMORY = "ran out of memory beside other jobs"
+ON_RESERVED_GPU = "used a GPU that another job had reserved"
 _INTERVAL = 0.1
-_SETTLING = 3.0  # seconds after its import, from which a job's use so far is taken for its need
+_SETTLING = (
+    3.0  # seconds after its import and its last growth, from which a job's use so far is taken for its need
+)
 _FULL = 0.98  # of the memory for jobs. Beyond it the kernel would soon kill, and in Kubernetes all processes
 _STEP = 32 * 2**20  # less growth is not reported, and no smaller attempt is stopped
 
@@ -42,52 +44,73 @@ class Meter:
         self.gave_way = ""  # the reason
         self.peaks = Peaks()
         self.in_slot = 0  # bytes that its slot's own process holds
+        self.failure: CaseResult | None = None  # the one for which it gave way
+        self.processes: dict[int, int] = {}  # their bytes at the last look
         self._report, self._host = report, host
-        self._kills = host.kills()
-        self._told: Usage | None = None
-        self._collected_at = 0.0
+        self._is_cut = False  # what it reports from now on may be a consequence of the shortage
+        self._was_hit = False  # one of its processes went away just as the kernel killed one
+        self._told = Usage(Peaks(), is_settled=False)
+        self._steady_since = time.monotonic()
 
     def report(self, news: Progress) -> None:
-        """Pass news on, up to a failure that other jobs may have caused."""
-        if isinstance(news, Finished) and not self.gave_way:
+        """Pass news on, up to the first result that other jobs may have caused."""
+        if isinstance(news, Finished) and not self._is_cut:
             results = []
             for result in news.results:
                 if self.blames_others(result):
+                    self.failure = self._explained(result) if result.outcome.is_failure else None
                     break
                 results.append(self._explained(result))
             self._report(Finished(tuple(results)))
-        elif not self.gave_way:
+        elif not self._is_cut:
             self._report(news)
 
     def blames_others(self, result: CaseResult | ProcessResult) -> bool:
         """Give way if this failure is for lack of memory, and other jobs have been running."""
         if self.has_had_company and (out_of_memory.was_refused(result) or self._was_killed(result)):
             self.give_way(OUT_OF_MEMORY)
-        return bool(self.gave_way)
+        # What it had finished before the monitor stopped it still counts.
+        self._is_cut |= bool(self.gave_way) and result.outcome is Outcome.NOT_RUN
+        return self._is_cut
 
-    def give_way(self, reason: str, *, at_once: bool = False) -> None:
+    def give_way(self, reason: str) -> None:
+        self.gave_way, self._is_cut = self.gave_way or reason, True
+        self.stop.request()
+
+    def make_room(self, reason: str) -> None:
         self.gave_way = self.gave_way or reason
-        self.stop.request(urgent=at_once)
+        self.stop.request(urgent=True)
+
+    def see(self, processes: dict[int, int]) -> None:
+        """A pool may wait for ever for a worker that has been killed, so do not wait for a failure."""
+        done = {state.pid for state in self.states if state.finished}
+        lost = [pid for pid, size in self.processes.items() if size > _STEP and not processes.get(pid)]
+        self.processes = processes
+        if not done.issuperset(lost) and not self._was_hit and self._host.has_just_killed():
+            self._was_hit = True
+            if not self.has_had_company:
+                self._report(
+                    Remark(f"the system ran out of memory, and killed a process of {self.task.job.id}", False)
+                )
+            elif {state.pid for state in self.states}.isdisjoint(lost):
+                self.give_way(OUT_OF_MEMORY)
 
     def _was_killed(self, result: CaseResult | ProcessResult) -> bool:
-        return out_of_memory.was_killed(result) and self._host.kills() > self._kills
+        return out_of_memory.was_killed(result) and (self._was_hit or self._host.has_just_killed())
 
     def _explained(self, result: CaseResult) -> CaseResult:
-        if self._was_killed(result):
+        if self._was_killed(result) or (self._was_hit and result.outcome is Outcome.TIMED_OUT):
             return replace(result, reason=f"{result.reason} (the system ran out of memory)")
         return result
 
     def note(self, now: Peaks) -> None:
-        self.peaks = self.peaks.joined(now)
-        if not self._collected_at and any(state.collections for state in self.states):
-            self._collected_at = time.monotonic()
-        usage, told = Usage(self.peaks, 0 < self._collected_at < time.monotonic() - _SETTLING), self._told
-        if (
-            told is None
-            or (usage.is_settled, usage.peaks.gpus) != (told.is_settled, told.peaks.gpus)
-            or max(self.peaks.memory - told.peaks.memory, self.peaks.gpu_memory - told.peaks.gpu_memory)
-            > _STEP
-        ):
+        peaks = self.peaks = self.peaks.joined(now)
+        told, moment = self._told, time.monotonic()
+        has_grown = max(peaks.memory - told.peaks.memory, peaks.gpu_memory - told.peaks.gpu_memory) > _STEP
+        if has_grown or not any(state.collections for state in self.states):
+            self._steady_since = moment
+        usage = Usage(peaks, moment - self._steady_since > _SETTLING)
+        if has_grown or (usage.is_settled, peaks.gpus) != (told.is_settled, told.peaks.gpus):
             self._told = usage
             self._report(usage)
 
@@ -126,6 +149,7 @@ class Monitor:
                 each.has_had_company = not each.task.alone
             if system.LINUX and not self._is_watching:
                 self._is_watching = True
+                self._host.forget_kills()
                 threading.Thread(target=self._watch, daemon=True).start()
         try:
             yield meter
@@ -156,8 +180,10 @@ class Monitor:
             processes = {pid: size for state in (*own, *slot) for pid, size in sizes[state.pid].items()}
             meter.in_slot = sum(sum(sizes[state.pid].values()) for state in slot)
             used[meter] = sum(processes.values())
+            meter.see(processes)
             self._server = max(self._server, min((state.inherited for state in (*own, *slot)), default=0))
             on_gpus.update(self._note(meter, used[meter], set(processes), devices))
+        self._host.has_just_killed()  # notes the time of a kill
         if self._limit:
             self.memory = max(0, self._limit - self._server - system.memory_of().anonymous)
         else:
@@ -166,7 +192,7 @@ class Monitor:
         going = {meter: size for meter, size in used.items() if not meter.gave_way}
         while len(going) > 1 and sum(going.values()) > _FULL * self.memory and max(going.values()) > _STEP:
             largest = max(going, key=going.__getitem__)
-            largest.give_way(OUT_OF_MEMORY, at_once=True)
+            largest.make_room(OUT_OF_MEMORY)
             del going[largest]
 
     def _note(
@@ -181,7 +207,7 @@ class Monitor:
         }
         reserved = {name for each in self._meters if each.task.settings.gpus >= 1 for name in each.slot.gpus}
         if not meter.slot.gpus and not reserved.isdisjoint(on_devices):
-            meter.give_way(ON_RESERVED_GPU, at_once=True)
+            meter.make_room(ON_RESERVED_GPU)
         count = max((place for place, name in enumerate(order, 1) if name in on_devices), default=0)
         if not on_devices and any(map(nvidia.has_driver_open, pids if devices else ())):
             for name in devices.keys() & order[: len(meter.slot.gpus) or 1]:

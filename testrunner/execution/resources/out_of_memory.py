@@ -16,19 +16,25 @@ _RAISED = re.compile(
 _ABORTED = re.compile(
     rf"(?m)^(?:terminate called .*| +what\(\): .*)(?:{_MESSAGES})|^memory allocation of \d+ bytes"
 )
+_ERROR_LINES = re.compile(r"(?m)(?:^E(?: .*)?$\n?)+")  # in a traceback of pytest
 _KILLED = re.compile(
     r"SIGKILL|signal:? (?:9|Killed)|(?<![\w.])(?:-9|137)\b|terminated abruptly|BrokenProcessPool"
 )
 
 
 def was_refused(result: CaseResult | ProcessResult) -> bool:
-    """Whether the case failed because it asked for memory and got none."""
-    return result.outcome.is_failure and any(
-        _RAISED.search(f"{part.detail}\n{result.reason}") or _ABORTED.search(part.output)
-        for part in (result, *getattr(result, "ranks", ()))
-    )
+    """Whether the case's first failure was that it asked for memory and got none."""
+    first = (*getattr(result, "ranks", ()), result)[0]
+    error = _first_error(result)
+    return result.outcome.is_failure and bool(_RAISED.search(error) or _ABORTED.search(first.output))
 
 
 def was_killed(result: CaseResult | ProcessResult) -> bool:
-    """Whether the case failed because its process, or a child, got SIGKILL. That may have another cause."""
-    return result.outcome.is_failure and bool(_KILLED.search(f"{result.reason}\n{result.detail}"))
+    """Whether its first failure was that its process, or a child, got SIGKILL. That may have another cause."""
+    return result.outcome.is_failure and bool(_KILLED.search(_first_error(result)))
+
+
+def _first_error(result: CaseResult | ProcessResult) -> str:
+    """Later errors, as of a teardown or a further subtest, must not excuse the first."""
+    found = _ERROR_LINES.search((*getattr(result, "ranks", ()), result)[0].detail)
+    return found[0] if found else re.sub(r"^rank \d+: ", "", result.reason)

@@ -61,6 +61,9 @@ class Room:
     def free_gpus(self) -> int:
         return len(self.machine.gpus) - len(self._reserved)
 
+    def lacks_memory(self, need: Peaks) -> bool:
+        return self.machine.memory is not None and self._memory + need.memory > _USABLE * self.machine.memory
+
     def slot_for(self, task: Task, need: Peaks) -> Slot | Lack:
         """A task always fits an idle machine, however much memory it needs."""
         machine, wanted = self.machine, task.settings.gpus
@@ -68,8 +71,8 @@ class Room:
         devices = self._reserve(task, need) if wanted else self._order(task, need, lanes[0] if lanes else 0)
         if isinstance(devices, Lack):
             return devices
-        is_short = machine.memory is not None and self._memory + need.memory > _USABLE * machine.memory
-        if not self._is_idle and (task.alone or is_short or len(lanes) < task.settings.width(machine.cores)):
+        is_short = self.lacks_memory(need) or len(lanes) < task.settings.width(machine.cores)
+        if not self._is_idle and (task.alone or is_short):
             return Lack.HOST
         return Slot(self.name, lanes, gpus=devices) if wanted else Slot(self.name, lanes, gpu_order=devices)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from testrunner.reporting.findings import Finding, Wording
 from testrunner.reporting.terminal import lines
 from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
-from testrunner.reporting.text import inline
+from testrunner.reporting.text import inline, rough_duration
 
 _MOST_ALIKE = 5
 
@@ -24,9 +24,25 @@ def print_finding(found: Finding, words: Wording, difference: str = "", alike: S
             ],
         ),
         ("Reason", RED, [found.reason]),
-        ("Finding", YELLOW, [words.finding, *(f"  {name}" for name in words.names)]),
+        (
+            "Finding" if found.is_sure else "Perhaps",
+            YELLOW,
+            [words.finding, *(f"  {name}" for name in words.names)],
+        ),
         ("Evidence", DIM, [words.evidence]),
-        ("No time", YELLOW, [f"to try it {text}" for text in dict.fromkeys(found.unchecked)]),
+        (
+            "Untried",
+            YELLOW,
+            [*dict.fromkeys(found.unchecked), *["Give a larger --budget."] * bool(found.unchecked)],
+        ),
+        (
+            "Stuck",
+            RED,
+            [
+                f"{case} was still running after {rough_duration(seconds)}. If it hangs, give --timeout."
+                for case, seconds in filter(None, [found.stuck])
+            ],
+        ),
         ("See it", CYAN, [words.command]),
         ("Repair", GREEN, [words.repair, *(f"  {line}" for line in words.rule.splitlines())]),
     ]

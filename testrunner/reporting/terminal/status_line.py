@@ -2,7 +2,10 @@
 
 import shutil
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from testrunner.reporting.terminal import lines
 from testrunner.reporting.terminal.lines import CYAN, Style
@@ -29,6 +32,23 @@ class StatusLine:
             print(f"\r\x1b[K{line}", end="", flush=True)
         else:
             lines.write([line])
+
+    @contextmanager
+    def ticking(self, text: Callable[[], str]) -> Iterator[None]:
+        """Keep the line and its clock fresh while the block runs."""
+        is_over = threading.Event()
+
+        def tick() -> None:
+            while not is_over.wait(_REDRAW):
+                self.show(text())
+
+        self.show(text())
+        (thread := threading.Thread(target=tick)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
 
     def clear(self) -> None:
         if self._is_drawn:

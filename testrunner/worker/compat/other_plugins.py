@@ -102,6 +102,12 @@ def repeat_args(config: Any) -> tuple[str, ...]:
     return (f"--randomly-seed={seed}",) if isinstance(seed, int) else ()
 
 
+def set_seed(config: Any, seed: int | None) -> None:
+    """pytest-randomly reads its option anew for the order and for each case."""
+    if seed is not None and repeat_args(config):
+        config.option.randomly_seed = seed
+
+
 def last_failed(config: Any) -> list[str]:
     cache = getattr(config, "cache", None)
     return list(cache.get("cache/lastfailed", {})) if cache else []

@@ -40,6 +40,7 @@ class ImplicitSubmodules:
                 self._waiting.remove(name)
             if (
                 child not in namespace
+                and name not in sys.modules  # else the package has deleted the attribute
                 and "__path__" in namespace
                 and PathFinder.find_spec(name, namespace["__path__"])
             ):

@@ -15,6 +15,7 @@ from testrunner.protocol.journal import Backend, FixtureCost, Outcome, Stopped
 from testrunner.protocol.unmocked import real
 from testrunner.worker import case_choice
 from testrunner.worker.case_reporter import CaseReporter
+from testrunner.worker.compat import other_plugins
 from testrunner.worker.job_process import JobProcess
 from testrunner.worker.plugin import marker, partial_session, unittest_names
 from testrunner.worker.plugin.forwarding import Forwarding
@@ -39,6 +40,10 @@ class Outcomes:
 
     def pytest_sessionstart(self) -> None:
         self._job.watch_for_faults()  # pytest's configuration has pointed the handler elsewhere
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        other_plugins.set_seed(session.config, self._job.order.plugin_seed)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(

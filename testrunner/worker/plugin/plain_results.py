@@ -5,6 +5,7 @@ Beside its own file, it writes a line of JSON for each report: the file's path, 
 
 import json
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -38,5 +39,7 @@ class Results:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not hasattr(config, "workerinput"):
+    """Only the first process listens. Workers and ranks get this plugin too."""
+    with suppress(FileExistsError):
+        os.mkdir(f"{__file__}.taken")
         config.pluginmanager.register(Results(config))

@@ -219,7 +219,7 @@ class Gate:
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, StartAgain):  # nobody reads its traceback, which takes 0.1 s to format
-            excinfo.traceback = excinfo.traceback[:0]
+            excinfo.traceback = excinfo.traceback[-1:]  # pytest needs one frame
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:

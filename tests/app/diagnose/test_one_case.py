@@ -7,8 +7,8 @@ import pytest
 FILLERS = "".join(f"def test_{number}(): pass\n" for number in range(20))
 
 
-def diagnose(project, files, *args):
-    run = project.write(files).run("diagnose", *args or ["test_a.py::test_it"], "-j", 2, "--budget", "30s")
+def diagnose(project, files, *args, budget="30s"):
+    run = project.write(files).run("diagnose", *args or ["test_a.py::test_it"], "-j", 2, "--budget", budget)
     assert run.code == 0, run.output
     return run.stdout
 
@@ -94,11 +94,11 @@ def test_a_case_that_collides_only_with_its_own_copies_is_not_called_random(proj
 
 
 def test_it_depends_on_the_hash_seed(project):
-    test = "def test_it(): assert hash('a') % 2"
+    test = "def test_it(): assert hash('a') % 4"
     seeds = (
         seed
         for seed in range(1, 99)
-        if project.shell("python -c 'exit(hash(\"a\") % 2)'", PYTHONHASHSEED=str(seed)).returncode
+        if project.shell("python -c 'exit(hash(\"a\") % 4 == 0)'", PYTHONHASHSEED=str(seed)).returncode
     )
     output = diagnose(project, {"test_a.py": test}, "test_a.py::test_it", "--run-seed", next(seeds))
     assert "It depends on the hash seed" in output and shown(project, output) == 1
@@ -129,6 +129,36 @@ def test_a_case_that_fails_at_random_is_not_blamed_on_another(project):
     output = diagnose(project, {"test_a.py": test, "test_0.py": FILLERS})
     percent = re.search(r"It fails at random: in \d+ of \d+ runs \((\d+)%\)", output)
     assert percent and 0 < int(percent[1]) < 100 and not named(output)
+
+
+@pytest.mark.thorough
+def test_a_case_that_pollutes_only_at_times_is_named_alone(project):
+    polluter = "def test_adds(): seen.extend([1] * (os.urandom(1)[0] < 128))\n"
+    more = FILLERS.replace("test_", "test_b")
+    test = f"import os\nseen = []\n{FILLERS}{polluter}{more}def test_it(): assert not seen"
+    assert named(diagnose(project, {"test_a.py": test}, "test_a.py::test_it", budget="3m")) == [
+        "test_a.py::test_adds"
+    ]
+
+
+def test_the_seed_of_pytest_randomly_varies_and_is_in_the_commands(project):
+    project.write({"pyproject.toml": "[tool.pytest.ini_options]\naddopts = '-p pytest_randomly'"})
+    run = project.write({"test_a.py": "import random\ndef test_it(): assert random.random() < 0.5"}).run(
+        "--repeat", 30
+    )
+    case = run.cases["test_a.py::test_it"]
+    assert (
+        0 < case.failures < 30
+        and case.reason in project.shell(re.search(r"Rerun (.*)", run.stdout)[1]).stdout
+    )
+    output = diagnose(project, {})
+    assert "It depends on the random seed" in output and shown(project, output) == 1
+
+
+@pytest.mark.thorough
+def test_it_fails_only_under_testrunner(project):
+    test = "import os\ndef test_it(): assert 'TESTRUNNER_SLOT' not in os.environ"
+    assert "It fails only under testrunner" in diagnose(project, {"test_a.py": test})
 
 
 def test_it_leaves_something_behind(project):

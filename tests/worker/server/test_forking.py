@@ -192,3 +192,31 @@ def test_the_holders_of_a_preloaded_object_are_found(project):
     project.write({"../site-packages/holder.py": "HELD = [[]]", "test_a.py": test, "test_b.py": test})
     run = project.run(env={"PYTHONPATH": str(project.root.parent / "site-packages")})
     assert run.code == 0 and all(attempt.forked for attempt in run.attempts), run.output
+
+
+def test_a_package_that_deletes_its_submodule_gets_no_attribute_of_ours(project):
+    test = """
+        import package
+
+        def test_it():
+            assert "__getattr__" not in vars(package)
+
+        def unused():
+            return package.part
+    """
+    files = {"package/__init__.py": "from . import part\ndel part", "package/part.py": "", "test_a.py": test}
+    assert project.write(files).run().code == 0
+
+
+def test_a_job_that_starts_again_ends_without_an_error_of_its_own(project):
+    conftest = """
+        import pytest, sys, time
+
+        sys.excepthook = lambda *_: open("crashed", "w")
+
+        @pytest.fixture(scope="session", autouse=True)
+        def costly():
+            time.sleep(0.3)
+    """
+    project.write({"conftest.py": conftest} | {f"test_{name}.py": "def test_it(): pass" for name in "abc"})
+    assert project.run("-j", 1).code == 0 and not (project.root / "crashed").exists()
