@@ -109,7 +109,7 @@ class Dispatcher:
         self._results: dict[str, JobResult] = {}
         self._inbox: queue.SimpleQueue[tuple[_Run, Progress | Ending]] = queue.SimpleQueue()
         self._halted = ""
-        self._is_over = False
+        self._is_over = self._has_measured = False
         self._said: set[str] = set()
         self._began = began
 
@@ -203,7 +203,7 @@ class Dispatcher:
             self._executor.stranded(self._waiting[0])
         elif (
             self._waiting
-            and self._forecast.knows_any
+            and self._has_measured
             and all(room.lacks_memory(need(self._waiting[0])) for room in rooms)
         ):
             self._say_once("Some cores stay idle, since no more jobs fit in memory. See --memory")
@@ -332,6 +332,7 @@ class Dispatcher:
         )
         if ending.peaks:
             self._forecast.learn(task.job, ending.peaks)
+            self._has_measured = True
         if ending.gave_way:
             self._say_once(f"{task.job.id} {ending.gave_way}, and will run again alone")
         ledger.ended(task, ending, attempt)

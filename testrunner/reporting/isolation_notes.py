@@ -23,9 +23,8 @@ def notes(record: RunRecord) -> list[str]:
         (each.ending, result.job.key) for result in results for each in result.attempts[:-1] if each.gave_way
     ]
     for reason in dict(reasons):
-        found.append(
-            f"Ran {_listed(key for why, key in reasons if why == reason)} again alone. Each {reason}."
-        )
+        count, _, names = _listed(key for why, key in reasons if why == reason).partition(": ")
+        found.append(f"{count} {reason}, and ran again alone: {names}.")
     return found
 
 

@@ -137,7 +137,7 @@ def test_a_job_that_begins_to_use_a_reserved_gpu_gives_way(project, measured):
     run = project.write({"test_b.py": using(1, 0.6)}) and measured()
 
     assert run.code == 0 and [each.gave_way for each in run.attempts_of("test_b.py")] == [True, False]
-    assert "test_b.py again alone. Each used a GPU that another job had reserved" in run.stdout
+    assert "1 module used a GPU that another job had reserved, and ran again alone: test_b.py" in run.stdout
     assert not overlap(*held(project).values())
 
 

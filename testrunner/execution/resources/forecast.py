@@ -9,6 +9,7 @@ from testrunner.execution.tasks import Machine, Task, Usage
 from testrunner.model import Job, Peaks
 
 _FIRST_GUESS = 2**30  # bytes, but never more than a third of the machine's
+_LEAST_GUESS = 2**27
 _FIRST_SHARERS = 8  # of one GPU
 
 
@@ -16,7 +17,9 @@ class Forecast:
     def __init__(self, jobs: Iterable[Job], machines: Iterable[Machine]) -> None:
         """Until some job is known, the guess is cautious. Memory is measured only on Linux, so elsewhere it is 0."""
         machines = list(machines)
-        memory = min([_FIRST_GUESS * system.LINUX, *(each.memory // 3 for each in machines if each.memory)])
+        memory = min(
+            [_FIRST_GUESS * system.LINUX, *(each.memory // 3 for each in machines if each.memory is not None)]
+        )
         on_gpu = min((size for each in machines for size in each.gpu_memory.values()), default=0)
         self._totals = [memory, on_gpu // _FIRST_SHARERS]  # of that first guess, and all that are known
         self._known: dict[str, Peaks] = {}  # by job
@@ -24,10 +27,6 @@ class Forecast:
         for job in jobs:
             if job.peaks:
                 self.learn(job, job.peaks)
-
-    @property
-    def knows_any(self) -> bool:
-        return bool(self._known)
 
     def learn(self, job: Job, peaks: Peaks) -> None:
         self._growing.pop(job.id, None)

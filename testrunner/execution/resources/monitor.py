@@ -27,6 +27,7 @@ _INTERVAL = 0.1
 _SETTLING = (
     3.0  # seconds after its import and its last growth, from which a job's use so far is taken for its need
 )
+_FIRST_SERVER = 2**29  # bytes that are set aside while the first jobs wait for its imports
 _FULL = 0.98  # of the memory for jobs. Beyond it the kernel would soon kill, and in Kubernetes all processes
 _STEP = 32 * 2**20  # less growth is not reported, and no smaller attempt is stopped
 
@@ -134,7 +135,8 @@ class Monitor:
         self._is_watching = False
         self._server = 0  # the bytes of the largest server
         # What all jobs together may use: that which is free, and that which they have now.
-        self.memory = limit or self._host.free()
+        self.memory = max(0, (limit or self._host.free()) - _FIRST_SERVER * system.LINUX)
+        self._has_begun = False  # some job has had a process, so its server is there
         self.gpu_memory = {name: state.free for name, state in devices.look().items()}
 
     @contextmanager
@@ -156,6 +158,7 @@ class Monitor:
         finally:
             with self._lock:
                 self._meters.remove(meter)
+                self._has_begun = True
 
     def _watch(self) -> None:
         while True:
@@ -185,12 +188,14 @@ class Monitor:
             on_gpus.update(self._note(meter, used[meter], set(processes), devices))
         self._host.has_just_killed()  # notes the time of a kill
         if self._limit:
-            self.memory = max(0, self._limit - self._server - system.memory_of().anonymous)
+            memory = max(0, self._limit - self._server - system.memory_of().anonymous)
         else:
-            self.memory = self._host.free() + sum(sum(family.values()) for family in sizes.values())
+            memory = self._host.free() + sum(sum(family.values()) for family in sizes.values())
+        self._has_begun |= any(jobs.values())
+        self.memory = memory if self._has_begun else min(memory, self.memory)
         self.gpu_memory = {name: state.free + on_gpus[name] for name, state in devices.items()}
         going = {meter: size for meter, size in used.items() if not meter.gave_way}
-        while len(going) > 1 and sum(going.values()) > _FULL * self.memory and max(going.values()) > _STEP:
+        while len(going) > 1 and sum(going.values()) > _FULL * memory and max(going.values()) > _STEP:
             largest = max(going, key=going.__getitem__)
             largest.make_room(OUT_OF_MEMORY)
             del going[largest]

@@ -14,6 +14,8 @@ class _Process:
     parent: int  # when it was first seen, so that it stays with its job as an orphan
     session: int
     shared: int | None = None  # bytes that it had in common with other processes when it was first measured
+    copied: int = 0  # bytes that it has inherited and then written to
+    looks: int = 0
 
 
 class ProcessTree:
@@ -33,7 +35,7 @@ class ProcessTree:
                 *families[state.pid],
                 *(pid for child in spawned[state.pid] for pid in (child, *families[child])),
             ]
-            own = max(0, system.memory_of(state.pid).resident - state.inherited)
+            own = self._of_fork(state.pid, state.inherited)
             sizes[state.pid] = {state.pid: own} | {pid: self._unshared(pid) for pid in others}
         return sizes
 
@@ -51,14 +53,28 @@ class ProcessTree:
                 family += below.pop(pid, ())
         return families
 
+    def _of_fork(self, pid: int, inherited: int) -> int:
+        """What it has added, and the pages that it has copied. Counting those is slow, so it gets ever rarer."""
+        process, before = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).resident
+        process.looks += 1
+        if before and inherited and process.looks.bit_count() == 1:
+            private = _private(pid)
+            added = max(inherited, before, system.memory_of(pid).resident) - inherited  # it may be changing
+            process.copied = max(process.copied, min(inherited, private - added))
+        return max(0, before - inherited) + process.copied if before else 0
+
     def _unshared(self, pid: int) -> int:
         """Without the pages that a fork shares with its parent. Counting those is slow, so it is done once."""
         process, anonymous = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).anonymous
         if process.shared is None:
-            private = re.search(r"Private_Dirty: +(\d+)", system.proc(f"{pid}/smaps_rollup"))
-            process.shared = max(0, anonymous - int(private[1]) * 1024) if private else 0
+            process.shared = max(0, anonymous - _private(pid))
         process.shared = min(process.shared, anonymous)  # it has started another program
         return anonymous - process.shared
+
+
+def _private(pid: int) -> int:
+    found = re.search(r"Private_Dirty: +(\d+)", system.proc(f"{pid}/smaps_rollup"))
+    return int(found[1]) * 1024 if found else 0
 
 
 def _read(pid: int) -> _Process:
