@@ -17,9 +17,8 @@ class Forecast:
     def __init__(self, jobs: Iterable[Job], machines: Iterable[Machine]) -> None:
         """Until some job is known, the guess is cautious. Memory is measured only on Linux, so elsewhere it is 0."""
         machines = list(machines)
-        memory = min(
-            [_FIRST_GUESS * system.LINUX, *(each.memory // 3 for each in machines if each.memory is not None)]
-        )
+        thirds = (max(_LEAST_GUESS, each.memory // 3) for each in machines if each.memory is not None)
+        memory = min([_FIRST_GUESS * system.LINUX, *thirds])
         on_gpu = min((size for each in machines for size in each.gpu_memory.values()), default=0)
         self._totals = [memory, on_gpu // _FIRST_SHARERS]  # of that first guess, and all that are known
         self._known: dict[str, Peaks] = {}  # by job
