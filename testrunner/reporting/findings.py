@@ -65,9 +65,7 @@ class Finding:
     unchecked: tuple[str, ...] = ()  # possible causes for which there was no time
     is_sure: bool = True  # else the time ran out before further tries could confirm it
     is_fewest: bool = True  # else only some of the steps may matter
-    stuck: tuple[str, float] | None = (
-        None  # a case that was still running when the time ran out, and for how long
-    )
+    stuck: tuple[str, float] | None = None  # a case still running at the end, and its seconds
     conftests: tuple[str, ...] = ()  # those that the imports among the steps bring in
 
 
@@ -192,13 +190,8 @@ def _by_steps(
         rule = "" if found.other == "failed" else _rule(modules, "split = false")
         return Wording(text, names, contrast, command(*(step.name for step in steps)), repair, rule)
     # Only pytest puts several modules into one process without a rule.
-    wanted = [*(step.name for step in (*steps, *found.base)), found.case]
-    if any(step.kind == "import" for step in steps) or found.usual == "absent":
-        wanted = (
-            [*(step.name for step in steps), *modules[-1:]]
-            if found.base or found.usual == "absent"
-            else wanted
-        )
+    own = modules[-1] if found.base or found.usual == "absent" else found.case
+    wanted = [*(step.name for step in steps), own]
     paths = [overview.selector_from(folder, name) for name in wanted]
     unrun = [
         f"--deselect={step.name}"

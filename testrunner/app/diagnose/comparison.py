@@ -12,9 +12,10 @@ from pathlib import Path
 
 from testrunner.app.diagnose import differences, plain_pytest
 from testrunner.app.diagnose.differences import Difference, Results
-from testrunner.app.diagnose.investigation import Clues, Investigation
+from testrunner.app.diagnose.investigation import investigate
 from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, overlap
 from testrunner.app.diagnose.one_case import Bench, bench
+from testrunner.app.diagnose.tries import Clues
 from testrunner.app.options import OUR_PREFIX, Options
 from testrunner.app.steps import secrets, startup
 from testrunner.app.steps.signals import Signals
@@ -37,51 +38,35 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
         diagnosis.print_line("Ours", overview.describe(overview.tally_run(record)), seconds)
         if record.exit_code is ExitCode.NO_TESTS:
             raise UsageError("no test matches the selection, so there is nothing to compare.")
-        # With the same seed, pytest-randomly gives both the same order.
-        options.passthrough += [
-            seed[0] for seed in overview.PLUGIN_SEED.finditer(record.rerun_command.arguments)
-        ]
+        _keep_seeds(options, record)
         plain = _run_plain(workspace, options, record)
         diagnosis.print_line("pytest", overview.describe(Counter(plain.results.values())), plain.seconds)
-        for problem in [
-            *overview.problems(record),
-            *[f"pytest ended early ({plain.problem}). Its later cases are not compared."]
-            * bool(plain.problem),
-        ]:
-            diagnosis.print_line("Problem", problem, is_good=False)
-
-        ours, left_out = _comparable(record)
-        theirs = {
-            case: result for case, result in plain.results.items() if case.partition("::")[0] not in left_out
-        }
-        ours = {case: result for case, result in ours.items() if case in theirs or not plain.problem}
-        if left_out:
-            diagnosis.print_line(
-                "Note",
-                f"Not compared: {plural(len(left_out), 'module')} that a rule skips, or runs as a script or on ranks.",
-            )
+        ours, theirs = _shared_ground(record, plain)
         if different := differences.between(ours, theirs):
             print()
-            options.run_seed = next(
-                ((each.job.seeds.hash, None) for each in record.results if each.job.seeds), None
-            )
+            order = list(dict.fromkeys(case.partition("::")[0] for case in theirs))
             with bench(workspace, options, signals) as at:
-                _explain_all(
-                    at,
-                    record,
-                    different,
-                    list(dict.fromkeys(case.partition("::")[0] for case in theirs)),
-                    budget,
-                )
-    ratio = max(seconds, plain.seconds) / min(seconds, plain.seconds)
-    speed = f"testrunner was {ratio:.1f}x {'faster' if seconds < plain.seconds else 'slower'}"
-    speed = "both took about as long" if ratio < 1.05 else speed
+                _explain_all(at, record, different, order, budget)
     total = plural(len(ours) + sum(each.ours == "absent" for each in different), "case")
     verdict = f"{len(different):,} of {total}" if different else total
     verdict += ", as far as pytest got" if plain.problem else ""
     is_same = not (different or plain.problem)
-    diagnosis.print_line("Differ" if different else "Same", f"{verdict}; {speed}", is_good=is_same)
+    diagnosis.print_line(
+        "Differ" if different else "Same", f"{verdict}; {_speed(seconds, plain.seconds)}", is_good=is_same
+    )
     return ExitCode(128 + signals.received) if signals.received else ExitCode(not is_same)
+
+
+def _keep_seeds(options: Options, record: RunRecord) -> None:
+    """The tries get the run's hash seed. pytest gets that of pytest-randomly too, and so the same order."""
+    options.run_seed = next(((each.job.seeds.hash, None) for each in record.results if each.job.seeds), None)
+    options.passthrough += [seed[0] for seed in overview.PLUGIN_SEED.finditer(record.rerun_command.arguments)]
+
+
+def _speed(ours: float, plain: float) -> str:
+    if (ratio := max(ours, plain) / min(ours, plain)) < 1.05:
+        return "both took about as long"
+    return f"testrunner was {ratio:.1f}x {'faster' if ours < plain else 'slower'}"
 
 
 def _run_ours(workspace: Workspace, arguments: Sequence[str]) -> tuple[RunRecord, float]:
@@ -132,16 +117,29 @@ def _run_plain(workspace: Workspace, options: Options, record: RunRecord) -> pla
     return plain._replace(results=dict(zip(ids, plain.results.values(), strict=True)))
 
 
-def _comparable(record: RunRecord) -> tuple[Results, set[str]]:
-    """Our results, with the worst of each case's variants, and the modules that plain pytest runs differently."""
+def _shared_ground(record: RunRecord, plain: plain_pytest.PlainRun) -> tuple[Results, Results]:
+    """Our results and pytest's, as far as they can be compared. It prints what is left out, and why."""
     left_out = {each.name for each in record.omissions if each.step == "platform"}
     for job in (result.job for result in record.results):
         if job.skip or job.settings.distributed or job.settings.framework == "script":
             left_out.update(job.modules)
+    for problem in overview.problems(record):
+        diagnosis.print_line("Problem", problem, is_good=False)
+    if plain.problem:
+        text = f"pytest ended early ({plain.problem}). Its later cases are not compared."
+        diagnosis.print_line("Problem", text, is_good=False)
+    if left_out:
+        modules = plural(len(left_out), "module")
+        diagnosis.print_line(
+            "Note", f"Not compared: {modules} that a rule skips, or runs as a script or on ranks."
+        )
+    theirs = {
+        case: result for case, result in plain.results.items() if case.partition("::")[0] not in left_out
+    }
     cases = (case for job, case in record.cases() if left_out.isdisjoint(job.modules))
-    return {
-        case.id: result_of(case.outcome) for case in sorted(cases, key=lambda case: case.outcome.is_failure)
-    }, left_out
+    worst_last = sorted(cases, key=lambda case: case.outcome.is_failure)  # a case may have several variants
+    ours = {case.id: result_of(case.outcome) for case in worst_last if case.id in theirs or not plain.problem}
+    return ours, theirs
 
 
 def _explain_all(
@@ -166,9 +164,7 @@ def _explain_all(
     ):
         while first := next((each for each in left if each.case in subjects), None):
             subject = subjects[first.case]
-            found = Investigation(
-                at.lab, subject, _clues(at, record, results[subject.module], first, order)
-            ).conclude()
+            found = investigate(at.lab, subject, _clues(at, record, results[subject.module], first, order))
             if found.kind == "unfinished":
                 break
             left.remove(first)

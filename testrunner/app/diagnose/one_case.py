@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from typing import NamedTuple
 
-from testrunner.app.diagnose.investigation import Clues, Investigation, Narrower
+from testrunner.app.diagnose.investigation import investigate
 from testrunner.app.diagnose.lab import Lab, Subject, overlap
+from testrunner.app.diagnose.tries import Clues, Narrower
 from testrunner.app.options import Options
 from testrunner.app.steps import discovery, rerun_command, secrets, startup
 from testrunner.app.steps.discovery import Discovered
@@ -100,7 +101,7 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
         listing = at.lab.listing(subject)
         while True:
             try:
-                found = Investigation(at.lab, subject, clues).conclude()
+                found = investigate(at.lab, subject, clues)
             except Narrower as narrower:
                 subject = dataclasses.replace(subject, case=narrower.args[0])
                 continue

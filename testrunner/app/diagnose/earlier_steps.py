@@ -1,0 +1,44 @@
+"""What may happen before a case in its process, under testrunner or under plain pytest."""
+
+import itertools
+from collections.abc import Iterator
+
+from testrunner.app.diagnose.tries import STAGE_SHARE, Tries
+from testrunner.reporting.findings import Step
+
+
+def own_cases(tries: Tries) -> Iterator[list[Step]]:
+    before = [] if tries.base.steps else tries.lab.cases_before(tries.subject)
+    seen = [case for span in tries.clues.after for case in before[max(0, span.start - 1) : span.stop - 1]]
+    for cases in filter(None, dict.fromkeys([tuple(seen), tuple(before)])):
+        yield [Step("run", case) for case in cases]
+
+
+def _other_modules(tries: Tries) -> dict[str, float]:
+    """The modules that plain pytest would run too, with their expected seconds. The subject's is among them."""
+    plain = (
+        job for job in tries.lab.jobs if job.settings.framework == "pytest" and not job.settings.distributed
+    )
+    seconds = {module: job.estimate for job in plain for module in job.modules}
+    return {module: seconds[module] for module in (*tries.clues.order, *seconds) if module in seconds}
+
+
+def imports(tries: Tries) -> list[list[Step]]:
+    steps = [
+        Step("import", module) for module in _other_modules(tries) if module not in tries.subject.job.modules
+    ]
+    return [steps] if steps else []
+
+
+def earlier_modules(tries: Tries) -> Iterator[list[Step]]:
+    """The nearest are tried first. At last all have run, and the rest are imported, as in plain pytest."""
+    seconds, count = _other_modules(tries), 0
+    before = itertools.takewhile(lambda module: module != tries.subject.module, seconds)
+    earlier = [module for module in before if module not in tries.subject.job.modules]
+    while count < len(earlier):
+        count = min(len(earlier), 4 * count or 1)
+        if sum(seconds[module] for module in earlier[-count:]) > STAGE_SHARE * tries.lab.seconds_left:
+            tries.unchecked.append("after all the earlier modules")
+            return
+        rest = imports(tries)[0] if count == len(earlier) else []
+        yield [*rest, *(Step("run", module) for module in earlier[-count:])]
