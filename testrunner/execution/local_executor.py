@@ -206,6 +206,8 @@ class LocalExecutor:
         meter.states = supervisor.states
         supervisor.watch()
         state = supervisor.states[0]
+        if parent := slots.processes().get(slot.number):  # the monitor may not have looked since its set-up
+            meter.in_slot = max(meter.in_slot, state.inherited - parent.inherited)
         if not (state.stale and state.troubled and meter.blames_others(state.troubled)):
             self._doubt(task.job, state)
         slots.conclude(slot.number, start, supervisor, is_first=not (task.number or task.restarts))

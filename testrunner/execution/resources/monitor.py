@@ -44,7 +44,7 @@ class Meter:
         self.has_had_company = False
         self.gave_way = ""  # the reason
         self.peaks = Peaks()
-        self.in_slot = 0  # bytes that its slot's own process holds
+        self.in_slot = 0  # the most bytes that its slot's own process has held
         self.failure: CaseResult | None = None  # the one for which it gave way
         self.processes: dict[int, int] = {}  # their bytes at the last look
         self._report, self._host = report, host
@@ -181,7 +181,7 @@ class Monitor:
         for meter, own in jobs.items():
             slot = [slots[meter.slot.number]] if meter.slot.number in slots else []
             processes = {pid: size for state in (*own, *slot) for pid, size in sizes[state.pid].items()}
-            meter.in_slot = sum(sum(sizes[state.pid].values()) for state in slot)
+            meter.in_slot = max(meter.in_slot, sum(sum(sizes[state.pid].values()) for state in slot))
             used[meter] = sum(processes.values())
             meter.see(processes)
             self._server = max(self._server, min((state.inherited for state in (*own, *slot)), default=0))
