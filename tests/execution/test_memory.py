@@ -10,6 +10,7 @@ from support import wait_for
 
 from testrunner import system
 from testrunner.execution.resources import out_of_memory
+from testrunner.execution.resources.host_memory import HostMemory
 from testrunner.model import CaseResult
 from testrunner.project import sizes
 from testrunner.protocol.journal import Outcome
@@ -224,3 +225,19 @@ def test_the_words_in_which_libraries_run_out_of_memory(line):
         CaseResult("a", Outcome.FAILED, reason=line, detail=f"def test():\n{line}\n")
     )
     assert not out_of_memory.was_refused(CaseResult("a", Outcome.FAILED, detail=f">   expect({line!r})"))
+
+
+def test_the_files_of_a_control_group_of_version_2(tmp_path, monkeypatch):
+    """The limit is on a group above ours, as in Kubernetes."""
+    stat = f"anon {600 * M}\nfile {300 * M}\nactive_file {60 * M}\ninactive_file {40 * M}\nslab_reclaimable {M}\n"
+    pod = {"max": 1000 * M, "current": 900 * M, "stat": stat}
+    for group, files in {"pod": pod, "pod/ours": {"max": "max", "events": "oom 3\noom_kill 0\n"}}.items():
+        (tmp_path / group).mkdir()
+        for name, text in files.items():
+            (tmp_path / group / f"memory.{name}").write_text(f"{text}\n")
+    monkeypatch.setattr(system, "cgroup_folders", lambda _: [f"{tmp_path}/pod", f"{tmp_path}/pod/ours"])
+
+    memory = HostMemory()
+    assert (memory.free(), memory.has_just_killed()) == (201 * M, False)
+    (tmp_path / "pod/ours/memory.events").write_text("oom 4\noom_kill 1\n")
+    assert memory.has_just_killed()
