@@ -103,6 +103,11 @@ def has_children() -> bool:
     return True
 
 
+def own_program() -> list[str]:
+    """The words that started this program, without its arguments."""
+    return [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
+
+
 def command_line(pid: int) -> str:
     return proc(f"{pid}/cmdline").replace("\0", " ").strip()
 

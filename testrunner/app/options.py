@@ -145,11 +145,18 @@ class Options(argparse.Namespace):
         )
         return (*by_name, self.jit, self.exclude_jit_executor, self.ignore_win_blocklist, self.backend)
 
+    @property
+    def filters(self) -> list[str]:
+        """-k and -m, as pytest takes them."""
+        return [f"{flag}={text}" for flag, text in (("-k", self.keyword), ("-m", self.marker)) if text]
+
     def pytest_arguments(self, *, that_matter: bool = False) -> list[str]:
         """What every job's pytest gets from the command line and PYTEST_ADDOPTS, perhaps without flags like -q."""
-        filters = [f"{flag}={text}" for flag, text in (("-k", self.keyword), ("-m", self.marker)) if text]
         given = [*self.passthrough, *os.environ.get("PYTEST_ADDOPTS", "").split()]
-        return [*filters, *(each for each in given if not (that_matter and each.startswith(_OUTPUT_FLAGS)))]
+        return [
+            *self.filters,
+            *(each for each in given if not (that_matter and each.startswith(_OUTPUT_FLAGS))),
+        ]
 
     @property
     def paths(self) -> list[Path]:

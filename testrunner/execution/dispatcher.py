@@ -57,9 +57,7 @@ class Policy:
     masker: Masker
     report_dir: Path
     scratch: Path  # where this machine's processes write their results
-    more: Callable[[JobResult], Sequence[Job]] | None = (
-        None  # takes each result, and gives further jobs to run
-    )
+    more: Callable[[JobResult], Sequence[Job]] | None = None  # gives further jobs for each result
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """The places of cases in their module's order, counted from 1, and written as ranges such as "1-4,7"."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 PATTERN = r"\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*"
 
@@ -19,6 +19,10 @@ def ranges(text: str) -> list[range]:
     return [
         range(int(first), int(last or first) + 1) for first, last in re.findall(r"(\d+)(?:-(\d+))?", text)
     ]
+
+
+def cases_at(text: str, cases: Sequence[str]) -> list[str]:
+    return [case for span in ranges(text) for case in cases[max(0, span.start - 1) : span.stop - 1]]
 
 
 def first(text: str, count: int) -> str:

@@ -16,7 +16,7 @@ from testrunner.protocol.case_filters import (
     Shuffle,
 )
 from testrunner.protocol.case_ids import class_of, digest, function_of, lies_under
-from testrunner.protocol.places import ranges
+from testrunner.protocol.places import cases_at
 from testrunner.worker import secret_watch
 
 
@@ -59,9 +59,7 @@ def choose(
                 module = job = run = {name: place for name, place in everything.items() if name in run}
             case After(text):
                 order = list(everything)
-                added = {
-                    name for span in ranges(text) for name in order[max(0, span.start - 1) : span.stop - 1]
-                }
+                added = set(cases_at(text, order))
                 module = job = run = {
                     name: everything[name] for name in order if name in run or name in added
                 }

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +9,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from testrunner import system
 from testrunner.app.diagnose import differences, plain_pytest
 from testrunner.app.diagnose.differences import Difference, Results
 from testrunner.app.diagnose.investigation import investigate
-from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, overlap
+from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, ran_beside
 from testrunner.app.diagnose.one_case import Bench, bench
 from testrunner.app.diagnose.tries import Clues
 from testrunner.app.options import OUR_PREFIX, Options
@@ -74,9 +74,8 @@ def _run_ours(workspace: Workspace, arguments: Sequence[str]) -> tuple[RunRecord
     report = workspace.state / "reports" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-diagnose"
     flags = [f"{OUR_PREFIX}report-dir={report}", "--maxfail=0"]
     cut = arguments.index("--") if "--" in arguments else len(arguments)
-    program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
     status, began = StatusLine("Running"), time.monotonic()
-    command = [*program, *arguments[:cut], *flags, *arguments[cut:]]
+    command = [*system.own_program(), *arguments[:cut], *flags, *arguments[cut:]]
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -186,7 +185,7 @@ def _clues(
     ids = [case.id for case in result.cases]
     place = ids.index(difference.case) if difference.case in ids else None
     seeds = None if place is None else result.cases[place].seeds or result.job.seeds
-    beside = {each.job.key for each in record.results if each is not result and overlap(result, each)}
+    beside = ran_beside(record, result)
     return Clues(
         results=(difference.ours, difference.plain),
         base=tuple(Step("run", case) for case in ids[: place or 0]),

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 from testrunner.app.diagnose.tries import STAGE_SHARE, Tries
+from testrunner.protocol import places
 from testrunner.reporting.findings import Step
 
 
 def own_cases(tries: Tries) -> Iterator[list[Step]]:
     before = [] if tries.base.steps else tries.lab.cases_before(tries.subject)
-    seen = [case for span in tries.clues.after for case in before[max(0, span.start - 1) : span.stop - 1]]
+    seen = places.cases_at(tries.clues.after, before)
     for cases in filter(None, dict.fromkeys([tuple(seen), tuple(before)])):
         yield [Step("run", case) for case in cases]
 

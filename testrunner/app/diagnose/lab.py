@@ -24,7 +24,7 @@ from testrunner.events import CaseStarted, JobFinished
 from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.relay import Relay
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Job, JobResult, Seeds, Timings
+from testrunner.model import CaseResult, Job, JobResult, RunRecord, Seeds, Timings
 from testrunner.planning import estimates
 from testrunner.planning.admission import Admission
 from testrunner.protocol.case_ids import lies_under
@@ -180,7 +180,7 @@ class Lab:
             return further
 
         self._run([*first, own], go_on)
-        return [(_trial(subject, probe, each), [o.job for o in theirs if overlap(each, o)]) for each in ours]
+        return [(_trial(subject, probe, each), [o.job for o in theirs if _overlap(each, o)]) for each in ours]
 
     def under_plain_pytest(self, subject: Subject, steps: Sequence[Step]) -> Result:
         """One try without testrunner. It has the subject's whole module if there are steps."""
@@ -276,7 +276,12 @@ def _trial(subject: Subject, probe: Probe, result: JobResult) -> Trial:
     return Trial(probe, result.job.seeds, result_of(worst.outcome) if worst else "absent", worst, result)
 
 
-def overlap(one: JobResult, other: JobResult) -> bool:
+def ran_beside(record: RunRecord, result: JobResult) -> set[str]:
+    """The keys of the jobs that were running at the same time as this one."""
+    return {each.job.key for each in record.results if each is not result and _overlap(result, each)}
+
+
+def _overlap(one: JobResult, other: JobResult) -> bool:
     return any(
         a.start < b.start + b.seconds and b.start < a.start + a.seconds
         for a in one.attempts

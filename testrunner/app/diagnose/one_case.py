@@ -7,7 +7,7 @@ from copy import copy
 from typing import NamedTuple
 
 from testrunner.app.diagnose.investigation import investigate
-from testrunner.app.diagnose.lab import Lab, Subject, overlap
+from testrunner.app.diagnose.lab import Lab, Subject, ran_beside
 from testrunner.app.diagnose.tries import Clues, Narrower
 from testrunner.app.options import Options
 from testrunner.app.steps import discovery, rerun_command, secrets, startup
@@ -16,7 +16,6 @@ from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
 from testrunner.model import CaseResult, JobResult, RerunCommand
-from testrunner.protocol import places
 from testrunner.protocol.case_ids import lies_under
 from testrunner.reporting import findings, folder, overview
 from testrunner.reporting.findings import Finding
@@ -94,7 +93,7 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
     subject = Subject(job, last.case.id if last else match.case or match.modules[0], options.shuffle)
     clues = Clues(
         seed=options.run_seed[1] if options.run_seed else None,
-        after=places.ranges(options.run_after),
+        after=options.run_after,
         neighbours=[job for job in at.lab.jobs if last and job.key in last.neighbours],
     )
     with at.lab.opened([subject], budget):
@@ -118,11 +117,7 @@ def _last_failure(workspace: Workspace, selector: str) -> _Failure | None:
             record = folder.read_record(report)
             for result, case in overview.failures(record):
                 if lies_under(case.id, {selector}):
-                    beside = {
-                        each.job.key
-                        for each in record.results
-                        if each is not result and overlap(result, each)
-                    }
+                    beside = ran_beside(record, result)
                     seed = overview.PLUGIN_SEED.search(overview.rerun(record.rerun_command, result.job, case))
                     return _Failure(
                         result, case.earlier[-1] if case.flaky else case, beside, seed[1] if seed else ""

@@ -31,8 +31,7 @@ class PlainRun(NamedTuple):
 
 
 def arguments_from(options: Options) -> list[str]:
-    filters = [f"{flag}={text}" for flag, text in (("-k", options.keyword), ("-m", options.marker)) if text]
-    return [*options.passthrough, *filters, "--maxfail=0"]
+    return [*options.passthrough, *options.filters, "--maxfail=0"]
 
 
 def run(

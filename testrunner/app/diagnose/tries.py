@@ -34,7 +34,7 @@ class Clues:
     results: Collection[Result] = ("passed", "failed")  # those between which the case moves
     base: tuple[Step, ...] = ()  # what is to come before it in every try
     seed: int | None = None  # this and the next two are from a run in which it failed
-    after: Sequence[range] = ()
+    after: str = ""
     neighbours: Sequence[Job] = ()
     order: Sequence[str] = ()  # of the modules under plain pytest
     is_comparison: bool = False  # the subject is then kept as it is

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,7 +34,7 @@ class Runs:
             stdin = 0 if reads_keys else nothing.fileno()
             if call := self._call(arguments, stdin):
                 return call
-            command = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1], *arguments]
+            command = [*system.own_program(), *arguments]
             # It has a session of its own, so that Ctrl-C reaches it once, through us.
             return subprocess.Popen(command, stdin=stdin, start_new_session=True)
 

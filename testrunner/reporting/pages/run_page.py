@@ -62,15 +62,15 @@ def _shard(record: RunRecord) -> Data:
 
 def _job(result: JobResult) -> Data:
     job = result.job
-    peaks = [attempt.peaks for attempt in result.attempts if attempt.peaks]
+    peaks = result.peaks or Peaks()
     return {
         "name": inline(job.id),
         "label": inline(job.id.removeprefix(job.module.rpartition("/")[0] + "/")),
         "planned": round(job.estimate, 3),
         "seconds": round(sum(attempt.seconds for attempt in result.attempts), 3),
         "status": overview.job_status(overview.tally(result.cases)),
-        "memory": _largest([each.memory for each in peaks]),
-        "gpuMemory": _largest([each.gpu_memory for each in peaks]),
+        "memory": _amount(peaks.memory),
+        "gpuMemory": _amount(peaks.gpu_memory),
         "remark": _GAVE_WAY if any(attempt.gave_way for attempt in result.attempts) else "",
         "attempts": [_attempt(attempt) for attempt in result.attempts],
         "cases": [
@@ -85,9 +85,8 @@ def _job(result: JobResult) -> Data:
     }
 
 
-def _largest(amounts: Sequence[int]) -> Data | None:
-    most = max(amounts, default=0)
-    return {"bytes": most, "text": size(most)} if most else None
+def _amount(count: int) -> Data | None:
+    return {"bytes": count, "text": size(count)} if count else None
 
 
 def _attempt(attempt: Attempt) -> Data:
