@@ -323,7 +323,7 @@ class Attempt(Value, frozen=True):
     logs: tuple[str, ...] = ()  # relative to the report folder; one for each rank
     slot_setup: float = 0.0  # seconds that its slot had spent on the session's start and fixtures
     peaks: Peaks | None = None  # None where it was not measured
-    gave_way: bool = False  # it ran out of memory beside other jobs, so a further attempt ran alone
+    gave_way: bool = False  # it clashed with other jobs, as `ending` says, so a further attempt ran alone
 
 
 class JobResult(Value, frozen=True):

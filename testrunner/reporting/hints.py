@@ -15,8 +15,8 @@ Gains = Iterator[tuple[float, str]]  # seconds to gain, and how
 
 
 def hint(record: RunRecord) -> str:
-    was_short_of_memory = any(each.gave_way for result in record.results for each in result.attempts)
-    if record.signal or was_short_of_memory or not record.results:
+    some_gave_way = any(each.gave_way for result in record.results for each in result.attempts)
+    if record.signal or some_gave_way or not record.results:
         return ""
     gain, advice = max([(0.0, ""), *_long_job(record), *_shared_fixtures(record), *_cold_jobs(record)])
     if gain < max(LEAST_SECONDS, LEAST_SHARE * record.seconds):

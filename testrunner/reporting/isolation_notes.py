@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from testrunner.model import RunRecord
-from testrunner.reporting.text import plural
-
-MOST_NAMES = 3
+from testrunner.model import JobResult, RunRecord
+from testrunner.reporting.text import first_few, plural
 
 
 def notes(record: RunRecord) -> list[str]:
@@ -19,13 +17,16 @@ def notes(record: RunRecord) -> list[str]:
         )
     if batched:
         found.append(f"Batched {_listed(batched)}. The modules of a batch share one process.")
-    reasons = [
-        (each.ending, result.job.key) for result in results for each in result.attempts[:-1] if each.gave_way
-    ]
+    reasons = [(why, result.job.key) for result in results for why in why_alone(result)]
     for reason in dict(reasons):
-        count, _, names = _listed(key for why, key in reasons if why == reason).partition(": ")
-        found.append(f"{count} {reason}, and ran again alone: {names}.")
+        keys = sorted({key for why, key in reasons if why == reason})
+        found.append(f"{plural(len(keys), 'module')} {reason}, and ran again alone: {first_few(keys)}.")
     return found
+
+
+def why_alone(result: JobResult) -> list[str]:
+    """Why the job had to run again alone, such as "ran out of memory beside other jobs". Empty if it did not."""
+    return list(dict.fromkeys(attempt.ending for attempt in result.attempts[:-1] if attempt.gave_way))
 
 
 def shared_processes(modules: Mapping[str, Iterable[str]]) -> list[str]:
@@ -39,5 +40,4 @@ def shared_processes(modules: Mapping[str, Iterable[str]]) -> list[str]:
 
 def _listed(names: Iterable[str]) -> str:
     unique = sorted(set(names))
-    more = f" and {len(unique) - MOST_NAMES} more" if len(unique) > MOST_NAMES else ""
-    return f"{plural(len(unique), 'module')}: {', '.join(unique[:MOST_NAMES])}{more}"
+    return f"{plural(len(unique), 'module')}: {first_few(unique)}"

@@ -15,7 +15,8 @@ from testrunner.app.watch.keyboard import Keyboard
 from testrunner.app.watch.runs import Run, Runs
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, StartAnew
-from testrunner.reporting.terminal.watch_screen import Screen, saved
+from testrunner.reporting.terminal.watch_screen import Screen
+from testrunner.reporting.text import first_few
 
 _COMPLETE = (ExitCode.PASSED, ExitCode.FAILED, ExitCode.NO_TESTS)
 _LOOK, _ENDED = b"\xfe", b"\xff"  # any other byte in the pipe is the number of a signal
@@ -147,7 +148,7 @@ class _Loop:
 
     def _run_for(self, paths: Sequence[str]) -> None:
         if paths and not self._due:
-            self._due = _Request("Changed", saved(paths))
+            self._due = _Request("Changed", first_few(paths))
 
     def _drop(self) -> None:
         """Stop the present run. The jobs that have passed by now are remembered."""

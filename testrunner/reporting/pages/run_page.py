@@ -8,7 +8,6 @@ from testrunner.reporting.pages import html
 from testrunner.reporting.text import inline, printable, size
 
 Data = dict[str, object]
-_GAVE_WAY = "ran out of memory beside other jobs, so the job ran again alone"
 
 
 def of_run(record: RunRecord) -> bytes:
@@ -63,6 +62,7 @@ def _shard(record: RunRecord) -> Data:
 def _job(result: JobResult) -> Data:
     job = result.job
     peaks = result.peaks or Peaks()
+    why = " and ".join(isolation_notes.why_alone(result))
     return {
         "name": inline(job.id),
         "label": inline(job.id.removeprefix(job.module.rpartition("/")[0] + "/")),
@@ -71,7 +71,7 @@ def _job(result: JobResult) -> Data:
         "status": overview.job_status(overview.tally(result.cases)),
         "memory": _amount(peaks.memory),
         "gpuMemory": _amount(peaks.gpu_memory),
-        "remark": _GAVE_WAY if any(attempt.gave_way for attempt in result.attempts) else "",
+        "remark": inline(f"{why}, so the job ran again alone") if why else "",
         "attempts": [_attempt(attempt) for attempt in result.attempts],
         "cases": [
             (
@@ -93,7 +93,6 @@ def _attempt(attempt: Attempt) -> Data:
     peaks = attempt.peaks or Peaks()
     facts = [
         overview.PURPOSES[attempt.purpose],
-        attempt.gave_way and _GAVE_WAY,
         peaks.memory and f"peak memory {size(peaks.memory)}",
         peaks.gpu_memory and f"peak GPU memory {size(peaks.gpu_memory)}",
         attempt.note and f"{'started cold' if attempt.forked else 'spawned'}: {attempt.note}",

@@ -1,20 +1,14 @@
 """What `watch` prints around each run."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from testrunner.reporting.terminal import lines
 from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
 from testrunner.reporting.text import inline, plural
 
 _MOST_FAILURES = 8
-_MOST_FILES = 3
 _CLEAR = "\x1b[H\x1b[2J"
-
-
-def saved(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _MOST_FILES:,} more" if len(paths) > _MOST_FILES else ""
-    return ", ".join(paths[:_MOST_FILES]) + more
 
 
 class Screen:

@@ -105,7 +105,7 @@ def column(page, heading):
 
 
 def test_jobs_show_their_peak_memory_and_sort_by_it(report):
-    crowded = Attempt(0, 1, peaks=Peaks(3 * 2**30), gave_way=True)
+    crowded = Attempt(0, 1, peaks=Peaks(3 * 2**30), gave_way=True, ending="used a reserved GPU")
     hungry = result(case("a.py::t"), attempts=[crowded, Attempt(1, 1, peaks=Peaks(900 * 2**20))])
     small = result(case("b.py::t"), attempts=[Attempt(2, 3, peaks=Peaks(500 * 2**20, 2 * 2**30, 1))])
     unmeasured = result(case("c.py::t", seconds=9))
@@ -113,8 +113,8 @@ def test_jobs_show_their_peak_memory_and_sort_by_it(report):
     assert (column(page, "Memory"), column(page, "GPU memory")) == (["-", "500M", "3.0G"], ["-", "2.0G", "-"])
     page.get_by_role("button", name="Memory", exact=True).click()
     assert column(page, "Memory") == ["3.0G", "500M", "-"]
-    assert "ran again alone" in column(page, "Job")[0]
-    assert "ran again alone; peak memory 3.0G" in page.locator(".bar.gave-way").get_attribute("title")
+    assert "used a reserved GPU, so the job ran again alone" in column(page, "Job")[0]
+    assert "peak memory 3.0G; used a reserved GPU" in page.locator(".bar.gave-way").get_attribute("title")
     for job, headings in ((hungry, ["Memory"]), (unmeasured, [])):
         assert report(job).locator("#time th", has_text="memory").all_inner_texts() == headings
 

@@ -199,7 +199,7 @@ function timeline() {
   const ticks = [0, 1, 2, 3, 4].map((tick) => el("span", {}, tick ? duration((end * tick) / 4) : "0"));
   const caption = el("p.caption.quiet", {}, "Each row is a core and each bar a process. Choose a bar to list its cases.");
   const keys = [["good", "passed"], ["warn", "flaky or unfinished"], ["bad", "failed"]];
-  if (all.some(([, attempt]) => attempt.gaveWay)) keys.push(["warn.gave-way", "out of memory, run again alone"]);
+  if (all.some(([, attempt]) => attempt.gaveWay)) keys.push(["warn.gave-way", "gave way, run again alone"]);
   const legend = el("div.quiet", {}, keys.map(([kind, text]) => el(`span.key.${kind}`, {}, text)));
   const explain = ({ target }) => target.title && caption.replaceChildren(target.title);
   return el("div.card.timeline", { onfocusin: explain, onmouseover: explain },
