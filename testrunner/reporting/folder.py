@@ -1,6 +1,7 @@
 """The report folder of a run or a merge: run.json, junit.xml and report.html."""
 
 import codecs
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -83,6 +84,17 @@ def read_record(report_dir: Path) -> RunRecord:
     if not _has_valid_numbers(record):
         raise UsageError(f"{path} is damaged: it holds a number that no run can have. {fix}")
     return record
+
+
+def may_hold_failure(report_dir: Path, prefix: str) -> bool:
+    """Whether some try failed of a case whose id starts with `prefix`. It searches the text, and parses nothing."""
+    try:
+        start = re.escape(msgspec.json.encode(prefix).removesuffix(b'"'))
+        data = (report_dir / RECORD).read_bytes()
+    except (OSError, UnicodeError):
+        return False
+    failing = "|".join(overview.FAILING).encode()
+    return bool(re.search(rb'"id":%b(?:[^"\\]|\\.)*+","outcome":"(?:%b)"' % (start, failing), data))
 
 
 def _has_valid_numbers(record: RunRecord) -> bool:

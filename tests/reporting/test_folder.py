@@ -87,3 +87,14 @@ def test_a_merge_keeps_each_shards_own_notes_and_command(tmp_path):
         "testrunner './-a.py::t #2'",
         "testrunner 'b.py::t[a/../$b]' -- --seed=2",
     ]
+
+
+def test_a_failure_is_found_without_parsing_the_record(tmp_path):
+    flaky = case("t.py::flaky", earlier=(case("t.py::flaky", "timed out"),))
+    cases = case("t.py::good"), case('t.py::bad["é\\"]', "failed"), flaky
+    assert not folder.may_hold_failure(tmp_path, "t.py")
+    folder.write_reports(record(result(*cases)), tmp_path, None)
+    for prefix in ("t.py", "t.py::bad", cases[1].id, "t.py::flaky"):
+        assert folder.may_hold_failure(tmp_path, prefix)
+    for prefix in ("t.py::good", "u.py", "t.py::\udcff"):
+        assert not folder.may_hold_failure(tmp_path, prefix)

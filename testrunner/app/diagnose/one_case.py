@@ -63,7 +63,7 @@ class _Failure(NamedTuple):
 def explain(workspace: Workspace, options: Options, budget: float) -> int:
     selector = secrets.hide_in_selectors(workspace, options).selectors[0]
     path = startup.locate(workspace, selector)
-    last = _last_failure(workspace, (path or "") + "".join(selector.partition("::")[1:]))
+    last = _last_failure(workspace, path + "".join(selector.partition("::")[1:])) if path else None
     everything = copy(options)  # other modules are among the possible causes
     everything.selectors = []
     if last and last.case.seeds and not options.run_seed:
@@ -113,6 +113,8 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
 def _last_failure(workspace: Workspace, selector: str) -> _Failure | None:
     """The newest in the report folders that are still there."""
     for report in sorted((workspace.state / "reports").glob("*"), reverse=True):
+        if not folder.may_hold_failure(report, selector):
+            continue
         with suppress(UsageError):
             record = folder.read_record(report)
             for result, case in overview.failures(record):
