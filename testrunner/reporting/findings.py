@@ -64,6 +64,7 @@ class Finding:
     seeds: Seeds | None = None  # of a try that shows it
     unchecked: tuple[str, ...] = ()  # possible causes for which there was no time
     is_sure: bool = True  # else the time ran out before further tries could confirm it
+    was_interrupted: bool = False  # by the user, so the budget was not too small
     is_fewest: bool = True  # else only some of the steps may matter
     stuck: tuple[str, float] | None = None  # a case still running at the end, and its seconds
     conftests: tuple[str, ...] = ()  # those that the imports among the steps bring in
@@ -109,6 +110,8 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
             text = f"It {usual} only under testrunner. By itself under plain pytest it {other}."
             repair = "It may depend on OMP_NUM_THREADS, or on being an xdist worker. If not, the fault is testrunner's."
             return Wording(text, [], contrast, command(), repair)
+        case "unfinished" if found.was_interrupted:
+            return Wording("It was interrupted before a try had ended.", [], "", "")
         case "unfinished":
             return Wording(
                 "The time ran out before a try had ended.",

@@ -172,10 +172,11 @@ def _explain_all(
             at.show(found, _contrast(first), alike)
     for each in left[:_MOST_UNEXPLAINED]:
         diagnosis.print_line("Case", f"{each.case}  {_contrast(each)}", is_good=False)
-    if left:
-        diagnosis.print_line(
-            "No time", f"to explain {plural(len(left), 'case')}. Give a larger --budget.", is_good=False
-        )
+    cases = plural(len(left), "case")
+    if left and at.lab.was_interrupted:
+        diagnosis.print_line("Stopped", f"with {cases} unexplained.", is_good=False)
+    elif left:
+        diagnosis.print_line("No time", f"to explain {cases}. Give a larger --budget.", is_good=False)
 
 
 def _clues(

@@ -21,7 +21,8 @@ def investigate(lab: Lab, subject: Subject, clues: Clues) -> Finding:
         found = _explain(tries)
     except OutOfTime as stopped:
         case, seconds = stopped.args
-        found = dataclasses.replace(tries.so_far, stuck=(case, seconds) if seconds > lab.budget / 4 else None)
+        stuck = (case, seconds) if seconds > lab.budget / 4 else None
+        found = dataclasses.replace(tries.so_far, stuck=stuck, was_interrupted=lab.was_interrupted)
         tries.unchecked += tries.stages_left
     if found.kind == "steady":
         found = dataclasses.replace(found, count=(0, sum(each.result == found.usual for each in tries.all)))

@@ -86,7 +86,8 @@ class Lab:
         self.first_seed = 0  # tries with this seed keep the session's seed for pytest-randomly
         self._running: dict[str, tuple[str, float]] = {}  # by job: its latest case, and when that began
         self.cores, self.hash_seed = started.host.cores, started.invocation.hash_seed
-        self._started, self._found, self._stop = started, found, Stop(within=stop)
+        self._started, self._found = started, found
+        self._interruption, self._stop = stop, Stop(within=stop)  # the second is also for the budget
         self._admission = Admission(options.backend, options.require_backend, lambda: found.local.hardware)
         self.masker = secrets.masker(workspace, options, started.host.scratch.path)
         jobs = estimates.estimate(found.selection.jobs, run_history.recall(workspace, options), found.sources)
@@ -122,6 +123,10 @@ class Lab:
     @property
     def seconds_left(self) -> float:
         return self.budget - (time.monotonic() - self._began)
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._interruption.requested
 
     @property
     def at_once(self) -> int:

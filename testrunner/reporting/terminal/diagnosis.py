@@ -12,40 +12,28 @@ _MOST_ALIKE = 5
 
 def print_finding(found: Finding, words: Wording, difference: str = "", alike: Sequence[str] = ()) -> None:
     """`alike` are further cases for which the same cause holds."""
-    style, more = Style.for_stdout(), len(alike) - _MOST_ALIKE
+    cases = [f"{found.case}  {difference}".strip(), *alike[:_MOST_ALIKE]]
+    if len(alike) > _MOST_ALIKE:
+        cases.append(f"and {len(alike) - _MOST_ALIKE:,} more")
+    untried = list(dict.fromkeys(found.unchecked))
+    if untried and not found.was_interrupted:
+        untried.append("Give a larger --budget.")
+    stuck = ""
+    if found.stuck:
+        case, seconds = found.stuck
+        stuck = f"{case} was still running after {rough_duration(seconds)}. If it hangs, give --timeout."
+    finding = [words.finding, *(f"  {name}" for name in words.names)]
     rows = [
-        (
-            "Case",
-            BOLD,
-            [
-                f"{found.case}  {difference}".strip(),
-                *alike[:_MOST_ALIKE],
-                *[f"and {more:,} more"] * (more > 0),
-            ],
-        ),
+        ("Case", BOLD, cases),
         ("Reason", RED, [found.reason]),
-        (
-            "Finding" if found.is_sure else "Perhaps",
-            YELLOW,
-            [words.finding, *(f"  {name}" for name in words.names)],
-        ),
+        ("Finding" if found.is_sure else "Perhaps", YELLOW, finding),
         ("Evidence", DIM, [words.evidence]),
-        (
-            "Untried",
-            YELLOW,
-            [*dict.fromkeys(found.unchecked), *["Give a larger --budget."] * bool(found.unchecked)],
-        ),
-        (
-            "Stuck",
-            RED,
-            [
-                f"{case} was still running after {rough_duration(seconds)}. If it hangs, give --timeout."
-                for case, seconds in filter(None, [found.stuck])
-            ],
-        ),
+        ("Untried", YELLOW, untried),
+        ("Stuck", RED, [stuck]),
         ("See it", CYAN, [words.command]),
         ("Repair", GREEN, [words.repair, *(f"  {line}" for line in words.rule.splitlines())]),
     ]
+    style = Style.for_stdout()
     text = [
         style.line("" if place else label, color, inline(line))
         for label, color, texts in rows

@@ -1,8 +1,10 @@
 """`diagnose CASE` on planted causes. Each command that it offers is run, and must show what it says."""
 
 import re
+import signal
 
 import pytest
+from support import wait_for
 
 FILLERS = "".join(f"def test_{number}(): pass\n" for number in range(20))
 
@@ -178,3 +180,21 @@ def test_it_keeps_to_its_budget(project):
     project.write({"test_a.py": "import time\ndef test_it(): time.sleep(200)"})
     run = project.run("diagnose", "test_a.py::test_it", "--budget", "0.3s")
     assert run.code == 0 and "The time ran out" in run.stdout
+
+
+@pytest.mark.parametrize("quick_tries", [0, 1])
+def test_an_interruption_is_not_blamed_on_the_budget(project, quick_tries):
+    test = f"""
+        import os, time
+        def test_it():
+            with open("tries", "a") as tries:
+                tries.write(".")
+            if os.path.getsize("tries") > {quick_tries}:
+                time.sleep(200)
+    """
+    process, report = project.write({"test_a.py": test, "tries": ""}).start("diagnose", "test_a.py::test_it")
+    wait_for(lambda: (project.root / "tries").stat().st_size > quick_tries)
+    process.send_signal(signal.SIGINT)
+    run = project.finish(process, report)
+    assert run.code == 130 and "--budget" not in run.stdout
+    assert ("Untried" if quick_tries else "It was interrupted") in run.stdout
