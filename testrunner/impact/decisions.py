@@ -26,7 +26,7 @@ class Decision(NamedTuple):
 class _TraceEntry(NamedTuple):
     """The trace of a job or of one piece, with its recording's rules and its position in that recording."""
 
-    traced: TraceRules
+    rules: TraceRules
     position: int
     trace: Trace
 
@@ -35,15 +35,15 @@ class Decider:
     def __init__(self, question: Question, knowledge: Knowledge) -> None:
         self._question, self._knowledge = question, knowledge
         self._changed = [path for path in question.changed if not question.ignores(path)]
-        self._static = ImportRules(question, self._changed, knowledge.outside)
+        self._by_imports = ImportRules(question, self._changed, knowledge.outside)
         versions = Versions(question.tree, knowledge.traces.outlines)
         self._recordings = [
             TraceRules(question, each, versions) for each in fuse(knowledge.traces.recordings)
         ]
         entries: dict[str, list[_TraceEntry]] = {}
-        for traced in self._recordings:
-            for position, trace in enumerate(traced.recording.traces):
-                entries.setdefault(trace.id, []).append(_TraceEntry(traced, position, trace))
+        for rules in self._recordings:
+            for position, trace in enumerate(rules.recording.traces):
+                entries.setdefault(trace.id, []).append(_TraceEntry(rules, position, trace))
         ids = trace_ids(question.jobs, question.arguments)
         self._entries = {key: entries.get(name, []) for key, name in ids.items()}
         self._stale_files: dict[TraceRules, str] = {}
@@ -55,11 +55,11 @@ class Decider:
                 return "nothing differs from the merge base, as on the base branch itself"
             return "the list of changed files is empty, as when the command that makes it fails"
         for path in self._changed:
-            is_linting = any(traced.differs_in_linting(path) for traced in self._recordings)
+            is_linting = any(rules.differs_in_linting(path) for rules in self._recordings)
             if not is_linting and (reason := self._unknown(path)):
                 return reason
         python = (path for path in self._changed if self._question.kind(path) is Kind.PYTHON)
-        return next(filter(None, map(self._static.unknown, filterfalse(self._is_traced, python))), "")
+        return next(filter(None, map(self._by_imports.unknown, filterfalse(self._is_traced, python))), "")
 
     def decisions(self) -> dict[str, Decision]:
         """Decide for each job whether it runs. The result is keyed by `Job.key`."""
@@ -67,7 +67,7 @@ class Decider:
         checks = self._import_checks({path for reach in reaches.values() for path in reach.disturbed})
         decisions = {}
         for job in self._question.jobs:
-            found = (reaches[each.traced].reasons.get(each.position) for each in self._entries[job.key])
+            found = (reaches[each.rules].reasons.get(each.position) for each in self._entries[job.key])
             decisions[job.key] = self._decide(job, next(filter(None, found), ""), checks.get(job.key, ""))
         return decisions
 
@@ -76,9 +76,7 @@ class Decider:
         if (question.tree.top / question.paths_of(job)[0]).is_dir():
             return Decision(True, Ground.LOADS.because(f"{job.module} has a conftest that fails"))
         flaw = self._flaw(entries)
-        own = (
-            path for path in question.paths_of(job) for each in entries if each.traced.edited_meaning(path)
-        )
+        own = (path for path in question.paths_of(job) for each in entries if each.rules.edited_meaning(path))
         reason = (
             next(map(Ground.OWN.because, own), "")
             or by_trace
@@ -91,21 +89,21 @@ class Decider:
             return Decision(True, reason, not flaw)
         if flaw:
             return Decision(False, f"nothing that it imports or names has changed ({flaw})")
-        commit = entries[0].traced.recording.commit
+        commit = entries[0].rules.recording.commit
         trace = f"its trace at {commit[:10]}" if commit else "its trace"
         return Decision(False, f"nothing that it ran, loaded or read has changed since {trace}", True)
 
     def _by_inputs(self, job: Job) -> str:
         if not job.settings.inputs:
             return ""
-        stale = (path for entry in self._entries[job.key] for path in entry.traced.differing)
+        stale = (path for entry in self._entries[job.key] for path in entry.rules.differing)
         inputs = (p for p in (*self._changed, *stale) if self._question.matches(job.settings.inputs, p))
         return next((Ground.READ.because(f"{path} is among its inputs") for path in inputs), "")
 
     def _without_trace(self, job: Job, flaw: str) -> str:
         if self._question.needs_traces:
             return Ground.NEW.because(*[flaw] * bool(self._entries[job.key]))
-        if reason := self._static.reason(job):
+        if reason := self._by_imports.reason(job):
             return f"{reason} ({flaw})"
         question = self._question
         data = (
@@ -122,16 +120,16 @@ class Decider:
             return "it has no trace"
         if len(entries) != entries[0].trace.piece[2]:
             return "only some of its pieces have a trace"
-        for traced, _, trace in entries:
+        for rules, _, trace in entries:
             if trace.flaw:
                 return f"its trace is not used: {trace.flaw}"
-            if traced.recording.packages != self._knowledge.packages:
+            if rules.recording.packages != self._knowledge.packages:
                 return "the installed packages differ from those of its trace"
-            if traced not in self._stale_files:
-                stale = filterfalse(traced.differs_in_linting, traced.differing)
-                self._stale_files[traced] = next(filter(self._unknown, stale), "")
-            if self._stale_files[traced]:
-                return f"{self._stale_files[traced]} has changed since its trace"
+            if rules not in self._stale_files:
+                stale = filterfalse(rules.differs_in_linting, rules.differing)
+                self._stale_files[rules] = next(filter(self._unknown, stale), "")
+            if self._stale_files[rules]:
+                return f"{self._stale_files[rules]} has changed since its trace"
         return ""
 
     def _unknown(self, path: str) -> str:
@@ -148,16 +146,16 @@ class Decider:
         return f"{path} changed, and {user} may use it" if user else ""
 
     def _is_traced(self, path: str) -> bool:
-        explaining = [traced.explains(path) for traced in self._recordings if traced.recording.files]
+        explaining = [rules.explains(path) for rules in self._recordings if rules.recording.files]
         return bool(explaining) and (any if path.endswith(".py") else all)(explaining)
 
     def _reaches(self) -> dict[TraceRules, NameSearch]:
         """Search each recording for affected jobs. A flawed trace can select its job, but not skip it."""
         wanted: dict[TraceRules, int] = {}
         for entries in self._entries.values():
-            for traced, position, _ in entries:
-                wanted[traced] = wanted.get(traced, 0) | 1 << position
-        return {traced: traced.reach(jobs, self._changed, self._knowledge) for traced, jobs in wanted.items()}
+            for rules, position, _ in entries:
+                wanted[rules] = wanted.get(rules, 0) | 1 << position
+        return {rules: rules.reach(jobs, self._changed, self._knowledge) for rules, jobs in wanted.items()}
 
     def _import_checks(self, disturbed: set[str]) -> dict[str, str]:
         """Pick the quickest job that loads each file, so that a broken import is seen. Maps key to reason."""
@@ -169,7 +167,7 @@ class Decider:
                 (entry, key)
                 for surely in (True, False)
                 for entry, key in entries
-                if entry.traced.loaders(path, surely=surely) >> entry.position & 1
+                if entry.rules.loaders(path, surely=surely) >> entry.position & 1
             ]
             if loading and not any(self._has_imported(entry, path) for entry, _ in loading):
                 checks.setdefault(loading[0][1], Ground.CANARY.because(path))
@@ -177,6 +175,6 @@ class Decider:
 
     def _has_imported(self, entry: _TraceEntry, path: str) -> bool:
         """Whether this job has passed with the file and all its other code as they are now."""
-        traced = entry.traced
-        jobs = traced.loaders(path, surely=True) & ~traced.with_edits
+        rules = entry.rules
+        jobs = rules.loaders(path, surely=True) & ~rules.with_edits
         return bool(jobs >> entry.position & 1) and not self._flaw([entry])

@@ -97,12 +97,13 @@ class ImportRules:
             facts = graph.facts[file]
             if code or ((facts.browses or facts.prefixes == "*") and question.is_among_tests(file)):
                 starts.setdefault(file, (f"{(code or changed)[0]}, as {why}", file))
-        for file in self._configured if code else ():
+        for file in self._django_settings if code else ():
             starts.setdefault(file, (f"{code[0]}, as Django may load it", file))
         return graph.reaching(starts, computed=False)
 
     @cached_property
-    def _configured(self) -> list[str]:
+    def _django_settings(self) -> list[str]:
+        """The files of the settings module, which Django loads without an import statement."""
         return self._named_in(_DJANGO.findall(self._settings))
 
     @cached_property
@@ -180,7 +181,7 @@ class ImportRules:
         conftests = [f"{folder}conftest.py" for path in own for folder in folders_above(path)]
         packages = [init for path in own for init in self._question.modules.packages_above(path)]
         named = self._named_in(" ".join([*rules.setup, *rules.args, *rules.env.values()]).split())
-        return [*own, *conftests, *packages, *named, *self._plugins, *self._configured]
+        return [*own, *conftests, *packages, *named, *self._plugins, *self._django_settings]
 
     @cached_property
     def _plugins(self) -> list[str]:

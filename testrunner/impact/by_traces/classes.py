@@ -70,7 +70,8 @@ class Classes:
         if not all(map(self._program.is_ours, self._packages(head, base))):
             return []
         symbols = {part.symbol for part in _bindings(self._program.new(head.path), base)} - {""}
-        return [site for name in symbols or [base] for site in self.named(name) if site[::2] != head[::2]]
+        sites = (site for name in symbols or [base] for site in self.named(name))
+        return [site for site in sites if (site.path, site.part) != (head.path, head.part)]
 
     def _aliases(self, name: str) -> set[str]:
         return {

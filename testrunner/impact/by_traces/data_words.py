@@ -32,9 +32,6 @@ class DataWords:
             how, _, path = access.partition(":")
             if how == READ and path in tree.tracked and not path.endswith(".py"):
                 file = tree.top / path
-                files += (
-                    [(tree.read(path), int(jobs, 16))]
-                    if file.is_file() and file.stat().st_size < _LARGEST
-                    else []
-                )
+                if file.is_file() and file.stat().st_size < _LARGEST:
+                    files.append((tree.read(path), int(jobs, 16)))
         return files

@@ -94,9 +94,8 @@ class ImportOrder:
     def proven_importers(self, part: Part, *, is_removed: bool = False) -> int:
         """The jobs in which this import of a library is known to load nothing new. -1 means all jobs."""
         origin, symbol = part.module, part.symbol
-        if _is_harmless(origin) and not (
-            is_removed and "." in origin
-        ):  # others may use `xml.dom` through `xml`
+        may_be_missed = is_removed and "." in origin  # others may use `xml.dom` through `xml`
+        if _is_harmless(origin) and not may_be_missed:
             with suppress(ImportError, Warning), warnings.catch_warnings(action="error"):
                 return -1 if hasattr(import_module(origin), symbol or "__name__") else 0
             return 0

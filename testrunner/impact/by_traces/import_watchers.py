@@ -2,9 +2,10 @@
 
 from functools import cached_property, partial
 
-from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.by_traces.program import Program, Site, union
 from testrunner.impact.outlines.parts import Part, Role, Sign
 from testrunner.impact.question import Question
+from testrunner.impact.traces.stored_form import jobs_in
 
 _HOOKS = ("__import__", "meta_path", "importtime")
 

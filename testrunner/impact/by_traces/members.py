@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from testrunner.impact.by_traces.classes import Classes
 from testrunner.impact.by_traces.data_words import DataWords
-from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.by_traces.program import Program, Site, union
 from testrunner.impact.outlines.parts import Part, Role, Sign
+from testrunner.impact.traces.stored_form import jobs_in
 
 # Python, pytest and libraries find these by their form: `__len__`, `_repr_html_`, `test_it`, `SECRET_KEY`.
 _CONVENTIONAL = re.compile(r"_.*_|(test|setup|teardown|pytest).*|[A-Z].*")
@@ -56,9 +57,8 @@ class Members:
 
     def _names(self, site: Site, path: str, name: str) -> bool:
         part = site.part
-        if (
-            part.role is Role.STATEMENT and name in part.names
-        ):  # a library may fill this field from the member
+        if part.role is Role.STATEMENT and name in part.names:
+            # A library may fill this field from the member.
             return not all(map(self._classes.is_self_contained, self._classes.around(site.path, part)))
         in_the_class = site.path == path and part.role is not Role.BODY and name in part.uses.variables
         as_keyword = name in part.uses.words and part.role is not Role.CLASS

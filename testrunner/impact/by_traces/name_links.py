@@ -2,8 +2,9 @@
 
 from functools import cache, cached_property
 
-from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.by_traces.program import Program, Site, union
 from testrunner.impact.outlines.parts import Part, Role, Sign, Uses
+from testrunner.impact.traces.stored_form import jobs_in
 from testrunner.project.import_resolver import INIT, stem
 from testrunner.protocol.observations import ANY_FILE
 

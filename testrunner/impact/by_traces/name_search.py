@@ -13,11 +13,11 @@ from testrunner.impact.by_traces.data_words import DataWords
 from testrunner.impact.by_traces.implicit_uses import ImplicitUses
 from testrunner.impact.by_traces.members import Members
 from testrunner.impact.by_traces.name_links import NameLinks
-from testrunner.impact.by_traces.program import Program, Site, jobs_in
+from testrunner.impact.by_traces.program import Program, Site
 from testrunner.impact.outlines.parts import Part, Role
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
-from testrunner.impact.traces.stored_form import members
+from testrunner.impact.traces.stored_form import jobs_in, members
 from testrunner.project.import_resolver import stem
 
 Chain = tuple[str, ...]
@@ -139,7 +139,9 @@ class NameSearch:
         if name == "__all__" and self.links.computes_exports(path):
             for site in self.links.star_imports_of(path):
                 self.select(
-                    jobs & self._program.loaders(site.path), Ground.LOADS, (*chain, label(*site[::2]))
+                    jobs & self._program.loaders(site.path),
+                    Ground.LOADS,
+                    (*chain, label(site.path, site.part)),
                 )
         for package in self.links.lazy_packages(path):
             self.queue.append(change._replace(path=package, jobs=jobs))

@@ -1,17 +1,15 @@
 """Queries on the code that one recording saw: which parts define or use a name, and which jobs ran them."""
 
 from bisect import bisect, bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, reduce
 from operator import or_
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from testrunner.impact.by_traces.edits import Edit, Versions
 from testrunner.impact.outlines.parts import Outline, Part, Role, Sign, Uses
-from testrunner.impact.traces.stored_form import Recording
+from testrunner.impact.traces.stored_form import Recording, jobs_in
 from testrunner.project.import_resolver import ImportResolver
-
-Key = TypeVar("Key")
 
 
 class Site(NamedTuple):
@@ -20,10 +18,6 @@ class Site(NamedTuple):
     path: str
     position: int
     part: Part
-
-
-def jobs_in(masks: Mapping[Key, str], key: Key) -> int:
-    return int(masks.get(key, "0"), 16)
 
 
 def union(masks: Iterable[int]) -> int:

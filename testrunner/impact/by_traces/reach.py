@@ -11,10 +11,11 @@ from testrunner.impact.by_traces.edits import DECORATED, Edit, built_on, entries
 from testrunner.impact.by_traces.import_order import ImportOrder, certain_imports
 from testrunner.impact.by_traces.import_watchers import ImportWatchers
 from testrunner.impact.by_traces.name_search import Chain, ChangedName, NameSearch, label
-from testrunner.impact.by_traces.program import Program, Site, jobs_in, union
+from testrunner.impact.by_traces.program import Program, Site, union
 from testrunner.impact.outlines.parts import Part, Role, Sign
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
+from testrunner.impact.traces.stored_form import jobs_in
 from testrunner.project.import_resolver import stem
 
 
@@ -115,7 +116,7 @@ class Reach:
             for site in (heir, *program.users(heir.part.name)):
                 if site.part.role is Role.BODY or self._question.is_among_tests(site.path):
                     self._search.select(
-                        jobs & program.runners(site), Ground.USES, (*chain, label(*site[::2]))
+                        jobs & program.runners(site), Ground.USES, (*chain, label(site.path, site.part))
                     )
         if not part.full_name:
             self._search.select(

@@ -15,7 +15,7 @@ from testrunner.impact.outlines.parts import Role
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.states import KEPT, state_of
-from testrunner.impact.traces.stored_form import Knowledge, Recording
+from testrunner.impact.traces.stored_form import Knowledge, Recording, jobs_in
 from testrunner.project.import_resolver import INIT, dotted, stem
 from testrunner.protocol.observations import LISTED, LOOKED, READ, VARIABLE
 
@@ -71,7 +71,7 @@ class TraceRules:
         return edit is None or bool(edit.bodies or edit.removed or edit.added)
 
     def loaders(self, path: str, *, surely: bool) -> int:
-        assumed = int(self.recording.assumed.get(path, "0"), 16) if surely else 0
+        assumed = jobs_in(self.recording.assumed, path) if surely else 0
         return self._program.loaders(path) & ~assumed
 
     def reach(self, wanted: int, changed: Sequence[str], knowledge: Knowledge) -> NameSearch:
@@ -80,10 +80,9 @@ class TraceRules:
         names = (knowledge.traces.looked_for.get(key, "").split() for key in recording.libraries)
         search = NameSearch(question, program, wanted, set(recording.inherited).union(*names))
         Reach(question, program, search).follow()
-        for name, jobs in (
-            recording.borrowed.items() if any(p.endswith(".py") for p in self.differing) else ()
-        ):
-            if name not in question.lent:
+        code_differs = any(path.endswith(".py") for path in self.differing)
+        for name, jobs in recording.borrowed.items():
+            if code_differs and name not in question.lent:
                 search.select(int(jobs, 16), Ground.USES, (f"{name}, which no test module imports any more",))
         listed_only = set() if question.merge_base else set(changed) - {*self.differing}
         self._select_by_accesses(search, changed, listed_only, knowledge.states)

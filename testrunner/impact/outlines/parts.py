@@ -68,9 +68,8 @@ class Part(Struct, frozen=True, omit_defaults=True, gc=False):
     uses: Uses = Uses()
     needs: Uses = Uses()  # of its annotations, which matter only in that they can be evaluated
     end: int = 0  # the last line of a body
-    only_binds: bool = (
-        True  # apart from its `makers` and `bases`, running it only binds names and cannot fail
-    )
+    # Apart from its `makers` and `bases`, running it only binds names and cannot fail.
+    only_binds: bool = True
     conditional: bool = False  # it stands in an `if`, a `try` or the like
     makers: tuple[str, ...] = ()  # decorators that may do more than wrap; a metaclass; `f` in `x = f()`
     given: tuple[str, ...] = ()  # the other names in those calls: `app` and `TABLE` in `@app.route(TABLE)`

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import DecodeError, Raw, json, msgpack
 from msgspec.structs import replace
 
-from testrunner.impact.traces.stored_form import VERSION, Recording, Traces
+from testrunner.impact.traces.stored_form import VERSION, Recording, Traces, difference, patched
 from testrunner.model import Value
 
 T = TypeVar("T")
@@ -54,13 +54,12 @@ class Memory:
 
     def difference(self, files: Mapping[str, str]) -> dict[str, str]:
         """These files in the form of `Head.files`."""
-        base = self.fact(_BASE, dict[str, str]) or {}
-        return dict.fromkeys(base.keys() - files.keys(), "") | dict(files.items() - base.items())
+        return difference(self.fact(_BASE, dict[str, str]) or {}, files)
 
     def recording(self, number: int, head: Head) -> Recording:
-        files = (self.fact(_BASE, dict[str, str]) or {}) | head.files
+        files = patched(self.fact(_BASE, dict[str, str]) or {}, head.files)
         (body,) = self._sql("SELECT body FROM recordings WHERE number = ?", [number]).fetchone()
-        return replace(msgpack.decode(body, type=Recording), files={p: v for p, v in files.items() if v})
+        return replace(msgpack.decode(body, type=Recording), files=files)
 
     def outlines(self, fingerprints: Iterable[str]) -> dict[str, Raw]:
         query = "SELECT * FROM outlines WHERE fingerprint IN (SELECT value FROM json_each(?))"

@@ -23,9 +23,9 @@ class PassRecorder(TraceRecorder):
     @override
     def _inputs(self, accesses: set[tuple[str, str]], written: set[tuple[str, bool]]) -> Iterator[str]:
         """What a test has left in the checkout is an input too, since the user may edit it."""
-        return (f"{how}:{path}" for how, path in accesses if how != STARTED and not self._is_passing(path))
+        return (f"{how}:{path}" for how, path in accesses if how != STARTED and not self._is_temporary(path))
 
-    def _is_passing(self, path: str) -> bool:
+    def _is_temporary(self, path: str) -> bool:
         """Whether it is a module outside the repository that a test has written for itself."""
         is_outside = path.startswith("../") and self._changed_meanwhile(path)
         return is_outside and ("/pytest-of-" in path or not self._snapshot.presence(path))

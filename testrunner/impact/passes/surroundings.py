@@ -20,9 +20,8 @@ _OURS = ("TESTRUNNER_TIMEOUT", "TESTRUNNER_ISOLATION", "PYTEST_")
 def fingerprint(top: Path, flags: Sequence[object]) -> str:
     """`flags` are those of the runner that can change a verdict."""
     names = sorted(name for name in os.environ if name == "PATH" or name.startswith((*READ_AT_START, *_OURS)))
-    names = [
-        name for name in names if name != "PYTEST_ADDOPTS"
-    ]  # it is in each trace's id, without its secrets
+    if "PYTEST_ADDOPTS" in names:  # it is in each trace's id, without its secrets
+        names.remove("PYTEST_ADDOPTS")
     return digest(ascii((packages.fingerprint(top), digest_of_variables(names), flags)).encode())
 
 

@@ -1,13 +1,11 @@
 """Merging recordings of the same checkout, such as those of a run's shards, so that it is analysed once."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from testrunner.impact.traces.stored_form import Recording
+from testrunner.impact.traces.stored_form import MASK_FIELDS, Key, Recording, jobs_in
 
-Key = TypeVar("Key")
 _ByFile = dict[str, dict[int, str]]
 
 
@@ -33,9 +31,7 @@ def _agree(one: Recording, other: Recording) -> bool:
 
 def _concatenate(one: Recording, other: Recording) -> Recording:
     def masks(low: Mapping[Key, str], high: Mapping[Key, str]) -> dict[Key, str]:
-        both = {
-            key: int(jobs, 16) << len(one.traces) | int(low.get(key, "0"), 16) for key, jobs in high.items()
-        }
+        both = {key: int(jobs, 16) << len(one.traces) | jobs_in(low, key) for key, jobs in high.items()}
         return {**low, **{key: f"{jobs:x}" for key, jobs in both.items()}}
 
     def by_file(low: _ByFile, high: _ByFile) -> _ByFile:
@@ -45,16 +41,9 @@ def _concatenate(one: Recording, other: Recording) -> Recording:
     return replace(
         one,
         traces=one.traces + other.traces,
-        loaded=masks(one.loaded, other.loaded),
-        assumed=masks(one.assumed, other.assumed),
-        exposed=masks(one.exposed, other.exposed),
-        fetched=masks(one.fetched, other.fetched),
-        names=masks(one.names, other.names),
-        missing=masks(one.missing, other.missing),
-        borrowed=masks(one.borrowed, other.borrowed),
+        **{field: masks(getattr(one, field), getattr(other, field)) for field in MASK_FIELDS},
         ran=by_file(one.ran, other.ran),
         inspected=by_file(one.inspected, other.inspected),
-        documented=masks(one.documented, other.documented),
         libraries=tuple(sorted({*one.libraries, *other.libraries})),
         foreign=tuple(sorted({*one.foreign, *other.foreign})),
         inherited=tuple(sorted({*one.inherited, *other.inherited})),

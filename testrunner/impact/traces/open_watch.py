@@ -4,7 +4,6 @@ Linux's inotify does not say who has opened a file. So an opening that no tracer
 for which some process was at work at that time.
 """
 
-import ctypes
 import os
 import struct
 import threading
@@ -37,14 +36,13 @@ class OpenWatch:
         self._folders: dict[int, str] = {}
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._listen, daemon=True)
-        libc = ctypes.CDLL(None) if system.LINUX else None
+        libc = system.libc() if system.LINUX else None
         self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if libc else -1
         if libc and self._descriptor >= 0:
             # Equal events in a row are merged, so closings are asked for too.
             for folder in {dirname(path) for path in files if not path.endswith(".py")}:
-                self._folders[
-                    libc.inotify_add_watch(self._descriptor, bytes(top / folder), _OPENED | _CLOSED)
-                ] = folder
+                watch = libc.inotify_add_watch(self._descriptor, bytes(top / folder), _OPENED | _CLOSED)
+                self._folders[watch] = folder
             self.is_complete = -1 not in self._folders  # the system has a limit on watches
             self._thread.start()
 

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from posixpath import dirname
-from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -21,12 +20,11 @@ from testrunner.impact.outlines.outline import encoded_outline
 from testrunner.impact.traces import library_names, validity
 from testrunner.impact.traces.open_watch import OpenWatch, opened_during
 from testrunner.impact.traces.states import KEPT, UNSTABLE, state_of
-from testrunner.impact.traces.stored_form import VERSION, Recording, Trace, Traces
+from testrunner.impact.traces.stored_form import MASK_FIELDS, VERSION, Recording, Trace, Traces, in_hex
 from testrunner.project.file_tree import Tree, digest, is_clutter, is_within
 from testrunner.project.import_resolver import folders_above, stem
 from testrunner.protocol.observations import LISTED, LOOKED, READ, STARTED, VARIABLE, Observations
 
-Key = TypeVar("Key", str, int)
 _FILES_FOR_EACH_CORE = 50  # with fewer, starting processes costs more than it saves
 
 
@@ -53,14 +51,8 @@ class TraceRecorder:
     def __init__(self, tree: Tree, graph: Graph, outputs: Collection[str], since: float) -> None:
         self._tree, self._graph, self._outputs, self._since = tree, graph, outputs, since
         self._traces: list[Trace] = []
-        self.loaded: dict[str, int] = {}
-        self._assumed: dict[str, int] = {}
-        self._exposed: dict[str, int] = {}
-        self._fetched: dict[str, int] = {}
-        self._names: dict[str, int] = {}
-        self._missing: dict[str, int] = {}
-        self._borrowed: dict[str, int] = {}
-        self._documented: dict[str, int] = {}
+        self._masks: dict[str, dict[str, int]] = {field: {} for field in MASK_FIELDS}
+        self.loaded = self._masks["loaded"]
         self._inherited: set[str] = set()
         self._foreign: set[str] = set()
         self.library_files: set[tuple[str, str]] = set()
@@ -109,17 +101,19 @@ class TraceRecorder:
             (how, path) for how, path, users in seen.accesses if not users or files.intersection(users)
         }
         touched = set(self._inputs(accesses, seen.written))
-        touched.update(f"read:{path}" for path in (*files, *modules) if path not in self.loaded)
-        for masks, keys in (
-            (self._touched, touched),
-            (self._names, seen.names),
-            (self._documented, seen.documented),
-            (self._missing, seen.missing),
-            (self._borrowed, borrowed),
-            (self._assumed, files - surely),
-            (self._exposed, seen.exposed & files),
-            (self._fetched, seen.fetched),
-        ):
+        touched.update(f"{READ}:{path}" for path in (*files, *modules) if path not in self.loaded)
+        for key in touched:
+            self._touched[key] = self._touched.get(key, 0) | bit
+        for field, keys in {
+            "names": seen.names,
+            "documented": seen.documented,
+            "missing": seen.missing,
+            "borrowed": borrowed,
+            "assumed": files - surely,
+            "exposed": seen.exposed & files,
+            "fetched": seen.fetched,
+        }.items():
+            masks = self._masks[field]
             for key in keys:
                 masks[key] = masks.get(key, 0) | bit
         flaws = [
@@ -142,8 +136,8 @@ class TraceRecorder:
         for how, path in accesses:
             is_made = made and not made.isdisjoint([path, *(folder[:-1] for folder in folders_above(path))])
             # A module outside the repository that is this young is a test's temporary file.
-            is_passing = path.startswith("../") and self._changed_meanwhile(path)
-            if how == VARIABLE or not (how == STARTED or is_made or is_passing):
+            is_temporary = path.startswith("../") and self._changed_meanwhile(path)
+            if how == VARIABLE or not (how == STARTED or is_made or is_temporary):
                 yield f"{KEPT if path in kept and how in (READ, LOOKED) else how}:{path}"
 
     def add_native_reads(self, watch: OpenWatch) -> None:
@@ -202,19 +196,12 @@ class TraceRecorder:
             head,
             files=files,
             traces=tuple(self._traces),
-            documented=_in_hex(self._documented),
+            **{field: in_hex(masks) for field, masks in self._masks.items()},
             libraries=(libraries,),
             foreign=tuple(sorted(self._foreign - sys.stdlib_module_names)),
             inherited=tuple(sorted(self._inherited)),
-            loaded=_in_hex(self.loaded),
-            assumed=_in_hex(self._assumed),
-            exposed=_in_hex(self._exposed),
-            fetched=_in_hex(self._fetched),
-            names=_in_hex(self._names),
-            missing=_in_hex(self._missing),
-            borrowed=_in_hex(self._borrowed),
-            ran={path: _in_hex(lines) for path, lines in self._lines.items()},
-            inspected={path: _in_hex(lines) for path, lines in self._inspected.items()},
+            ran={path: in_hex(lines) for path, lines in self._lines.items()},
+            inspected={path: in_hex(lines) for path, lines in self._inspected.items()},
             plain=plain,
             essences={path: value for path in tree.tracked if (value := essence(tree, path))},
             touched={key: (self._state(key), f"{jobs:x}") for key, jobs in sorted(self._touched.items())},
@@ -239,10 +226,6 @@ class TraceRecorder:
             return self._since <= os.stat(f"{self._tree.top}/{path}").st_mtime <= time.time()
         except OSError:
             return True
-
-
-def _in_hex(masks: dict[Key, int]) -> dict[Key, str]:
-    return {key: f"{masks[key]:x}" for key in sorted(masks)}
 
 
 def _outline_all(tree: Tree, paths: dict[str, str], cores: int) -> dict[str, Raw]:

@@ -3,8 +3,8 @@
 A set of jobs is a bit mask over `Recording.traces`, written in hex where it is stored.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, json
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ MAX_RECORDINGS = 200  # the jobs of older ones lose their traces, and so run and
 OUTDATED = "an earlier release recorded it"
 
 Mask = Annotated[str, Meta(pattern="^[0-9a-f]+$")]
+Key = TypeVar("Key", str, int)
 
 
 class Trace(Value, frozen=True):
@@ -54,6 +55,10 @@ class Recording(Value, frozen=True):
     foreign: tuple[str, ...] = ()  # the top-level names of the installed modules that the jobs loaded
     libraries: tuple[str, ...] = ()  # keys of `Traces.looked_for`
     essences: dict[str, str] = {}  # path of a pyproject.toml -> its digest without the linter tables
+
+
+# The fields of `Recording` that map a file or a name to jobs.
+MASK_FIELDS = ("loaded", "assumed", "exposed", "fetched", "names", "documented", "missing", "borrowed")
 
 
 class Traces(Value, frozen=True):
@@ -112,6 +117,14 @@ def decode(data: Raw, version: int) -> Traces:
     return expand(json.decode(data, type=Traces))
 
 
+def jobs_in(masks: Mapping[Key, Mask], key: Key) -> int:
+    return int(masks.get(key, "0"), 16)
+
+
+def in_hex(masks: Mapping[Key, int]) -> dict[Key, Mask]:
+    return {key: f"{masks[key]:x}" for key in sorted(masks)}
+
+
 def members(mask: int) -> Iterator[int]:
     while mask:
         lowest = mask & -mask
@@ -151,15 +164,23 @@ def join(sets: Iterable[Traces]) -> Traces:
     )
 
 
+def difference(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    """The fingerprints that are new in `after`, by path. An empty one means that the file is gone."""
+    return dict.fromkeys(before.keys() - after.keys(), "") | dict(after.items() - before.items())
+
+
+def patched(before: dict[str, str], changes: dict[str, str]) -> dict[str, str]:
+    """The reverse of `difference`."""
+    return {path: value for path, value in (before | changes).items() if value}
+
+
 def compact(traces: Traces) -> Traces:
     """Reduce each recording's `files` to its difference from the one before. `expand` undoes this."""
     recordings = []
     before: dict[str, str] = {}
     for recording in traces.recordings:
-        difference = dict.fromkeys(before.keys() - recording.files.keys(), "") | dict(
-            recording.files.items() - before.items()
-        )
-        recordings.append(replace(recording, files=dict(sorted(difference.items()))))
+        changes = difference(before, recording.files)
+        recordings.append(replace(recording, files=dict(sorted(changes.items()))))
         before = recording.files
     return replace(traces, recordings=tuple(recordings))
 
@@ -168,6 +189,6 @@ def expand(traces: Traces) -> Traces:
     recordings = []
     files: dict[str, str] = {}
     for recording in traces.recordings:
-        files = {path: value for path, value in (files | recording.files).items() if value}
+        files = patched(files, recording.files)
         recordings.append(replace(recording, files=files))
     return replace(traces, recordings=tuple(recordings))
