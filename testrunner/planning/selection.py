@@ -89,17 +89,11 @@ def _keep_modules(modules: Sequence[str], request: Request) -> tuple[list[str], 
         kept[:] = [module for module in kept if module in wanted]
 
     if request.include:
-        keep(
-            {module for match in request.include for module in match.modules},
-            "select",
-            "no selector names it",
-        )
+        named = {module for match in request.include for module in match.modules}
+        keep(named, "select", "no selector names it")
     if request.jit:
-        keep(
-            {module for module in kept if "jit" in module},
-            "select",
-            "--jit keeps only modules with jit in their name",
-        )
+        named = {module for module in kept if "jit" in module}
+        keep(named, "select", "--jit keeps only modules with jit in their name")
     start = min(_places(kept, request.first, "--first"), default=0)
     end = max(_places(kept, request.last, "--last"), default=len(kept))
     if start > end:
@@ -138,9 +132,9 @@ def _filtered_out(job: Job, request: Request) -> Omission | None:
         return Omission(job.key, "exclude", f"it has the tag {min(tags)}")
     if request.backends and settings.backend and settings.backend not in request.backends:
         return Omission(job.key, "backend", f"--backend does not name {settings.backend}")
-    blocked = set(request.platforms) & set(settings.skip_on) - (
-        {"windows"} if request.ignore_win_blocklist else set()
-    )
+    blocked = set(request.platforms) & set(settings.skip_on)
+    if request.ignore_win_blocklist:
+        blocked.discard("windows")
     if blocked:
         return Omission(job.key, "platform", f"a rule skips it on {min(blocked)}")
     if (

@@ -104,11 +104,10 @@ class Selectors:
         anywhere = ["**/" + text] if "/" not in text and any(c in text for c in "*?[") else []
         for glob in [*anywhere, *self._paths(text)]:
             matches = globs.matcher(glob)
-            spellings = ((module, self._spellings(module)) for module in self._modules)
             if found := tuple(
-                m
-                for m, names in spellings
-                if any(matches(n) or matches(n.removesuffix(".py")) for n in names)
+                module
+                for module in self._modules
+                if any(matches(name) or matches(name.removesuffix(".py")) for name in self._spellings(module))
             ):
                 return found
         return ()

@@ -8,6 +8,7 @@ so that every machine computes the same.
 import hashlib
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -127,11 +128,7 @@ def fewest_shards(jobs: Sequence[Job], timings: Timings, seconds: float, cores: 
 
     shortest = longest(most)
     goal = seconds if shortest <= seconds else shortest * TOLERANCE
-    low, high = 1, most
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if longest(middle) <= goal else (middle + 1, high)
-    return low
+    return bisect_left(range(most), True, lo=1, key=lambda count: longest(count) <= goal)
 
 
 def fingerprint(shards: Iterable[Iterable[Job]]) -> str:

@@ -62,11 +62,10 @@ class Tree:
             tag, mode, blob, _ = header.split()
             # Other tags than H stand for files that git does not look at, such as those assumed unchanged.
             is_vouched = tag == "H" and not (mode == _LINK_MODE and (self.top / path).is_file())
-            files[path] = (
-                blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE) if is_vouched else self.content(path)
-            )
+            indexed = blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE)
+            files[path] = indexed if is_vouched else self.content(path)
             if tag != "H" and mode != _LINK_MODE:
-                self._overlooked[path] = blob[:_LENGTH] + PROGRAM * (mode == _PROGRAM_MODE)
+                self._overlooked[path] = indexed
             self._links += [path] * (mode == _LINK_MODE)
             self._submodules += [path] * (mode == _SUBMODULE_MODE)
         for path in git.paths(self.top, "ls-files", "--modified"):
@@ -96,10 +95,8 @@ class Tree:
                 listing = git.run(self.top, f"--git-dir={empty}", "--work-tree=.", *_UNTRACKED, "-z")
             files, others = {}, [os.fsdecode(name) for name in listing.split(b"\0") if name]
         files |= {path.rstrip("/"): self.content(path) for path in others if not is_clutter(path)}
-        for folder in {
-            *self._submodules,
-            *(path[:-1] for path in others if path.endswith("/")),
-        } & files.keys():
+        nested = [path[:-1] for path in others if path.endswith("/")]  # repositories that are no submodules
+        for folder in files.keys() & {*self._submodules, *nested}:
             del files[folder]
             if (self.top / folder / ".git").exists():
                 files |= {
@@ -129,8 +126,11 @@ class Tree:
     def content(self, path: str) -> str:
         """Return the fingerprint of the file as it is on disk, without asking git."""
         if path not in self._digests:
-            self._digests[path] = self._hash(self.top / path)
+            self._digests[path] = self._look_at(path)
         return self._digests[path]
+
+    def _look_at(self, path: str) -> str:
+        return self._hash(self.top / path)
 
     def presence(self, path: str) -> str:
         return PRESENT if os.path.exists(self.top / path) else ABSENT

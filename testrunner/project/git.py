@@ -66,7 +66,7 @@ def checkout(folder: Path, build: Build | None) -> Checkout:
     return Checkout(commit, branch, len(headers) == len(lines), objection)
 
 
-def default_base(folder: Path, default_branch: str = "") -> str:
+def default_base(folder: Path, default_branch: str) -> str:
     """The remote's default branch, else main or master; nothing where none exists."""
     names = [
         *([f"remotes/origin/{default_branch}"] if default_branch else []),

@@ -147,12 +147,5 @@ class PytestImports:
             if step := absolute(written, path.removeprefix(home).split("/")[:-1]):
                 bases = [base for base in (home, "", "src/") if self.holds(base, package_of(step))][:1]
                 stems = (base + name.replace(".", "/") for base in bases for name in lineage(step))
-                yield (
-                    step,
-                    [
-                        file
-                        for stem in stems
-                        for file in (f"{stem}.py", f"{stem}/{INIT}")
-                        if self._is_file(file)
-                    ],
-                )
+                files = (file for stem in stems for file in (f"{stem}.py", f"{stem}/{INIT}"))
+                yield step, list(filter(self._is_file, files))

@@ -95,11 +95,6 @@ class LocalTree(Tree):
         return list(self._now.folders)
 
     @override
-    def content(self, path: str) -> str:
-        if path not in self._digests:
-            self._digests[path] = self._look_at(path)
-        return self._digests[path]
-
     def _look_at(self, path: str) -> str:
         try:
             status = os.stat(self._base + path)

@@ -28,6 +28,11 @@ class _Package(NamedTuple):
         return self.source is not None and self.source.is_relative_to(top)
 
 
+def install_folders() -> list[str]:
+    """The site-packages and dist-packages folders on `sys.path`."""
+    return [each for each in sys.path if each.endswith("-packages") and os.path.isdir(each)]
+
+
 def _installed(folders: Iterable[str]) -> Iterator[_Package]:
     for folder in filter(os.path.isdir, folders):
         for name in sorted(os.listdir(folder)):
@@ -52,7 +57,7 @@ def fingerprint(top: Path) -> str:
 def working_copies(top: Path) -> list[str]:
     """The top-level modules that come from a folder outside the checkout, by PYTHONPATH or `pip install -e`."""
     folders = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
-    for package in _installed(each for each in sys.path if each.endswith("-packages")):
+    for package in _installed(install_folders()):
         if (source := package.source) and package.origin.get("dir_info", {}).get("editable"):
             folders += [source, source / "src"]
     outside = (
@@ -68,11 +73,7 @@ def working_copies(top: Path) -> list[str]:
 def versions(top: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the version of Python and of each package that a job could import, to compare two machines."""
     found = {"Python": f"{platform.python_version()} on {sys.platform} {platform.machine()}"}
-    folders = [
-        *environ.get("PYTHONPATH", "").split(os.pathsep),
-        *(each for each in sys.path if each.endswith("-packages")),
-    ]
-    for package in _installed(folders):
+    for package in _installed([*environ.get("PYTHONPATH", "").split(os.pathsep), *install_folders()]):
         name, _, version = package.metadata.stem.partition("-")
         if version:
             found.setdefault(name.lower().replace(".", "_"), _build(package, version, top))

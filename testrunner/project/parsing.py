@@ -110,6 +110,7 @@ def _functions(node: ast.Module | ast.ClassDef) -> Iterator[ast.FunctionDef | as
 
 
 def _count(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
+    """How many cases it makes. A computed list of parameters is taken to have two."""
     calls = [decorator for decorator in function.decorator_list if isinstance(decorator, ast.Call)]
     marks = [call for call in calls if ast.unparse(call.func).endswith("parametrize") and len(call.args) > 1]
-    return prod(len(getattr(mark.args[1], "elts", "xx")) or 1 for mark in marks)
+    return prod(len(getattr(mark.args[1], "elts", range(2))) or 1 for mark in marks)

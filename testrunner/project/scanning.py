@@ -145,10 +145,8 @@ def _loaded_by(loader: bytes, text: bytes) -> list[tuple[str, bool]]:
                 found.append((ANYTHING, False))  # it is passed on or renamed
         elif call[4]:
             found.append((".", False))
-        elif (name := (call[2] or b"").decode()).startswith("."):
-            found.append(
-                (ANYTHING, False) if not _is_own_package(text, call.end()) else (name, bool(call[3]))
-            )
+        elif (name := (call[2] or b"").decode()).startswith(".") and not _is_own_package(text, call.end()):
+            found.append((ANYTHING, False))
         else:
             found.append((name, bool(call[3])))
         position = text.find(loader, end)

@@ -26,9 +26,8 @@ _LARGEST_FILE = 16 * 2**20
 _MOST_FILES = 50_000
 
 
-_Entry = tuple[
-    int, int, Source, bool
-]  # the time of the last change, the size, the facts, and if those are all
+# The time of the last change, the size, the facts, and whether those are complete or only the marks.
+_Entry = tuple[int, int, Source, bool]
 
 
 class _Stored(Value, frozen=True):

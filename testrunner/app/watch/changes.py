@@ -1,7 +1,6 @@
 """What has changed in the project, and whether that calls for a run. The file watcher only says when to look."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -13,7 +12,7 @@ import watchfiles
 
 from testrunner.app.watch.outcome import RunOutcome
 from testrunner.impact.file_kinds import Kind, kind_of
-from testrunner.project import stamps
+from testrunner.project import packages, stamps
 from testrunner.project.file_tree import is_within
 from testrunner.project.local_tree import LocalTree
 from testrunner.protocol.observations import LISTED, READ, VARIABLE
@@ -48,13 +47,11 @@ class Changes:
         tree = self._tree = LocalTree(self._root, self._cache)
         used = {each.partition(":")[2] for each in self._accesses if not each.startswith((VARIABLE, LISTED))}
         files = {path: tree.fingerprint(path) for path in used} | tree.tracked
-        listed = {each.partition(":")[2] for each in self._accesses if each.startswith(LISTED)} - {
-            ".",
-            *tree.folders,
-        }
+        listed = {each.partition(":")[2] for each in self._accesses if each.startswith(LISTED)}
+        listed -= {".", *tree.folders}
         files |= {f"{folder}/": tree.listing(folder, self._written) for folder in listed}
         folders = {*tree.folders, *listed, *map(dirname, used)}
-        self._watch({os.path.join(tree.top, folder) for folder in folders}.union(_package_folders()))
+        self._watch({os.path.join(tree.top, folder) for folder in folders}.union(packages.install_folders()))
         kept = {path: value for path, value in files.items() if not is_within(path, self._outputs)}
         return kept | {PACKAGES: _installed()}
 
@@ -80,11 +77,8 @@ class Changes:
         if self._accesses != known:
             self._files = self._look() | self._files
         # No trace shows what native code writes, so such a file may start one further run, but never two.
-        data = (
-            []
-            if self._was_for_data
-            else [p for p in paths if self._is_edited_data(p, is_new=not earlier.get(p))]
-        )
+        edited = (path for path in paths if self._is_edited_data(path, is_new=not earlier.get(path)))
+        data = [] if self._was_for_data else list(edited)
         code = list(filter(self._is_code, paths))
         self._was_for_data = bool(data) and not code
         return sorted({*code, *data})
@@ -143,10 +137,6 @@ def _differing(then: dict[str, str], now: dict[str, str]) -> list[str]:
     return sorted({path for path, _ in then.items() ^ now.items() if then.get(path, "") != now.get(path, "")})
 
 
-def _package_folders() -> list[str]:
-    return [each for each in sys.path if each.endswith("-packages") and os.path.isdir(each)]
-
-
 def _installed() -> str:
-    entries = (entry for folder in _package_folders() for entry in os.scandir(folder))
+    entries = (entry for folder in packages.install_folders() for entry in os.scandir(folder))
     return str(sum(stamps.stamp(entry.path) for entry in entries if entry.name.endswith("-info")))

@@ -23,12 +23,10 @@ class Runs:
 
     def start(self, arguments: Sequence[str], *, reads_keys: bool = False) -> Run:
         """A run that was started early may end with `StartAnew`. Then call this again."""
-        if (early := self.early) and arguments == self._early_arguments:
+        if self.early and arguments == self._early_arguments:
             with suppress(BrokenPipeError):
                 os.write(self._go, b".")
-            self.early = None
-            os.close(self._go)
-            return early
+            return self._take_early()
         self.drop_early()
         with open(os.devnull, "rb") as nothing:
             stdin = 0 if reads_keys else nothing.fileno()
@@ -49,26 +47,26 @@ class Runs:
     def start_early(self, arguments: Sequence[str]) -> None:
         self.drop_early()
         theirs, self._go = os.pipe()
-        self.early, self._early_arguments = (
-            self._call(["--calling-watch-waits", *arguments], theirs),
-            arguments,
-        )
+        self._early_arguments = arguments
+        self.early = self._call(["--calling-watch-waits", *arguments], theirs)
         os.close(theirs)
         if not self.early:
             os.close(self._go)
 
     def conclude_early(self) -> None:
         """Call this if the early run has ended by itself. It does so when there are newer servers."""
-        early, self.early = self.early, None
-        os.close(self._go)
-        if early and early.wait() == StartAnew.exit_code:
+        if self._take_early().wait() == StartAnew.exit_code:
             self.start_early(self._early_arguments)
 
     def drop_early(self) -> None:
-        if early := self.early:
-            self.early = None
-            os.close(self._go)
-            threading.Thread(target=early.wait, daemon=True).start()
+        if self.early:
+            threading.Thread(target=self._take_early().wait, daemon=True).start()
+
+    def _take_early(self) -> client.Call:
+        assert self.early
+        early, self.early = self.early, None
+        os.close(self._go)
+        return early
 
     def close(self) -> None:
         self.drop_early()

@@ -24,9 +24,8 @@ from testrunner.protocol.journal import Outcome, ProcessResult
 OUT_OF_MEMORY = "ran out of memory beside other jobs"
 ON_RESERVED_GPU = "used a GPU that another job had reserved"
 _INTERVAL = 0.1
-_SETTLING = (
-    3.0  # seconds after its import and its last growth, from which a job's use so far is taken for its need
-)
+# This many seconds after its imports and its last growth, what a job has used so far is taken for its need.
+_SETTLING = 3.0
 _FIRST_SERVER = 2**29  # bytes that are set aside while the first jobs wait for its imports
 _FULL = 0.98  # of the memory for jobs. Beyond it the kernel would soon kill, and in Kubernetes all processes
 _STEP = 32 * 2**20  # less growth is not reported, and no smaller attempt is stopped

@@ -2,7 +2,7 @@
 
 import re
 
-from testrunner.model import CaseResult
+from testrunner.model import CaseResult, RankReport
 from testrunner.protocol.journal import ProcessResult
 
 _MESSAGES = (
@@ -24,9 +24,9 @@ _KILLED = re.compile(
 
 def was_refused(result: CaseResult | ProcessResult) -> bool:
     """Whether the case's first failure was that it asked for memory and got none."""
-    first = (*getattr(result, "ranks", ()), result)[0]
-    error = _first_error(result)
-    return result.outcome.is_failure and bool(_RAISED.search(error) or _ABORTED.search(first.output))
+    return result.outcome.is_failure and bool(
+        _RAISED.search(_first_error(result)) or _ABORTED.search(_first_to_fail(result).output)
+    )
 
 
 def was_killed(result: CaseResult | ProcessResult) -> bool:
@@ -34,7 +34,11 @@ def was_killed(result: CaseResult | ProcessResult) -> bool:
     return result.outcome.is_failure and bool(_KILLED.search(_first_error(result)))
 
 
+def _first_to_fail(result: CaseResult | ProcessResult) -> CaseResult | ProcessResult | RankReport:
+    return result.ranks[0] if isinstance(result, CaseResult) and result.ranks else result
+
+
 def _first_error(result: CaseResult | ProcessResult) -> str:
     """Later errors, as of a teardown or a further subtest, must not excuse the first."""
-    found = _ERROR_LINES.search((*getattr(result, "ranks", ()), result)[0].detail)
+    found = _ERROR_LINES.search(_first_to_fail(result).detail)
     return found[0] if found else re.sub(r"^rank \d+: ", "", result.reason)

@@ -114,10 +114,8 @@ class Room:
         return int(share) or need.gpu_memory
 
     def _fits(self, device: str, task: Task, need: Peaks) -> bool:
-        size, total = (
-            self.machine.gpu_memory.get(device),
-            self._bytes[device] + self._claim(device, task, need),
-        )
+        size = self.machine.gpu_memory.get(device)
+        total = self._bytes[device] + self._claim(device, task, need)
         return size is None or not self._users[device] or total <= _USABLE * size * _WHOLE
 
 
