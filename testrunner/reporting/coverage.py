@@ -30,12 +30,12 @@ _REQUEST = "testrunner.json"
 
 
 @dataclass
-class Findings:
+class Conclusions:
+    """What the run is to say about coverage."""
+
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    written: list[str] = field(
-        default_factory=list
-    )  # the reports' files and folders, from the project's root
+    written: list[str] = field(default_factory=list)  # the reports' paths, from the project's root
 
 
 def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple[list[str], list[str]]:
@@ -43,14 +43,14 @@ def combine(root: Path, data_folders: Sequence[Path], report_dir: Path) -> tuple
     folders = [folder for folder in data_folders if (folder / _REQUEST).exists()]
     if not folders:
         return [], []
-    with collecting() as findings:
+    with collecting() as conclusions:
         requests = [read_request(folder / _REQUEST) for folder in folders]
         files = [folder / _DATA for folder in folders]
         if lost := gather(files, requests, requests[0].options, report_dir):
             raise DataError(f"{lost[0]} is missing or damaged. Run that shard again")
-        publish(root, report_dir, requests[0].options, findings, reports=True, judge=True)
-        _copy([root / place for place in findings.written], report_dir / "coverage" / "reports")
-    return findings.notes, findings.problems
+        publish(root, report_dir, requests[0].options, conclusions, reports=True, judge=True)
+        _copy([root / place for place in conclusions.written], report_dir / "coverage" / "reports")
+    return conclusions.notes, conclusions.problems
 
 
 def _copy(reports: Sequence[Path], folder: Path) -> None:
@@ -70,22 +70,22 @@ def _overlap(one: Path, other: Path) -> bool:
 
 
 @contextmanager
-def collecting() -> Iterator[Findings]:
+def collecting() -> Iterator[Conclusions]:
     """Turns coverage.py's warnings into notes and its errors into problems: the run still gets its report."""
-    findings = Findings()
+    conclusions = Conclusions()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", CoverageWarning)
         try:
-            yield findings
+            yield conclusions
         except (CoverageException, RunnerError, OSError) as error:
-            findings.problems.append(f"No coverage report: {error}")
+            conclusions.problems.append(f"No coverage report: {error}")
         except ImportError as error:
-            findings.problems.append(
+            conclusions.problems.append(
                 f"No coverage report: a plugin in coverage.py's settings cannot be imported ({error}). "
                 "Install the project's test dependencies here too."
             )
-    findings.notes[:0] = dict.fromkeys(f"coverage.py: {warning.message}" for warning in warned)
+    conclusions.notes[:0] = dict.fromkeys(f"coverage.py: {warning.message}" for warning in warned)
 
 
 def read_request(path: Path) -> CoverageRequest:
@@ -132,7 +132,7 @@ def _join(files: Sequence[Path], target: Path, map_path: Callable[[str], str]) -
 
 
 def publish(
-    root: Path, report_dir: Path, options: CovOptions, findings: Findings, *, reports: bool, judge: bool
+    root: Path, report_dir: Path, options: CovOptions, conclusions: Conclusions, *, reports: bool, judge: bool
 ) -> None:
     """Bring the report folder's data into the project's data file, and report on that."""
     measured = (report_dir / "coverage" / _DATA).absolute()
@@ -149,10 +149,10 @@ def publish(
         cov.combine([str(here)])  # applies the project's [paths] and relative_files
         cov.save()
         if reports:
-            _report(cov, options, findings, judge)
+            _report(cov, options, conclusions, judge)
 
 
-def _report(cov: Coverage, options: CovOptions, findings: Findings, judge: bool) -> None:
+def _report(cov: Coverage, options: CovOptions, conclusions: Conclusions, judge: bool) -> None:
     if options.precision is not None:
         cov.set_option("report:precision", options.precision)
     cov.set_option("report:ignore_errors", True)  # tests run code from files that they then remove
@@ -161,19 +161,19 @@ def _report(cov: Coverage, options: CovOptions, findings: Findings, judge: bool)
         total = cov.report(output_format="total", file=io.StringIO())
     except NoDataError:
         total = 0.0
-        findings.notes.append("Coverage measured no file. Check `source`, `include` and `omit`, or --cov.")
+        conclusions.notes.append("Coverage measured no file. Check `source`, `include` and `omit`, or --cov.")
     else:
         written = {kind: _write(cov, kind, place, options) for kind, place in options.reports.items()}
-        findings.written = list(filter(None, written.values()))
+        conclusions.written = list(filter(None, written.values()))
         if "html" in written:
             written["html"] = os.path.join(written["html"], "index.html")
         places = ", ".join(dict.fromkeys(filter(None, written.values())))
         files = plural(len(cov.get_data().measured_files()), "file")
         summary = f"Coverage is {display_covered(total, precision)}% of {files}"
-        findings.notes.append(f"{summary}: see {places}" if places else summary)
+        conclusions.notes.append(f"{summary}: see {places}" if places else summary)
     least = cov.config.fail_under if options.fail_under is None else options.fail_under
     if judge and should_fail_under(total, least, precision):
-        findings.problems.append(
+        conclusions.problems.append(
             f"Coverage of {display_covered(total, precision)}% is under the required {least:g}%."
         )
 

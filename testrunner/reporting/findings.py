@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from testrunner.reporting import overview
 from testrunner.reporting.text import plural, rate
 
 Result = Literal["passed", "failed", "skipped", "xfailed", "absent", "unknown"]
-Kind = Literal[
+Cause = Literal[
     "steady", "steps", "beside", "copies", "hash", "seed", "fork", "runner", "chance", "leaves", "unfinished"
 ]
 _VERBS: dict[Result, str] = {
@@ -49,7 +49,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: Cause
     job: Job
     case: str
     usual: Result = "unknown"  # without the cause
@@ -72,11 +72,11 @@ class Finding:
 
 class Wording(NamedTuple):
     finding: str
-    names: list[str]
-    evidence: str
-    command: str  # it shows what the finding says
+    evidence: str = ""
+    command: str = ""  # it shows what the finding says
     repair: str = ""
     rule: str = ""
+    names: Sequence[str] = ()  # listed under the finding
 
 
 def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
@@ -87,68 +87,51 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
     def command(*more: str, **flags: object) -> str:
         before = [step.name for step in found.base if step.kind == "run"]
         places = {"--run-after": f"1-{len(before)}"} if len(before) > 2 and not found.job.batched else {}
-        values: dict[str, object] = {"--shuffle": seeds and seeds.shuffle, **places}
-        values |= {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        values = places | {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
         selectors = [*([] if places else before), *more, found.case]
-        return overview.command_for(rerun, found.job, selectors, values, seeds.plugin if seeds else None)
+        return overview.command_for(rerun, found.job, selectors, values, seeds)
 
     match found.kind:
         case "steady" if found.usual == "passed":
-            return Wording(f"It could not be made to fail in {plural(tries, 'run')}.", [], "", "")
+            return Wording(f"It could not be made to fail in {plural(tries, 'run')}.")
+        case "steady" if found.usual != "failed" or found.unchecked or found.stuck:
+            text = f"It {usual} in each of {plural(tries, 'run')} so far." if tries > 1 else f"It {usual}."
+            return Wording(text, command=command())
         case "steady":
-            if found.usual not in ("failed", "passed") or found.unchecked or found.stuck:
-                return Wording(
-                    f"It {usual} in each of {plural(tries, 'run')} so far." if tries > 1 else f"It {usual}.",
-                    [],
-                    "",
-                    command(),
-                )
-            return Wording(
-                f"It always {usual}.", [], f"It did so in all of {plural(tries, 'run')}.", command()
-            )
+            return Wording(f"It always {usual}.", f"It did so in all of {plural(tries, 'run')}.", command())
         case "runner":
             text = f"It {usual} only under testrunner. By itself under plain pytest it {other}."
             repair = "It may depend on OMP_NUM_THREADS, or on being an xdist worker. If not, the fault is testrunner's."
-            return Wording(text, [], contrast, command(), repair)
+            return Wording(text, contrast, command(), repair)
         case "unfinished" if found.was_interrupted:
-            return Wording("It was interrupted before a try had ended.", [], "", "")
+            return Wording("It was interrupted before a try had ended.")
         case "unfinished":
-            return Wording(
-                "The time ran out before a try had ended.",
-                [],
-                "",
-                "",
-                "Give a larger --budget, or a --timeout.",
-            )
+            repair = "Give a larger --budget, or a --timeout."
+            return Wording("The time ran out before a try had ended.", repair=repair)
         case "chance":
             text = f"It {other} at random: in {rate(hits, tries)}."
             evidence = "The same seeds give different results."
-            return Wording(text, [], evidence, command(until_failure=True))
+            return Wording(text, evidence, command(until_failure=True))
         case "leaves":
             text = (
                 f"It {usual} once, and {other} from then on. It leaves something behind outside its process."
             )
-            return Wording(text, [], "", command(), "Have it remove its files or rows, or use tmp_path.")
+            return Wording(text, "", command(), "Have it remove its files or rows, or use tmp_path.")
         case "copies":
             text = f"It {other} beside a copy of itself, as under --repeat. Otherwise it {usual}."
-            return Wording(
-                text,
-                [],
-                contrast,
-                command(repeat=20),
-                "Give each run a file or port of its own, as with tmp_path.",
-            )
+            repair = "Give each run a file or port of its own, as with tmp_path."
+            return Wording(text, contrast, command(repeat=20), repair)
         case "fork":
             forked = f"It {usual} only when its process is forked. In a fresh interpreter it {other}."
             repair = "Some import keeps state that does not survive a fork, such as a process id."
             return Wording(
-                forked, [], contrast, command(repeat=2), repair, _rule([module], 'isolation = "spawn"')
+                forked, contrast, command(repeat=2), repair, _rule([module], 'isolation = "spawn"')
             )
         case "hash":
             text = f"It depends on the hash seed: it fails with {hits} of the {tries} that were tried."
             evidence = "Each seed that was tried again gave the same result every time."
             repair = "Something relies on the order of a set. Sort it."
-            return Wording(text, [], evidence, command(run_seed=seeds and seeds.hash), repair)
+            return Wording(text, evidence, command(run_seed=seeds and seeds.hash), repair)
         case "seed":
             assert seeds
             text = f"It depends on the random seed: it {other} in {rate(hits, tries)}."
@@ -157,17 +140,15 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
                 names = " and ".join(found.generators)
                 text += f" That is hidden after this, which seeds {names}:"
             repair = "Seed the generator in the case or in a fixture, or widen its tolerance."
-            return Wording(
-                text, _names(found.steps), evidence, command(run_seed=f"{seeds.hash}-{seeds.random}"), repair
-            )
+            shown = command(run_seed=f"{seeds.hash}-{seeds.random}")
+            return Wording(text, evidence, shown, repair, names=_names(found.steps))
         case "beside":
             assert found.neighbour
             text, modules = f"It {other} while this job runs beside it:", [*found.neighbour.modules, module]
             repair = "They share something, such as a file or a port. Give each its own, or keep them apart:"
             shown = command(*found.neighbour.modules, until_failure=True)
-            return Wording(
-                text, [found.neighbour.key], contrast, shown, repair, _rule(modules, 'group = "apart"')
-            )
+            rule = _rule(modules, 'group = "apart"')
+            return Wording(text, contrast, shown, repair, rule, [found.neighbour.key])
     return _by_steps(found, contrast, command, rerun.folder, python)
 
 
@@ -179,10 +160,8 @@ def _by_steps(
     names = [*_names(steps), *(f"which loads {path}" for path in found.conftests)]
     these = "this" if len(steps) == 1 else "these"
     if found.other == "failed":
-        text, repair = (
-            f"It fails after {these}. Alone it {usual}.",
-            "Undo what is changed there, or have this case set up all that it relies on.",
-        )
+        text = f"It fails after {these}. Alone it {usual}."
+        repair = "Undo what is changed there, or have this case set up all that it relies on."
         if "import file mismatch" in found.reason or "unique basename" in found.reason:
             repair = "Give the two files different names, or put an __init__.py beside each."
     else:
@@ -191,7 +170,7 @@ def _by_steps(
     text += "" if found.is_fewest else " Some of them may play no part."
     if set(modules) <= set(found.job.modules):
         rule = "" if found.other == "failed" else _rule(modules, "split = false")
-        return Wording(text, names, contrast, command(*(step.name for step in steps)), repair, rule)
+        return Wording(text, contrast, command(*(step.name for step in steps)), repair, rule, names)
     # Only pytest puts several modules into one process without a rule.
     own = modules[-1] if found.base or found.usual == "absent" else found.case
     wanted = [*(step.name for step in steps), own]
@@ -203,8 +182,8 @@ def _by_steps(
     ]
     shown = f"{python} {shlex.join(['-m', 'pytest', *paths, *unrun])}"
     if found.other == "failed":
-        return Wording(text, names, contrast, shown, f"{repair} testrunner keeps these modules apart.")
-    return Wording(text, names, contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"))
+        return Wording(text, contrast, shown, f"{repair} testrunner keeps these modules apart.", names=names)
+    return Wording(text, contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"), names)
 
 
 def _names(steps: tuple[Step, ...]) -> list[str]:

@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
-from testrunner.model import CaseResult, Job, JobResult, Purpose, RerunCommand, RunRecord, Value, Warned
+from testrunner.model import (
+    CaseResult,
+    Job,
+    JobResult,
+    Purpose,
+    RerunCommand,
+    RunRecord,
+    Seeds,
+    Value,
+    Warned,
+)
 from testrunner.protocol.journal import Outcome
 from testrunner.reporting.text import inline, plural, printable, rate
 
@@ -181,13 +191,12 @@ def rerun(command: RerunCommand, job: Job, case: CaseResult) -> str:
     tried = case.earlier[-1] if case.flaky else case
     seeds, module = tried.seeds, case.id.partition("::")[0]
     values = {
-        "--shuffle": seeds and seeds.shuffle,
         "--run-seed": seeds and f"{seeds.hash}-{seeds.random}",
         "--run-after": tried.after or None,
     }
     # The places count through all the modules of a batch.
     others = [each for each in job.modules if each != module and tried.after]
-    return command_for(command, job, [case.id, *others], values, seeds.plugin if seeds else None)
+    return command_for(command, job, [case.id, *others], values, seeds)
 
 
 def command_for(
@@ -195,16 +204,17 @@ def command_for(
     job: Job,
     selectors: Iterable[str],
     values: Mapping[str, object],
-    plugin_seed: int | None = None,
+    seeds: Seeds | None,
 ) -> str:
     """`values` are by flag. None leaves a flag out, and True gives it no value."""
     words = [selector_from(command.folder, each) for each in selectors]
-    for flag, value in {"--backend": job.settings.backend, **values}.items():
+    always = {"--backend": job.settings.backend, "--shuffle": seeds and seeds.shuffle}
+    for flag, value in {**always, **values}.items():
         spelled = f"--testrunner-{flag[2:]}" if flag in command.taken_flags else flag
         words += [] if value is None else [spelled] if value is True else [spelled, str(value)]
     arguments = command.arguments
-    if plugin_seed is not None:
-        arguments = PLUGIN_SEED.sub(f"--randomly-seed={plugin_seed}", arguments)
+    if seeds and seeds.plugin is not None:
+        arguments = PLUGIN_SEED.sub(f"--randomly-seed={seeds.plugin}", arguments)
     return " ".join(filter(None, [command.program, shlex.join(words), arguments]))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from testrunner.app.diagnose import earlier_steps, search
 from testrunner.app.diagnose.lab import Trial
 from testrunner.app.diagnose.tries import FEW, MOST_ROUNDS, REPLAYS, Tries
-from testrunner.reporting.findings import Finding, Kind, Step
+from testrunner.reporting.findings import Cause, Finding, Step
 
 
 def by_chance(tries: Tries) -> Finding:
@@ -38,7 +38,7 @@ def by_chance(tries: Tries) -> Finding:
     return _rate(tries, "chance", [*earlier, *alone, *together])
 
 
-def _rate(tries: Tries, kind: Kind, trials: Sequence[Trial]) -> Finding:
+def _rate(tries: Tries, kind: Cause, trials: Sequence[Trial]) -> Finding:
     """How often it fails, or else how often it has the rarer of its results."""
     results = Counter(trial.result for trial in (*trials, *tries.all) if trial.result in tries.clues.results)
     tries.usual = min(results, key=lambda result: (result == "failed", -results[result]))

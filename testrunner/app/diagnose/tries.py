@@ -9,7 +9,7 @@ from testrunner.app.diagnose import search
 from testrunner.app.diagnose.lab import Lab, Probe, Subject, Trial
 from testrunner.model import Job
 from testrunner.reporting import overview
-from testrunner.reporting.findings import Finding, Kind, Result, Step
+from testrunner.reporting.findings import Cause, Finding, Result, Step
 
 _MANY = 100  # tries for a rate, if they are quick
 FEW = 12  # if they are not
@@ -93,7 +93,7 @@ class Tries:
                 break
         return []
 
-    def finding(self, kind: Kind, trials: Sequence[Trial] = (), **more: Any) -> Finding:
+    def finding(self, kind: Cause, trials: Sequence[Trial] = (), **more: Any) -> Finding:
         """`trials` are those with the cause."""
         odd = list(filter(self.differs, trials))
         telling = next(

@@ -10,7 +10,7 @@ from testrunner.reporting.text import inline, rough_duration
 _MOST_ALIKE = 5
 
 
-def print_finding(found: Finding, words: Wording, difference: str = "", alike: Sequence[str] = ()) -> None:
+def print_finding(found: Finding, words: Wording, difference: str, alike: Sequence[str]) -> None:
     """`alike` are further cases for which the same cause holds."""
     cases = [f"{found.case}  {difference}".strip(), *alike[:_MOST_ALIKE]]
     if len(alike) > _MOST_ALIKE:

@@ -46,7 +46,7 @@ def write(lines: Sequence[str]) -> None:
 
 
 class Style:
-    """Formats lines. It escapes control characters in jobs and cases; callers must escape other text."""
+    """Formats lines. Callers must escape control characters in what they give to `line`, `aside` and `paint`."""
 
     def __init__(self, color: bool, width: int = 0) -> None:
         self.color = color
@@ -73,6 +73,13 @@ class Style:
 
     def aside(self, text: str) -> str:
         return self.paint(f"  {text}", DIM) if text else ""
+
+    def entry(self, label: str, code: str, name: str, remark: str, seconds: float | None = None) -> str:
+        """A line with a name and a dim remark on it. It escapes both."""
+        return self.line(label, code, inline(name) + self.aside(inline(remark)), seconds)
+
+    def note(self, text: str) -> str:
+        return self.line("Note", CYAN, inline(text))
 
     def counts(self, counts: Counter[str]) -> str:
         return overview.describe(counts, lambda text, status: self.paint(text, STATUS_LABELS[status][1]))

@@ -13,7 +13,7 @@ from testrunner.protocol.journal import Outcome
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import lines, summary
 from testrunner.reporting.terminal.lines import BOLD, CYAN, GREEN, YELLOW, Style
-from testrunner.reporting.text import inline, plural, printable, rough_duration
+from testrunner.reporting.text import plural, printable, rough_duration
 
 if TYPE_CHECKING:
     from testrunner.reporting.terminal.live import LiveDisplay
@@ -37,7 +37,7 @@ class Terminal:
         self._shown: dict[str, set[str]] = {}
 
     def __enter__(self) -> Self:
-        lines.write([self._style.line("Note", CYAN, inline(note)) for note in self._notes])
+        lines.write([self._style.note(note) for note in self._notes])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,7 +68,7 @@ class Terminal:
             self._live = None
 
     def _describe(self, event: events.Event) -> list[str]:
-        line, aside = self._style.line, self._style.aside
+        line, entry = self._style.line, self._style.entry
         match event:
             case events.CaseFinished(job, case, will_retry=False):
                 return [] if self._interactive else self._case(job, case)
@@ -81,16 +81,16 @@ class Terminal:
                 known += ["first"] * (attempt + 1 - len(known))
                 known[attempt] = purpose
                 if self._verbose > (purpose == "first"):
-                    return [line("START", BOLD, inline(job.id) + aside(overview.PURPOSES[purpose]))]
+                    return [entry("START", BOLD, job.id, overview.PURPOSES[purpose])]
             case events.CaseSlow(job, name, seconds):
-                how_long = aside(f"still running after {rough_duration(seconds)}")
-                return [line("SLOW", YELLOW, overview.name_in_variant(name, job) + how_long)]
+                how_long = f"still running after {rough_duration(seconds)}"
+                return [entry("SLOW", YELLOW, overview.name_in_variant(name, job), how_long)]
             case events.AttemptFinished(job, _, attempt_summary):
                 return self._attempt(job, attempt_summary)
             case events.JobFinished(result):
                 return self._job(result)
             case events.Notice(text, verbose) if self._verbose or not verbose:
-                return [line("Note", CYAN, inline(text))]
+                return [self._style.note(text)]
         return []
 
     def _case(self, job: Job, case: CaseResult) -> list[str]:
@@ -105,14 +105,10 @@ class Terminal:
         return [self._style.case(job, case)]
 
     def _attempt(self, job: Job, attempt: Attempt) -> list[str]:
-        line, aside = self._style.line, self._style.aside
-        text = []
+        entry, text = self._style.entry, []
         if self._verbose and attempt.note:
-            label = "COLD" if attempt.forked else "SPAWN"
-            text.append(line(label, CYAN, inline(job.id) + aside(inline(attempt.note))))
-        for process in attempt.leftovers:
-            text.append(line("LEAK", YELLOW, inline(job.id) + aside(f"ended leftover {inline(process)}")))
-        return text
+            text.append(entry("COLD" if attempt.forked else "SPAWN", CYAN, job.id, attempt.note))
+        return text + [entry("LEAK", YELLOW, job.id, f"ended leftover {each}") for each in attempt.leftovers]
 
     def _job(self, result: JobResult) -> list[str]:
         job, style = result.job, self._style
@@ -121,7 +117,7 @@ class Terminal:
         self._shown.pop(job.id, None)
         self._purposes.pop(job.id, None)
         if job.skip and not job.broken and not self._verbose:
-            text.append(style.line("SKIP", CYAN, inline(job.id) + style.aside(inline(job.skip))))
+            text.append(style.entry("SKIP", CYAN, job.id, job.skip))
         elif result.attempts and (result.cases or self._verbose):
             text.append(style.job(result))
         return text

@@ -45,17 +45,15 @@ def _document(jobs: Sequence[Job], omissions: Sequence[Omission], plan: Plan) ->
 def _listing(
     style: Style, jobs: Sequence[Job], omissions: Sequence[Omission], plan: Plan, verbose: int
 ) -> list[str]:
-    text = [style.line("Note", CYAN, inline(note)) for note in plan.notes]
+    text = [style.note(note) for note in plan.notes]
     for job in jobs:
         if job.skip:
-            text.append(style.line("SKIP", CYAN, inline(job.id) + style.aside(inline(job.skip))))
+            text.append(style.entry("SKIP", CYAN, job.id, job.skip))
             continue
-        why = style.aside(inline(plan.reasons.get(job.key, "")))
-        text.append(style.line("RUN", GREEN, inline(job.id) + why, job.estimate))
+        text.append(style.entry("RUN", GREEN, job.id, plan.reasons.get(job.key, ""), job.estimate))
         if verbose:
-            text += [style.line("", BOLD, style.aside(inline(fact))) for fact in _facts(job)]
-    for omission in omissions:
-        text.append(style.line("OMIT", YELLOW, inline(omission.name) + style.aside(inline(omission.reason))))
+            text += [style.entry("", BOLD, "", fact) for fact in _facts(job)]
+    text += [style.entry("OMIT", YELLOW, each.name, each.reason) for each in omissions]
     runnable = [job for job in jobs if not job.skip]
     work = duration(sum(job.estimate for job in runnable))
     left_out = len(omissions) + len(jobs) - len(runnable)

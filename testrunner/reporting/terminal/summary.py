@@ -53,7 +53,7 @@ def remarks(style: Style, record: RunRecord, notes: Sequence[str]) -> list[str]:
     leaky = sum(any(attempt.leftovers for attempt in result.attempts) for result in record.results)
     if leaky:
         text.append(style.line("LEAK", YELLOW, f"{plural(leaky, 'job')} left processes, which were ended"))
-    text += [style.line("Note", CYAN, inline(note)) for note in (*isolation_notes.notes(record), *notes)]
+    text += [style.note(note) for note in (*isolation_notes.notes(record), *notes)]
     return text + [style.line("Problem", RED, problem) for problem in overview.problems(record)]
 
 

@@ -38,14 +38,9 @@ class Screen:
     def _failures(self, failures: Mapping[str, str]) -> list[str]:
         style, text = self._style, []
         for case, reason in list(failures.items())[:_MOST_FAILURES]:
-            room = (
-                style.width - lines.LABEL_WIDTH - len(inline(case)) - 4
-                if style.width
-                else lines.LONGEST_REASON
-            )
-            text.append(
-                style.line("Failing", RED, inline(case) + style.aside(reason[:room] if room > 10 else ""))
-            )
+            taken = lines.LABEL_WIDTH + len(inline(case)) + 4
+            room = style.width - taken if style.width else lines.LONGEST_REASON
+            text.append(style.entry("Failing", RED, case, reason[:room] if room > 10 else ""))
         if len(failures) > _MOST_FAILURES:
             text.append(style.line("", DIM, f"and {plural(len(failures) - _MOST_FAILURES, 'more failure')}"))
         return text
