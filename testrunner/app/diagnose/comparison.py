@@ -14,7 +14,7 @@ from testrunner.app.diagnose import differences, plain_pytest
 from testrunner.app.diagnose.differences import Difference, Results
 from testrunner.app.diagnose.investigation import investigate
 from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, ran_beside
-from testrunner.app.diagnose.one_case import Bench, bench
+from testrunner.app.diagnose.one_case import Bench, open_bench
 from testrunner.app.diagnose.tries import Clues
 from testrunner.app.options import OUR_PREFIX, Options
 from testrunner.app.steps import secrets, startup
@@ -41,12 +41,12 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
         _keep_seeds(options, record)
         plain = _run_plain(workspace, options, record)
         diagnosis.print_line("pytest", overview.describe(Counter(plain.results.values())), plain.seconds)
-        ours, theirs = _shared_ground(record, plain)
+        ours, theirs = _comparable_results(record, plain)
         if different := differences.between(ours, theirs):
             print()
             order = list(dict.fromkeys(case.partition("::")[0] for case in theirs))
-            with bench(workspace, options, signals) as at:
-                _explain_all(at, record, different, order, budget)
+            with open_bench(workspace, options, signals) as bench:
+                _explain_all(bench, record, different, order, budget)
     total = plural(len(ours) + sum(each.ours == "absent" for each in different), "case")
     verdict = f"{len(different):,} of {total}" if different else total
     verdict += ", as far as pytest got" if plain.problem else ""
@@ -107,16 +107,14 @@ def _run_plain(workspace: Workspace, options: Options, record: RunRecord) -> pla
     cwd = Path.cwd() if options.starts_here else root
     targets = [os.path.relpath(root / path, cwd) for path in paths or ["."] * options.starts_here if path]
     arguments, status = [*plain_pytest.arguments_from(options), *targets], StatusLine("Running")
+    timeout, masker = workspace.config.timeout or Settings().timeout, secrets.masker(workspace, options)
     try:
-        timeout = workspace.config.timeout or Settings().timeout
-        plain = plain_pytest.run(root, cwd, arguments, timeout, lambda: status.show("plain pytest"))
+        return plain_pytest.run(root, cwd, arguments, timeout, masker, lambda: status.show("plain pytest"))
     finally:
         status.clear()
-    ids = secrets.masker(workspace, options).ids(plain.results)
-    return plain._replace(results=dict(zip(ids, plain.results.values(), strict=True)))
 
 
-def _shared_ground(record: RunRecord, plain: plain_pytest.PlainRun) -> tuple[Results, Results]:
+def _comparable_results(record: RunRecord, plain: plain_pytest.PlainRun) -> tuple[Results, Results]:
     """Our results and pytest's, as far as they can be compared. It prints what is left out, and why."""
     left_out = {each.name for each in record.omissions if each.step == "platform"}
     for job in (result.job for result in record.results):
@@ -142,7 +140,7 @@ def _shared_ground(record: RunRecord, plain: plain_pytest.PlainRun) -> tuple[Res
 
 
 def _explain_all(
-    at: Bench, record: RunRecord, different: list[Difference], order: Sequence[str], budget: float
+    bench: Bench, record: RunRecord, different: list[Difference], order: Sequence[str], budget: float
 ) -> None:
     """`order` is that of the modules under plain pytest."""
     results = {
@@ -150,7 +148,7 @@ def _explain_all(
         for each in sorted(record.results, key=lambda each: not each.passed)
         for module in each.job.modules
     }
-    jobs = {job.key: job for job in at.lab.jobs}
+    jobs = {job.key: job for job in bench.lab.jobs}
     subjects = {
         each.case: Subject(jobs[result.job.key], each.case)
         for each in different
@@ -158,29 +156,31 @@ def _explain_all(
     }
     left = list(different)
     with (
-        at.lab.opened(list({each.module: each for each in subjects.values()}.values()), budget),
+        bench.lab.opened(list({each.module: each for each in subjects.values()}.values()), budget),
         suppress(OutOfTime),
     ):
         while first := next((each for each in left if each.case in subjects), None):
             subject = subjects[first.case]
-            found = investigate(at.lab, subject, _clues(at, record, results[subject.module], first, order))
+            found = investigate(
+                bench.lab, subject, _clues(bench, record, results[subject.module], first, order)
+            )
             if found.kind == "unfinished":
                 break
             left.remove(first)
-            alike = _alike(at, subject, found, left)
+            alike = _alike(bench, subject, found, left)
             left = [each for each in left if each.case not in alike]
-            at.show(found, _contrast(first), alike)
+            bench.show(found, _contrast(first), alike)
     for each in left[:_MOST_UNEXPLAINED]:
         diagnosis.print_line("Case", f"{each.case}  {_contrast(each)}", is_good=False)
     cases = plural(len(left), "case")
-    if left and at.lab.was_interrupted:
+    if left and bench.lab.was_interrupted:
         diagnosis.print_line("Stopped", f"with {cases} unexplained.", is_good=False)
     elif left:
         diagnosis.print_line("No time", f"to explain {cases}. Give a larger --budget.", is_good=False)
 
 
 def _clues(
-    at: Bench, record: RunRecord, result: JobResult, difference: Difference, order: Sequence[str]
+    bench: Bench, record: RunRecord, result: JobResult, difference: Difference, order: Sequence[str]
 ) -> Clues:
     """Under both runners, the case comes after the earlier ones of its module."""
     ids = [case.id for case in result.cases]
@@ -191,19 +191,19 @@ def _clues(
         results=(difference.ours, difference.plain),
         base=tuple(Step("run", case) for case in ids[: place or 0]),
         seed=seeds.random if seeds else None,
-        neighbours=[job for job in at.lab.jobs if job.key in beside],
+        neighbours=[job for job in bench.lab.jobs if job.key in beside],
         order=order,
         is_comparison=True,
     )
 
 
-def _alike(at: Bench, subject: Subject, found: Finding, left: Sequence[Difference]) -> list[str]:
+def _alike(bench: Bench, subject: Subject, found: Finding, left: Sequence[Difference]) -> list[str]:
     """The module's further cases that get plain pytest's result from the same steps."""
     same_module = [each for each in left if each.case.partition("::")[0] == subject.module]
     if found.kind != "steps" or not same_module:
         return []
     with suppress(OutOfTime):
-        cases = at.lab.run(Subject(subject.job, subject.module), [Probe(found.steps)])[0].job.cases
+        cases = bench.lab.run(Subject(subject.job, subject.module), [Probe(found.steps)])[0].job.cases
         now = {case.id: result_of(case.outcome) for case in cases}
         return [each.case for each in same_module if now.get(each.case, "absent") == each.plain]
     return []

@@ -26,7 +26,7 @@ def by_conditions(tries: Tries) -> Finding:
         "in fresh interpreters, with other hash seeds": partial(_in_fresh_interpreters, tries),
     }
     if tries.usual != "failed":
-        stages["many times by itself"] = lambda: _by_itself(tries, tries.affordable(tries.plain))
+        stages["many times by itself"] = lambda: _by_itself(tries, tries.affordable(tries.controls))
         stages["many times in its module"] = partial(_often_in_its_module, tries)
     if tries.usual != "failed" or tries.clues.is_comparison:
         stages["beside other jobs"] = partial(_beside_other_jobs, tries)
@@ -57,7 +57,7 @@ def _often_in_its_module(tries: Tries) -> Finding | None:
         trials: list[Trial] = []
         while not trials or len(trials) < tries.affordable(trials):
             trials += tries.run([tries.after(steps)] * 2 * tries.lab.at_once)
-            if any(map(tries.differs, trials)):
+            if tries.any_differs(trials):
                 return randomness.by_seed(tries, trials, steps) or _by_fewest(tries, steps, trials)
     return None
 
@@ -136,7 +136,7 @@ def _beside_other_jobs(tries: Tries) -> Finding | None:
             )
             if not (hits := sum(map(tries.differs, trials))) and number >= 2:
                 break
-            tries.control(max(1, len(trials) - len(tries.plain)))
-            if search.is_significant(hits, len(trials), len(tries.plain)):
+            tries.control(max(1, len(trials) - len(tries.controls)))
+            if search.is_significant(hits, len(trials), len(tries.controls)):
                 return tries.finding("beside", trials, neighbour=neighbour)
     return None

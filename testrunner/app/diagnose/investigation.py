@@ -32,8 +32,8 @@ def investigate(lab: Lab, subject: Subject, clues: Clues) -> Finding:
 
 def _explain(tries: Tries) -> Finding:
     tries.lab.doing = "by itself"
-    tries.plain = tries.run([dataclasses.replace(tries.base, seed=tries.lab.first_seed)])
-    tries.usual = tries.plain[0].result
+    tries.controls = tries.run([dataclasses.replace(tries.base, seed=tries.lab.first_seed)])
+    tries.usual = tries.controls[0].result
     tries.so_far = tries.finding("steady")
     if tries.usual not in tries.clues.results:
         return tries.so_far

@@ -168,11 +168,8 @@ class Lab:
         waiting = (
             self._copy(job, Probe(), None) for job in self._admission.admit_all(neighbours) if not job.skip
         )
-        first, ours, theirs = (
-            list(itertools.islice(waiting, self.cores - 1)),
-            list[JobResult](),
-            list[JobResult](),
-        )
+        first = list(itertools.islice(waiting, self.cores - 1))
+        ours, theirs = list[JobResult](), list[JobResult]()
         running, own = {job.id for job in first}, self._job(subject, probe)
 
         def go_on(result: JobResult) -> list[Job]:
@@ -189,30 +186,20 @@ class Lab:
 
     def under_plain_pytest(self, subject: Subject, steps: Sequence[Step]) -> Result:
         """One try without testrunner. It has the subject's whole module if there are steps."""
-        cwd = self._workspace.root / subject.job.settings.cwd
-        path, separator, rest = (subject.module if steps or "${" in subject.case else subject.case).partition(
-            "::"
-        )
-        target = os.path.relpath(self._workspace.root / path, cwd) + separator + rest
-        arguments = [
-            *self._arguments,
-            *subject.job.settings.args,
-            *self._found.local.survey.repeat_args,
-            target,
-        ]
-        env = {**subject.job.settings.env, "PYTHONHASHSEED": str(self.hash_seed)}
+        root, rules = self._workspace.root, subject.job.settings
+        cwd, has_secret = root / rules.cwd, "${" in subject.case  # pytest does not know the masked id
+        path, separator, rest = (subject.module if steps or has_secret else subject.case).partition("::")
+        target = os.path.relpath(root / path, cwd) + separator + rest
+        arguments = [*self._arguments, *rules.args, *self._found.local.survey.repeat_args, target]
+        env = {**rules.env, "PYTHONHASHSEED": str(self.hash_seed)}
 
         def keep_to_budget() -> None:
             if self._stop.requested:
                 raise OutOfTime("", 0.0)
 
         with suppress(UsageError), self._status.ticking(lambda: self.doing):
-            results = plain_pytest.run(
-                self._workspace.root, cwd, arguments, self.budget, keep_to_budget, env
-            ).results
-            return dict(zip(self.masker.ids(results), results.values(), strict=True)).get(
-                subject.case, "unknown"
-            )
+            plain = plain_pytest.run(root, cwd, arguments, self.budget, self.masker, keep_to_budget, env)
+            return plain.results.get(subject.case, "unknown")
         return "unknown"
 
     def own_conftests(self, subject: Subject, steps: Sequence[Step]) -> list[str]:

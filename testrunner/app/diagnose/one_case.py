@@ -42,7 +42,7 @@ class Bench:
 
 
 @contextmanager
-def bench(workspace: Workspace, options: Options, signals: Signals) -> Iterator[Bench]:
+def open_bench(workspace: Workspace, options: Options, signals: Signals) -> Iterator[Bench]:
     options.notes_generators = True
     with startup.start(workspace, options) as started:
         survey = discovery.ask_pytest(workspace, options, started, to_run=True)
@@ -74,17 +74,19 @@ def explain(workspace: Workspace, options: Options, budget: float) -> int:
         everything.passthrough = [*options.passthrough, f"--randomly-seed={last.plugin_seed}"]
     with Signals() as signals:
         while True:
-            with bench(workspace, everything, signals) as at:
-                if path and not everything.selectors and not at.found.selectors.find(path):
+            with open_bench(workspace, everything, signals) as bench:
+                if path and not everything.selectors and not bench.found.selectors.find(path):
                     everything.selectors = [path]  # it lies outside pytest's `testpaths`
                     continue
-                at.show(_investigate(at, selector, everything, last, budget))
+                bench.show(_investigate(bench, selector, everything, last, budget))
             return ExitCode(128 + signals.received) if signals.received else ExitCode.PASSED
 
 
-def _investigate(at: Bench, selector: str, options: Options, last: _Failure | None, budget: float) -> Finding:
-    match = at.found.selectors.resolve(selector)
-    jobs = [job for job in at.lab.jobs if match.modules[0] in job.modules]
+def _investigate(
+    bench: Bench, selector: str, options: Options, last: _Failure | None, budget: float
+) -> Finding:
+    match = bench.found.selectors.resolve(selector)
+    jobs = [job for job in bench.lab.jobs if match.modules[0] in job.modules]
     if len(match.modules) > 1 or not jobs:
         raise UsageError(
             f"{selector!r} is not one module that would run. Give a case, or a folder to compare."
@@ -94,13 +96,13 @@ def _investigate(at: Bench, selector: str, options: Options, last: _Failure | No
     clues = Clues(
         seed=options.run_seed[1] if options.run_seed else None,
         after=options.run_after,
-        neighbours=[job for job in at.lab.jobs if last and job.key in last.neighbours],
+        neighbours=[job for job in bench.lab.jobs if last and job.key in last.neighbours],
     )
-    with at.lab.opened([subject], budget):
-        listing = at.lab.listing(subject)
+    with bench.lab.opened([subject], budget):
+        listing = bench.lab.listing(subject)
         while True:
             try:
-                found = investigate(at.lab, subject, clues)
+                found = investigate(bench.lab, subject, clues)
             except Narrower as narrower:
                 subject = dataclasses.replace(subject, case=narrower.args[0])
                 continue

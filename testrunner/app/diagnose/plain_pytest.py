@@ -16,6 +16,7 @@ from testrunner.app.options import Options
 from testrunner.errors import ExitCode, UsageError
 from testrunner.execution.attempt import launcher, verdicts
 from testrunner.execution.scratch import Scratch
+from testrunner.masking import Masker
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.requests import Boot
 from testrunner.reporting.findings import Result
@@ -25,7 +26,7 @@ _USAGE_ERROR = 4
 
 
 class PlainRun(NamedTuple):
-    results: dict[str, Result]  # by id from the project's root, in the order of running
+    results: dict[str, Result]  # by id as a run gives it, in the order of running
     seconds: float
     problem: str  # why it did not get to the end
 
@@ -39,6 +40,7 @@ def run(
     cwd: Path,
     arguments: Sequence[str],
     timeout: float,
+    masker: Masker,
     tick: Callable[[], None],
     env: Mapping[str, str] = {},
 ) -> PlainRun:
@@ -80,7 +82,9 @@ def run(
             raise UsageError(f"plain pytest cannot start:\n{clipped_file(log).strip()}")
         ending = f"hung for {timeout:g} s" if status is None else verdicts.describe_status(status)
         is_whole = status in (ExitCode.PASSED, ExitCode.FAILED, ExitCode.NO_TESTS)
-        return PlainRun(_results(root, lines), seconds, "" if is_whole else ending)
+        results = _results(root, lines)
+        masked = dict(zip(masker.ids(results), results.values(), strict=True))
+        return PlainRun(masked, seconds, "" if is_whole else ending)
     finally:
         scratch.remove()
 

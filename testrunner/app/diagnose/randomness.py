@@ -14,15 +14,15 @@ from testrunner.reporting.findings import Cause, Finding, Step
 
 def by_chance(tries: Tries) -> Finding:
     """Copies of a case may get in each other's way, so from here on they run one at a time."""
-    earlier, tries.lab.is_serial = tries.plain, True
+    earlier, tries.lab.is_serial = tries.controls, True
     tries.so_far = dataclasses.replace(_rate(tries, "chance", earlier), is_sure=False)
     tries.stages_left = []
     if found := by_seed(tries, earlier, []):
         return found
-    tries.lab.doing, count = "many times by itself", tries.affordable(tries.plain)
+    tries.lab.doing, count = "many times by itself", tries.affordable(tries.controls)
     alone, together = list[Trial](), list[Trial]()
     for _ in range(MOST_ROUNDS):
-        tries.plain = alone = alone + tries.run([tries.base] * count)
+        tries.controls = alone = alone + tries.run([tries.base] * count)
         if len({trial.result for trial in alone}) > 1:
             return _rate(tries, "chance", alone)
         tries.usual = alone[0].result
@@ -59,7 +59,9 @@ def by_seed(tries: Tries, trials: Sequence[Trial], steps: list[Step]) -> Finding
     tries.base = tries.after(steps)
     tries.so_far = _rate(tries, "seed", trials)
     tries.lab.is_serial = False
-    tries.so_far = _rate(tries, "seed", [*trials, *tries.run([tries.base] * tries.affordable(tries.plain))])
+    tries.so_far = _rate(
+        tries, "seed", [*trials, *tries.run([tries.base] * tries.affordable(tries.controls))]
+    )
     return _with_seeder(tries, tries.so_far)
 
 

@@ -44,9 +44,9 @@ class Tries:
     def __init__(self, lab: Lab, subject: Subject, clues: Clues) -> None:
         self.lab, self.subject, self.clues = lab, subject, clues
         self.base = Probe(clues.base)
-        self.plain: list[Trial] = []  # with nothing added
-        self.all: list[Trial] = []
+        self.controls: list[Trial] = []  # the tries with nothing added
         self.usual: Result = "unknown"  # the result of those
+        self.all: list[Trial] = []
         self.unchecked: list[str] = []  # stages that would have taken too long
         self.stages_left: list[str] = []
         self.so_far = Finding("unfinished", subject.job, subject.case)  # to report if the time runs out
@@ -72,8 +72,8 @@ class Tries:
         probes = [*[self.base] * count, *others]
         random.Random(len(self.all)).shuffle(probes)
         trials = self.run(probes)
-        self.plain += [trial for trial in trials if trial.probe is self.base]
-        if any(map(self.differs, self.plain)):
+        self.controls += [trial for trial in trials if trial.probe is self.base]
+        if self.any_differs(self.controls):
             raise Unsteady
         return [trial for trial in trials if trial.probe is not self.base]
 
@@ -85,9 +85,9 @@ class Tries:
         """New tries with this condition, if they show beyond chance that it changes the result. Otherwise none."""
         trials: list[Trial] = []
         for _ in range(MOST_ROUNDS * (3 if is_patient else 1)):
-            trials += self.control(max(2, len(trials) + 7 - len(self.plain)), [probe] * 6)
+            trials += self.control(max(2, len(trials) + 7 - len(self.controls)), [probe] * 6)
             hits = sum(map(self.differs, trials))
-            if search.is_significant(hits, len(trials), len(self.plain)):
+            if search.is_significant(hits, len(trials), len(self.controls)):
                 return trials
             if not (hits or is_patient):
                 break
@@ -96,9 +96,8 @@ class Tries:
     def finding(self, kind: Cause, trials: Sequence[Trial] = (), **more: Any) -> Finding:
         """`trials` are those with the cause."""
         odd = list(filter(self.differs, trials))
-        telling = next(
-            (each for each in (*odd, *self.plain) if each.result == "failed"), (*odd, *self.plain)[0]
-        )
+        candidates = [*odd, *self.controls]
+        telling = next((each for each in candidates if each.result == "failed"), candidates[0])
         found = Finding(
             kind,
             self.subject.job,
@@ -106,7 +105,7 @@ class Tries:
             self.usual,
             odd[0].result if odd else "unknown",
             (len(odd), len(trials)),
-            len(self.plain),
+            len(self.controls),
             telling.case.reason if telling.case else "",
             self.base.steps,
             seeds=telling.seeds,
