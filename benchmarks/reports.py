@@ -16,8 +16,9 @@ import numpy as np
 
 from testrunner.history import runs
 from testrunner.history.store import FolderStore
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RECORD_VERSION, Attempt, CaseResult, JobResult, RunRecord
 from testrunner.reporting import folder
 
 CASES_IN_A_MODULE = 50

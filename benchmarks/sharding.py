@@ -10,9 +10,10 @@ from pathlib import Path
 from benchmarks.suites import WORK, print_table
 from testrunner.history.timing_files import conversion, formats
 from testrunner.history.timing_files.module_names import ModuleNames
-from testrunner.model import Job, Source
+from testrunner.model import Job
 from testrunner.planning.estimates import estimate
 from testrunner.planning.sharding import partition
+from testrunner.project.source import Source
 
 COUNTS = range(4, 33)
 SHOWN = (4, 8, 16, 32)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, Value
+from testrunner.model import Job, Value
+from testrunner.record import Attempt, CaseResult, JobResult, Purpose
 
 
 class RunStarted(Value, frozen=True):

@@ -17,8 +17,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec.structs import replace
 
-from testrunner.model import CaseResult
 from testrunner.protocol import secret_values
+from testrunner.record import CaseResult
 from testrunner.redaction import Redactor
 
 T = TypeVar("T")

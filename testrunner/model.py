@@ -1,23 +1,19 @@
-"""The frozen values that every part shares: jobs, plans, timings and the record of a run.
+"""The frozen values that every part shares: jobs, plans and timings. Their results are in `record.py`.
 
 A *module* is a test file, named by its POSIX path from the project's root. A *case* is one test, named by
 its pytest node id; the second of two equal ids ends in ` #2`.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import reduce
 from typing import Literal
 
 from msgspec import Struct
 
-from testrunner.errors import ExitCode
-from testrunner.protocol.journal import Backend as Backend
-from testrunner.protocol.journal import Outcome as Outcome
+from testrunner.protocol.journal import Backend
 
 PLAN_VERSION = 1
-RECORD_VERSION = 1
 USUAL_WORLD_SIZE = 3
 
 Framework = Literal["pytest", "script"]
@@ -82,9 +78,8 @@ class Peaks(Value, frozen=True):
 
     memory: int = 0  # bytes, less what it shares with its server
     gpu_memory: int = 0  # bytes, on any one device
-    gpus: int | None = (
-        None  # it used no device after the first so many that it saw. None where that could not be seen
-    )
+    # How many of the devices that it saw it needed: 2 if it used the second and no later one. None if unknown.
+    gpus: int | None = None
 
     def joined(self, other: "Peaks") -> "Peaks":
         """The larger of each."""
@@ -191,37 +186,6 @@ class Selection(Value, frozen=True):
     notes: tuple[str, ...] = ()  # sentences to show before the run
 
 
-class Links(Value, frozen=True):
-    """What one module's marks say about the cases of other modules."""
-
-    offers: frozenset[str] = frozenset()  # the names that its `dependency` marks give to its cases
-    needs: frozenset[str] = frozenset()  # the names and node ids on which its cases depend
-    takes_part: bool = False  # it has a `dependency` mark, so other modules can depend on it
-    offers_any: bool = False  # a `dependency` name is computed, so it could be any name
-    needs_any: bool = False
-    neighbours: frozenset[str] = frozenset()  # the cases that its `order` marks name
-    groups: frozenset[str] = frozenset()  # from `xdist_group`
-
-
-class Source(Value, frozen=True):
-    """What a Python file's text shows without importing it. It depends on the file's content alone."""
-
-    cases: int = 0  # a guess
-    lines: int = 0
-    is_empty: bool = False  # importing it does nothing
-    first_imports: tuple[str, ...] = ()  # the imports at its very top, as `module` or `module:name`
-    imports: tuple[str, ...] = ()  # the modules that its top level imports unconditionally
-    reaches: tuple[str, ...] = ()  # dotted names that it uses on imported packages, as `xml.dom`
-    port: int = 0  # a fixed port on which its ranks connect, or 0
-    ranked: bool = False  # it mentions the `distributed` marker
-    ordered: bool = False  # it mentions a mark that orders cases
-    links: Links | None = None
-    uses_dynamo: bool = False  # its cases make torch import its compiler
-    spawns: bool = False  # it starts children with multiprocessing's spawn method
-    databases: tuple[str, ...] = ()  # the Django databases that its cases name, or `__all__`
-    uses_process_tree: bool = False  # it asks for a process's parent, children or group
-
-
 class Hardware(Value, frozen=True):
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
     unavailable: dict[str, str] = {}  # a backend, "mpiexec" or "torch" -> why it cannot be used
@@ -262,162 +226,3 @@ class Plan(Value, frozen=True):
     basis: str = ""  # what the estimates came from, in words
     commit: str = ""
     history_key: str = ""
-
-
-class RankReport(Value, frozen=True):
-    """One rank's part in a case that did not pass."""
-
-    rank: int
-    outcome: Outcome
-    detail: str = ""
-    output: str = ""
-
-
-class CaseResult(Value, frozen=True):
-    """The verdict on one case. For a fault of the whole module, such as a failed import, `id` is its path."""
-
-    id: str
-    outcome: Outcome
-    seconds: float = 0.0
-    reason: str = ""  # one line
-    detail: str = ""  # traceback or stacks
-    output: str = ""  # captured output: head and tail
-    line: int = 0  # where the case is defined, from 1
-    attempt: int = 0  # index into the job's attempts
-    ranks: tuple[RankReport, ...] = ()  # the first real failure first
-    earlier: "tuple[CaseResult, ...]" = ()  # the tries before this one
-    quarantined: bool = False
-    properties: tuple[tuple[str, str], ...] = ()  # from pytest's `record_property`
-    seeds: Seeds | None = None  # for a failure: those of its process
-    after: str = ""  # for a failure: the places of the cases that ran before it in its process, as in "1-4,7"
-    runs: int = 1  # under --repeat, how often it ran. The result is then that of its first failure, if any
-    failures: int = 0  # under --repeat, how many of those runs failed
-
-    @property
-    def flaky(self) -> bool:
-        return self.outcome is Outcome.PASSED and bool(self.earlier)
-
-    @property
-    def blocks(self) -> bool:
-        """Whether it keeps the run from being green."""
-        return not self.outcome.is_green and not (self.quarantined and self.outcome.is_failure)
-
-
-Purpose = Literal["first", "help", "resume", "retry", "ranked"]
-
-
-class Attempt(Value, frozen=True):
-    """One execution of a job. A `help` attempt takes over part of a running module; `ranked` runs ranks."""
-
-    start: float  # seconds since the run began
-    seconds: float
-    purpose: Purpose = "first"
-    lane: int = 0  # the first of the cores that it held
-    cores: int = 1
-    worker: str = ""  # the cluster worker
-    forked: bool = True
-    note: str = ""  # why it could not use the warm server
-    ending: str = ""  # how the process ended, when not cleanly
-    shared_setup: float = 0.0  # seconds in session- and package-scoped fixtures
-    leftovers: tuple[str, ...] = ()  # processes that outlived it and were ended
-    logs: tuple[str, ...] = ()  # relative to the report folder; one for each rank
-    slot_setup: float = 0.0  # seconds that its slot had spent on the session's start and fixtures
-    peaks: Peaks | None = None  # None where it was not measured
-    gave_way: bool = False  # it clashed with other jobs, as `ending` says, so a further attempt ran alone
-
-
-class JobResult(Value, frozen=True):
-    job: Job
-    cases: tuple[CaseResult, ...]  # in the file's order
-    attempts: tuple[Attempt, ...] = ()
-    collected: int = 0  # cases in the whole module after -k, -m and selectors, those of other pieces included
-    digest: str = ""  # of those cases' ids, whatever their order
-    ordered: bool = False  # ordering marks, or a loop of the project's own, keep its cases in one process
-    deselected: tuple[str, ...] = ()  # the test functions of which pytest's options or hooks dropped a case
-
-    @property
-    def peaks(self) -> Peaks | None:
-        return highest(attempt.peaks for attempt in self.attempts)
-
-    @property
-    def was_split(self) -> bool:
-        helped = any(attempt.purpose == "help" for attempt in self.attempts) and any(
-            self.attempts[case.attempt].purpose == "help" for case in self.cases
-        )
-        return helped or (self.job.piece is not None and not self.ordered)
-
-    @property
-    def passed(self) -> bool:
-        return all(case.outcome.is_green for case in self.cases)
-
-
-class Warned(Value, frozen=True):
-    """A warning that pytest recorded."""
-
-    text: str
-    place: str
-    count: int
-
-
-class RerunCommand(Value, frozen=True):
-    """The shell text around a case's name in the command that runs it again."""
-
-    program: str = "testrunner"
-    arguments: str = ""
-    taken_flags: tuple[
-        str, ...
-    ] = ()  # those of ours that the project defines too, so that they need a prefix
-    folder: str = "."  # where the run was started, from the project's root
-
-
-class RunRecord(Value, frozen=True):
-    """All that is known about one run: `run.json` in its report folder."""
-
-    version: int
-    id: str  # sorts by start time
-    started: float  # Unix time
-    seconds: float
-    results: tuple[JobResult, ...]
-    plan: str = ""
-    shard: tuple[int, int] = (1, 1)
-    cores: int = 1
-    omissions: tuple[Omission, ...] = ()
-    notes: tuple[str, ...] = ()
-    commit: str = ""
-    branch: str = ""
-    clean: bool = False  # the checkout had no uncommitted change
-    history_key: str = ""
-    filtered: bool = False  # -k, -m, --lf or passed-through arguments may have dropped cases
-    instrumented: bool = False  # coverage, tracing or a debugger slowed it
-    has_coverage: bool = False  # its report folder holds coverage data
-    signal: int = 0  # the signal that interrupted it
-    problems: tuple[str, ...] = ()  # faults of the whole run, such as coverage under its threshold
-    may_be_empty: bool = False  # having no cases is expected, because of sharding, selection or the platform
-    warnings: tuple[Warned, ...] = ()  # the most frequent first
-    rerun_command: RerunCommand = RerunCommand()
-
-    def cases(self) -> Iterator[tuple[Job, CaseResult]]:
-        for result in self.results:
-            for case in result.cases:
-                yield result.job, case
-
-    def counts(self) -> Counter[Outcome]:
-        return Counter(case.outcome for _, case in self.cases())
-
-    @property
-    def exit_code(self) -> ExitCode:
-        if self.signal:
-            return ExitCode(128 + self.signal)
-        if self.problems or any(case.blocks for _, case in self.cases()):
-            return ExitCode.FAILED
-        return ExitCode.PASSED if self.may_be_empty or self._matched() else ExitCode.NO_TESTS
-
-    def _matched(self) -> bool:
-        """Whether the selection held a case. As in pytest, a module that skips itself at import has none."""
-        if any(
-            case.outcome is not Outcome.SKIPPED or case.id not in job.modules for job, case in self.cases()
-        ):
-            return True
-        # The cases of a job that this machine cannot run are unknown, so a filter may have matched none.
-        filtered = any(result.deselected for result in self.results)
-        return not filtered and any(result.job.skip for result in self.results)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from testrunner.model import Isolation, JobResult
+    from testrunner.model import Isolation
+    from testrunner.record import JobResult
 
 
 SHOWING_FLAGS = {"--co", "--collect-only", "--fixtures", "--fixtures-per-test", "--markers", "--setup-plan"}

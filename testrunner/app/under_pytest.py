@@ -17,10 +17,11 @@ from testrunner.execution.recipes import Invocation
 from testrunner.execution.relay import verdict_of
 from testrunner.execution.servers.hints import PreloadHints
 from testrunner.execution.tasks import Slot
-from testrunner.model import CaseResult, Job, Settings
+from testrunner.model import Job, Settings
 from testrunner.planning.admission import Admission
 from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.journal import Backend, Outcome
+from testrunner.record import CaseResult
 from testrunner.worker.compat import pytest_fixtures
 from testrunner.worker.plugin import made_up_reports, marker
 from testrunner.worker.plugin.users_pytest import without_session_options

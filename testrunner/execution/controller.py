@@ -23,11 +23,11 @@ from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
 from testrunner.execution.servers.pool import Fork
 from testrunner.execution.tasks import Slot, Stop
-from testrunner.model import Warned
 from testrunner.protocol.clipping import clip, clipped_file
 from testrunner.protocol.controller_inbox import COUNTS_PASSES, Message, RunOver, WorkerWanted, usual_input
 from testrunner.protocol.journal import Journal, Survey, WorkerReady
 from testrunner.protocol.requests import Files, Order, slot_variables
+from testrunner.record import Warned
 
 _POLL = 0.002
 _SLOW_START = 10.0

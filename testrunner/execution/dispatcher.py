@@ -41,8 +41,9 @@ from testrunner.execution.tasks import (
 )
 from testrunner.files import slug
 from testrunner.masking import Masker
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Peaks, Timings
+from testrunner.model import Job, Peaks, Timings
 from testrunner.protocol.journal import Collected, FixtureCost
+from testrunner.record import Attempt, CaseResult, JobResult
 
 _TICK = 0.1
 _SPARE_DESCRIPTORS = 10  # running git needs eight at once

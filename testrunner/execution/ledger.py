@@ -6,9 +6,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from testrunner.execution.tasks import Ending, Task
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, Settings
+from testrunner.model import Job, Settings
 from testrunner.protocol import places
 from testrunner.protocol.journal import Backend, Collected, Outcome
+from testrunner.record import Attempt, CaseResult, JobResult, Purpose
 
 MOST_CRASHES = 50  # timeouts count too
 _MOST_STALLS = 2  # rounds in a row that bring no verdict

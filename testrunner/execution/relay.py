@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from testrunner.execution.tasks import ForController, Slot, Task
-from testrunner.model import CaseResult, Job, JobResult
+from testrunner.model import Job
 from testrunner.protocol.controller_inbox import AttemptOver, CaseOver, Expecting, Listed, Message
 from testrunner.protocol.journal import Collected, Outcome
+from testrunner.record import CaseResult, JobResult
 
 
 class Relay:

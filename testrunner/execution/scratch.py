@@ -10,9 +10,10 @@ from pathlib import Path
 from testrunner.errors import RunnerError
 from testrunner.files import slug
 from testrunner.janitor import Janitor
-from testrunner.model import CaseResult, Job
+from testrunner.model import Job
 from testrunner.protocol import temp_folders
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult
 
 _ENOUGH = 2**16  # bytes; a process that found no room may have freed a little as it ended
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from testrunner.execution.ledger import Ledger
 from testrunner.execution.tasks import Executor, Finished, Progress, Slot, Stop, Task
-from testrunner.model import Job, JobResult
+from testrunner.model import Job
 from testrunner.protocol.journal import Collected
+from testrunner.record import JobResult
 
 
 def run(executor: Executor, job: Job, slot: Slot, stop: Stop | None = None, **fields: Any) -> JobResult:

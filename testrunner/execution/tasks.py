@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from testrunner import system
-from testrunner.model import CaseResult, Hardware, Job, Peaks, Purpose, Settings, Value
+from testrunner.model import Hardware, Job, Peaks, Settings, Value
 from testrunner.protocol.journal import Collected, FixtureCost, Reports
+from testrunner.record import CaseResult, Purpose
 
 
 class Task(Value, frozen=True):

@@ -9,8 +9,9 @@ from msgspec import Meta
 from testrunner.files import slug
 from testrunner.history import packing
 from testrunner.history.store import BadRecord, FolderStore, Store
-from testrunner.model import JobResult, Peaks, RunRecord, Value
+from testrunner.model import Peaks, Value
 from testrunner.protocol.journal import Outcome
+from testrunner.record import JobResult, RunRecord
 
 VERSION = 1
 # A case's outcome is stored as its index here, so only append.

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from testrunner.errors import UsageError
-from testrunner.model import USUAL_WORLD_SIZE, CaseResult, Hardware, Job, Settings
+from testrunner.model import USUAL_WORLD_SIZE, Hardware, Job, Settings
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult
 
 
 class Admission:

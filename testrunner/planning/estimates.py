@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from testrunner.model import Job, Source, Timing, Timings
+from testrunner.model import Job, Timing, Timings
+from testrunner.project.source import Source
 from testrunner.protocol.case_ids import class_of, lies_under
 
 

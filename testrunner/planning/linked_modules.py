@@ -7,8 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from testrunner.model import CaseResult, Job, Links, Source
+from testrunner.model import Job
+from testrunner.project.source import Links, Source
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult
 
 
 def linked_modules(

@@ -8,11 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from testrunner.errors import UsageError, suggestion
-from testrunner.model import Job, Omission, Platform, Selection, Source
+from testrunner.model import Job, Omission, Platform, Selection
 from testrunner.planning import rules, splitting
 from testrunner.planning.linked_modules import linked_modules
 from testrunner.planning.selectors import Match
 from testrunner.project.config import Rule
+from testrunner.project.source import Source
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from testrunner.model import Job, Source
+from testrunner.model import Job
+from testrunner.project.source import Source
 
 # With these, xdist runs all the cases of a file in one worker.
 _WHOLE_FILES = ("loadfile", "each")

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from testrunner.model import Job, Omission, Plan, Source, Timings, Value
+from testrunner.model import Job, Omission, Plan, Timings, Value
 from testrunner.planning import estimates
+from testrunner.project.source import Source
 
 
 class Workload(Value, frozen=True):

@@ -6,7 +6,8 @@ A job gets such a submodule only if its own text names it, and some test module 
 
 from collections.abc import Collection, Iterable, Mapping
 
-from testrunner.model import Job, Source
+from testrunner.model import Job
+from testrunner.project.source import Source
 from testrunner.protocol.imports import submodules
 
 

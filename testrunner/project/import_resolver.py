@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from testrunner.model import Source
+from testrunner.project.source import Source
 from testrunner.protocol.imports import lineage, package_of
 
 INIT = "__init__.py"

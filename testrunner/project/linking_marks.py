@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from testrunner.model import Links
+from testrunner.project.source import Links
 
 _NAMES_A_NEIGHBOUR = re.compile(rb"after *=|before *=")
 _WITHIN_A_MODULE = ("module", "class")

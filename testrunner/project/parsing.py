@@ -9,8 +9,8 @@ from math import prod
 
 from msgspec.structs import replace
 
-from testrunner.model import Source
 from testrunner.project import linking_marks
+from testrunner.project.source import Source
 from testrunner.protocol.case_ids import ORDERING_MARKS
 from testrunner.protocol.imports import imports_of
 

@@ -14,7 +14,8 @@ import msgspec
 from typing_extensions import override
 
 from testrunner.files import read_cache, write_cache
-from testrunner.model import Source, Value
+from testrunner.model import Value
+from testrunner.project.source import Source
 
 if TYPE_CHECKING:
     from testrunner.project.file_tree import Tree

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from testrunner.model import Job, RerunCommand, Seeds
+from testrunner.model import Job, Seeds
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RerunCommand
 from testrunner.reporting import overview
 from testrunner.reporting.text import plural, rate
 

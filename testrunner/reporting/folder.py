@@ -9,7 +9,7 @@ import msgspec
 
 from testrunner import files, versioned
 from testrunner.errors import ExitCode, RunnerError, UsageError
-from testrunner.model import RECORD_VERSION, RunRecord
+from testrunner.record import RECORD_VERSION, RunRecord
 from testrunner.reporting import junit, overview
 from testrunner.reporting.pages import run_page
 

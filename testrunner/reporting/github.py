@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from testrunner.errors import RunnerError, UsageError
-from testrunner.model import CaseResult, Job, RunRecord
+from testrunner.model import Job
+from testrunner.record import CaseResult, RunRecord
 from testrunner.reporting import overview, text
 
 ANNOTATIONS = 10  # GitHub shows no more errors for one step

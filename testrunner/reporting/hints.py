@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from testrunner.model import RunRecord
+from testrunner.record import RunRecord
 from testrunner.reporting import overview
 from testrunner.reporting.text import inline, plural, rough_duration
 

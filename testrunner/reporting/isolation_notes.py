@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from testrunner.model import JobResult, RunRecord
+from testrunner.record import JobResult, RunRecord
 from testrunner.reporting.text import first_few, plural
 
 

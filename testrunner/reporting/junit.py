@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, tostring
 
-from testrunner.model import CaseResult, Job, JobResult, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult, JobResult, RunRecord
 from testrunner.reporting import overview
 from testrunner.reporting.text import inline, printable
 

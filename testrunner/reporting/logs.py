@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from testrunner.model import Attempt, RunRecord
+from testrunner.record import Attempt, RunRecord
 
 # The names that the dispatcher gives. Any other file in the folder may be the user's own.
 _OURS = re.compile(r"logs/[\w.@-]*-[0-9a-f]{8}\.\d+(\.rank\d+)?\.log", re.ASCII)

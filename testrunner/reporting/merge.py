@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from testrunner.model import Job, JobResult, RunRecord
+from testrunner.model import Job
+from testrunner.record import JobResult, RunRecord
 
 Fingerprint = Callable[[Iterable[Iterable[Job]]], str]  # of each shard's jobs, as in a plan's id
 Digest = Callable[[list[str]], str]  # of case ids, as in a job's result

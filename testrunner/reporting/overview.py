@@ -10,18 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
-from testrunner.model import (
-    CaseResult,
-    Job,
-    JobResult,
-    Purpose,
-    RerunCommand,
-    RunRecord,
-    Seeds,
-    Value,
-    Warned,
-)
+from testrunner.model import Job, Seeds, Value
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult, JobResult, Purpose, RerunCommand, RunRecord, Warned
 from testrunner.reporting.text import inline, plural, printable, rate
 
 Rerun = Callable[[Job, CaseResult], str]  # the shell command that reruns a failure

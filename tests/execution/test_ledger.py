@@ -4,8 +4,9 @@ from records import case
 
 from testrunner.execution.ledger import MOST_CRASHES, Ledger
 from testrunner.execution.tasks import Ending
-from testrunner.model import Attempt, Job, Settings
+from testrunner.model import Job, Settings
 from testrunner.protocol.journal import Collected
+from testrunner.record import Attempt
 
 ABC = ("a", "b", "c")
 STALE = Ending(must_restart=True, avoid={"libraries x": "x reads MODE"})

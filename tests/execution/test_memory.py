@@ -11,9 +11,9 @@ from support import wait_for
 from testrunner import system
 from testrunner.execution.resources import out_of_memory
 from testrunner.execution.resources.host_memory import HostMemory
-from testrunner.model import CaseResult
 from testrunner.project import sizes
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult
 
 M = 2**20
 HUNGRY = """

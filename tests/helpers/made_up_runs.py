@@ -2,8 +2,9 @@
 
 import hashlib
 
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RECORD_VERSION, Attempt, CaseResult, JobResult, RunRecord
 
 DAY = 86400
 START = 1_700_000_000

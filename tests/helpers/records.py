@@ -1,7 +1,8 @@
 """Run records made by hand, for tests of the reports."""
 
-from testrunner.model import RECORD_VERSION, Attempt, CaseResult, Job, JobResult, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RECORD_VERSION, Attempt, CaseResult, JobResult, RunRecord
 
 # Markup, terminal escapes, controls and a right-to-left override, as a test's name or output may hold them.
 HOSTILE = (

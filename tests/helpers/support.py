@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from testrunner.model import RunRecord
+from testrunner.record import RunRecord
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 RUN_TESTS = REPOSITORY / "run_tests.py"

@@ -14,7 +14,8 @@ from testrunner.history.runs import StoredRun
 from testrunner.history.summary import Summary
 from testrunner.history.timing_files import conversion
 from testrunner.history.timing_files.formats import TimesFile
-from testrunner.model import Plan, RunRecord, Timing, Timings
+from testrunner.model import Plan, Timing, Timings
+from testrunner.record import RunRecord
 
 STATS = Path(__file__).parents[2] / "stats"
 FORMATS = {

@@ -5,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testrunner.errors import UsageError
-from testrunner.model import Job, Piece, Settings, Source, Timing, Timings
+from testrunner.model import Job, Piece, Settings, Timing, Timings
 from testrunner.planning import sharding
 from testrunner.planning.ci_shard import from_environment
 from testrunner.planning.estimates import estimate
 from testrunner.planning.sharding import duration, fewest_shards, fingerprint, partition
+from testrunner.project.source import Source
 
 RULES = [Settings(), Settings(serial=True), Settings(group="db"), Settings(cpus=2), Settings(backend="gloo")]
 

@@ -2,7 +2,8 @@ import pytest
 from records import case, record, result
 
 from testrunner.errors import ExitCode, UsageError
-from testrunner.model import Attempt, Omission, RerunCommand
+from testrunner.model import Omission
+from testrunner.record import Attempt, RerunCommand
 from testrunner.reporting import folder, logs, overview
 
 

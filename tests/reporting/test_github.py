@@ -2,8 +2,9 @@
 
 from made_up_runs import record
 
-from testrunner.model import CaseResult, Job, JobResult
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import CaseResult, JobResult
 from testrunner.reporting import github
 
 ODD = CaseResult(

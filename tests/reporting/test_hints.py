@@ -1,7 +1,8 @@
 from msgspec.structs import replace
 from records import case, record, result
 
-from testrunner.model import Attempt, Settings
+from testrunner.model import Settings
+from testrunner.record import Attempt
 from testrunner.reporting.hints import hint
 
 

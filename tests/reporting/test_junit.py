@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import HOSTILE, case, record, result
 
-from testrunner.model import RankReport
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RankReport
 from testrunner.reporting import junit
 
 

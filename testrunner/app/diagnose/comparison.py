@@ -21,7 +21,8 @@ from testrunner.app.steps import secrets, startup
 from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
-from testrunner.model import JobResult, RunRecord, Settings
+from testrunner.model import Settings
+from testrunner.record import JobResult, RunRecord
 from testrunner.reporting import folder, overview
 from testrunner.reporting.findings import Finding, Step, result_of
 from testrunner.reporting.terminal import diagnosis

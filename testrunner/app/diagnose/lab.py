@@ -24,12 +24,13 @@ from testrunner.events import CaseStarted, JobFinished
 from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.relay import Relay
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Job, JobResult, RunRecord, Seeds, Timings
+from testrunner.model import Job, Seeds, Timings
 from testrunner.planning import estimates
 from testrunner.planning.admission import Admission
 from testrunner.protocol.case_ids import lies_under
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.requests import GENERATOR
+from testrunner.record import CaseResult, JobResult, RunRecord
 from testrunner.reporting.findings import Result, Step, result_of
 from testrunner.reporting.terminal.status_line import StatusLine
 from testrunner.reporting.text import plural

@@ -15,8 +15,8 @@ from testrunner.app.steps.discovery import Discovered
 from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
-from testrunner.model import CaseResult, JobResult, RerunCommand
 from testrunner.protocol.case_ids import lies_under
+from testrunner.record import CaseResult, JobResult, RerunCommand
 from testrunner.reporting import findings, folder, overview
 from testrunner.reporting.findings import Finding
 from testrunner.reporting.terminal import diagnosis

@@ -17,9 +17,10 @@ from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import RunnerError
 from testrunner.events import Notice
-from testrunner.model import RECORD_VERSION, Job, JobResult, Omission, Plan, RunRecord
+from testrunner.model import Job, Omission, Plan
 from testrunner.planning import linked_modules
 from testrunner.project import git
+from testrunner.record import RECORD_VERSION, JobResult, RunRecord
 from testrunner.reporting import folder, github, overview
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from coverage.exceptions import CoverageException
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
 from testrunner.errors import UsageError
-from testrunner.model import RunRecord
 from testrunner.protocol.coverage_requests import DATA_FILES, REQUEST_FILES, CovOptions, in_project
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RunRecord
 from testrunner.reporting import coverage, overview
 from testrunner.reporting.text import plural
 

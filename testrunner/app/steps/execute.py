@@ -22,10 +22,10 @@ from testrunner.execution.dispatcher import Dispatcher, Policy
 from testrunner.execution.relay import Relay
 from testrunner.execution.slots.endings import SlotEndings
 from testrunner.execution.tasks import Executor
-from testrunner.model import JobResult
 from testrunner.planning.admission import Admission
 from testrunner.planning.workload import Workload
 from testrunner.project import implicit_submodules
+from testrunner.record import JobResult
 from testrunner.reporting import isolation_notes, overview
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal

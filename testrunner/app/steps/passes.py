@@ -15,10 +15,11 @@ from testrunner.impact.passes.memory import Memory
 from testrunner.impact.traces.states import UNSTABLE
 from testrunner.impact.traces.stored_form import members
 from testrunner.masking import Masker
-from testrunner.model import JobResult, Omission, RunRecord, Selection
+from testrunner.model import Omission, Selection
 from testrunner.project.file_tree import digest
 from testrunner.project.local_tree import LocalTree
 from testrunner.protocol.observations import LISTED, READ
+from testrunner.record import JobResult, RunRecord
 
 if TYPE_CHECKING:
     from testrunner.app.steps.discovery import Discovered

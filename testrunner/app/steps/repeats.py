@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from testrunner import events
 from testrunner.app.options import Options
 from testrunner.app.steps import chance
-from testrunner.model import CaseResult, Job, JobResult, Seeds
+from testrunner.model import Job, Seeds
 from testrunner.protocol.journal import Outcome, Survey
+from testrunner.record import CaseResult, JobResult
 from testrunner.reporting.terminal.status_line import StatusLine
 from testrunner.reporting.text import plural
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.masking import Masker
-from testrunner.model import RerunCommand
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.secret_values import PLACEHOLDER
+from testrunner.record import RerunCommand
 from testrunner.reporting import overview
 
 

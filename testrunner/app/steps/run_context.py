@@ -13,9 +13,9 @@ from testrunner.app.steps.rerun_command import rerun_command
 from testrunner.app.steps.startup import Startup
 from testrunner.app.workspace import Workspace
 from testrunner.masking import Masker
-from testrunner.model import RerunCommand
 from testrunner.project.file_tree import Tree
 from testrunner.project.source_index import SourceIndex
+from testrunner.record import RerunCommand
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

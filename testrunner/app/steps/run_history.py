@@ -11,7 +11,8 @@ from testrunner.files import slug
 from testrunner.history import packing, runs, summary
 from testrunner.history.runs import StoredRun
 from testrunner.history.store import StoreError, open_store
-from testrunner.model import RunRecord, Timings, Value
+from testrunner.model import Timings, Value
+from testrunner.record import RunRecord
 
 LOCAL_RUNS = 1000
 LOCAL_BYTES = 200 * 2**20

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
 from testrunner.masking import Masker
-from testrunner.model import Job, RunRecord, Timings
+from testrunner.model import Job, Timings
+from testrunner.record import RunRecord
 
 
 def masker(workspace: Workspace, options: Options, scratch: Path | None = None) -> Masker:

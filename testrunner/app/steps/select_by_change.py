@@ -20,11 +20,12 @@ from testrunner.impact.reasons import Ground
 from testrunner.impact.traces import stored_form
 from testrunner.impact.traces.states import state_of
 from testrunner.impact.traces.stored_form import EarlierTraces, Knowledge
-from testrunner.model import Evidence, Omission, Plan, RunRecord, Selection, Value
+from testrunner.model import Evidence, Omission, Plan, Selection, Value
 from testrunner.project import packages
 from testrunner.project.file_tree import is_clutter, is_within
 from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.observations import VARIABLE
+from testrunner.record import RunRecord
 
 _MOST_NAMED = 20  # changed files
 

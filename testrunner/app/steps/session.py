@@ -8,8 +8,9 @@ from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode
 from testrunner.execution.controller import Closing
-from testrunner.model import Job, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Survey
+from testrunner.record import RunRecord
 
 
 def most_failures(workspace: Workspace, options: Options, survey: Survey) -> int | None:

@@ -18,9 +18,9 @@ from testrunner.impact.by_imports.graph import Graph
 from testrunner.impact.traces import stored_form, validity
 from testrunner.impact.traces.open_watch import OpenWatch
 from testrunner.impact.traces.stored_form import Recording, Trace, Traces
-from testrunner.model import JobResult, RunRecord
 from testrunner.project import implicit_submodules, packages
 from testrunner.project.file_tree import Tree
+from testrunner.record import JobResult, RunRecord
 
 if TYPE_CHECKING:
     from testrunner.impact.traces.recorder import TraceRecorder

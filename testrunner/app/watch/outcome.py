@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from testrunner.files import read_cache, write_cache
-from testrunner.model import RunRecord, Value
+from testrunner.model import Value
 from testrunner.protocol.journal import Outcome
+from testrunner.record import RunRecord
 from testrunner.reporting import overview
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from testrunner.model import CaseResult, RankReport
 from testrunner.protocol.journal import Outcome, ProcessResult
+from testrunner.record import CaseResult, RankReport
 
 # How gloo, NCCL, torch's stores and MPI tell a rank that another one has gone or never came.
 _LOST_PEER = re.compile(

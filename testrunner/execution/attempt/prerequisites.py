@@ -12,10 +12,11 @@ from testrunner import system
 from testrunner.execution.attempt import launcher, rendezvous
 from testrunner.execution.attempt.verdicts import INTERRUPTED, describe_status
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Settings
+from testrunner.model import Settings
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.requests import Boot
+from testrunner.record import CaseResult
 
 
 class Prerequisites:

@@ -13,10 +13,10 @@ from testrunner.execution.attempt.journals import ProcessState
 from testrunner.execution.attempt.launcher import Process
 from testrunner.execution.attempt.verdicts import Cause, Remains
 from testrunner.execution.tasks import Finished, ForController, Progress, Remark, Running, Stop
-from testrunner.model import CaseResult
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Outcome, ProcessResult, Stale
 from testrunner.protocol.requests import STACKS_SIGNAL, Files
+from testrunner.record import CaseResult
 
 _POLL = 0.05
 _SLOW = 30.0

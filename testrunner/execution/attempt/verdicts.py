@@ -9,8 +9,8 @@ from enum import Enum, auto
 from testrunner.errors import ExitCode
 from testrunner.execution.attempt.blame import combine
 from testrunner.execution.attempt.journals import ProcessState
-from testrunner.model import CaseResult
 from testrunner.protocol.journal import Outcome, ProcessResult
+from testrunner.record import CaseResult
 
 INTERRUPTED = "the run was interrupted"
 _OUTER_FRAMES = re.compile(

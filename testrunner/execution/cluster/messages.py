@@ -2,7 +2,8 @@
 
 from testrunner.execution.recipes import Invocation
 from testrunner.execution.tasks import Ending, Machine, Slot, Task
-from testrunner.model import Job, Source, Value
+from testrunner.model import Job, Value
+from testrunner.project.source import Source
 
 # One topic for all runs: a scheduler keeps the last events of every topic for as long as it lives.
 TOPIC = "testrunner"

@@ -18,8 +18,9 @@ from testrunner.execution.resources.host_memory import HostMemory
 from testrunner.execution.resources.nvidia import Devices, DeviceState
 from testrunner.execution.resources.process_tree import ProcessTree
 from testrunner.execution.tasks import Finished, Progress, Remark, Slot, Stop, Task, Usage
-from testrunner.model import CaseResult, Peaks
+from testrunner.model import Peaks
 from testrunner.protocol.journal import Outcome, ProcessResult
+from testrunner.record import CaseResult
 
 OUT_OF_MEMORY = "ran out of memory beside other jobs"
 ON_RESERVED_GPU = "used a GPU that another job had reserved"

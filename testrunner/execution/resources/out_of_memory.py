@@ -2,8 +2,8 @@
 
 import re
 
-from testrunner.model import CaseResult, RankReport
 from testrunner.protocol.journal import ProcessResult
+from testrunner.record import CaseResult, RankReport
 
 _MESSAGES = (
     r"(?i:out of memory|can(?:not|'t) allocate memory|failed to allocate)|DefaultCPUAllocator|std::bad_alloc"

@@ -16,8 +16,9 @@ from testrunner.execution.attempt import launch_modes
 from testrunner.execution.servers import library_imports
 from testrunner.execution.servers.tree import HEAVY, Demand, Needs, PendingJob
 from testrunner.files import read_cache, write_cache
-from testrunner.model import Framework, Job, Source, Value
+from testrunner.model import Framework, Job, Value
 from testrunner.project.import_resolver import INIT, PytestImports, absolute, folders_above
+from testrunner.project.source import Source
 from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Preload

@@ -10,8 +10,8 @@ from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from testrunner.model import Source
 from testrunner.project.import_resolver import INIT, absolute
+from testrunner.project.source import Source
 from testrunner.protocol import origins
 from testrunner.protocol.imports import imports_of, lineage
 from testrunner.protocol.requests import JOB_VARIABLES

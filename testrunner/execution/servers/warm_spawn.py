@@ -19,7 +19,7 @@ from testrunner.execution.scratch import Scratch
 from testrunner.execution.servers import library_imports
 from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.pool import ServerPool
-from testrunner.model import Source
+from testrunner.project.source import Source
 from testrunner.protocol import messages, spawn_requests
 from testrunner.protocol.machine_variables import READ_AT_START
 from testrunner.protocol.requests import JOB_VARIABLES, SLOT_VARIABLES, Boot, Extension, Preload

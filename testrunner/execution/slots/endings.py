@@ -7,11 +7,12 @@ from pathlib import Path
 from testrunner.execution.attempt.verdicts import describe_status
 from testrunner.execution.slots.process import SlotProcess
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult, Job
+from testrunner.model import Job
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.controller_inbox import AttemptOver, CaseOver, Message
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.slot_requests import FAILS, QUICK
+from testrunner.record import CaseResult
 
 
 class SlotEndings:

@@ -31,7 +31,6 @@ from testrunner.execution.slots.sharing import (
     parting_steps,
 )
 from testrunner.execution.tasks import Stop
-from testrunner.model import CaseResult
 from testrunner.protocol import messages
 from testrunner.protocol.journal import Stale
 from testrunner.protocol.slot_requests import (
@@ -47,6 +46,7 @@ from testrunner.protocol.slot_requests import (
     SlotPlan,
     Want,
 )
+from testrunner.record import CaseResult
 
 _MOST_TRIES = 5  # each of which has ruled out a server or a fixture
 _MOST_SPARES = 3

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from testrunner.execution.attempt import blame
 from testrunner.execution.tasks import Finished, ForController, Progress
-from testrunner.model import CaseResult, Job
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome, ProcessResult
+from testrunner.record import CaseResult
 
 
 class Suspects:

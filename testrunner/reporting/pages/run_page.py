@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from testrunner.model import Attempt, CaseResult, JobResult, Peaks, RunRecord
+from testrunner.model import Peaks
+from testrunner.record import Attempt, CaseResult, JobResult, RunRecord
 from testrunner.reporting import hints, isolation_notes, overview
 from testrunner.reporting.pages import html
 from testrunner.reporting.text import inline, printable, size

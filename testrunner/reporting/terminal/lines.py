@@ -8,7 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from testrunner.model import CaseResult, Job, JobResult, Purpose
+from testrunner.model import Job
+from testrunner.record import CaseResult, JobResult, Purpose
 from testrunner.reporting import overview
 from testrunner.reporting.text import duration, inline
 

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from typing_extensions import override
 
 from testrunner import events
-from testrunner.model import Attempt, CaseResult, Job, JobResult, Purpose, RunRecord
+from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
+from testrunner.record import Attempt, CaseResult, JobResult, Purpose, RunRecord
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import lines, summary
 from testrunner.reporting.terminal.lines import BOLD, CYAN, GREEN, YELLOW, Style

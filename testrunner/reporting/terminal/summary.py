@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from testrunner.errors import ExitCode
-from testrunner.model import RunRecord
+from testrunner.record import RunRecord
 from testrunner.reporting import folder, hints, isolation_notes, overview
 from testrunner.reporting.terminal import lines, unchanged
 from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style

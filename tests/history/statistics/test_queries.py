@@ -4,7 +4,8 @@ from msgspec.structs import replace
 from records import case, result
 
 from testrunner.history.statistics import frames, queries
-from testrunner.model import Attempt, Piece
+from testrunner.model import Piece
+from testrunner.record import Attempt
 
 
 def timed(seconds, outcome="passed", **job):

@@ -4,8 +4,9 @@ import pytest
 from playwright.sync_api import expect
 from records import HOSTILE, case, record, result
 
-from testrunner.model import Attempt, Omission, Peaks, Piece, RankReport, Warned
+from testrunner.model import Omission, Peaks, Piece
 from testrunner.protocol.journal import Outcome
+from testrunner.record import Attempt, RankReport, Warned
 from testrunner.reporting import folder, tables
 
 

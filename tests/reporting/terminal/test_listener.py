@@ -6,8 +6,9 @@ import pytest
 from records import HOSTILE, case, record, result
 
 from testrunner import events
-from testrunner.model import Attempt, Piece, RankReport, RerunCommand
+from testrunner.model import Piece
 from testrunner.protocol.journal import Outcome
+from testrunner.record import Attempt, RankReport, RerunCommand
 from testrunner.reporting import overview
 from testrunner.reporting.terminal import summary
 from testrunner.reporting.terminal.lines import Style

@@ -2,7 +2,8 @@ import pytest
 from records import case
 
 from testrunner import events
-from testrunner.model import Attempt, Job, JobResult, Settings
+from testrunner.model import Job, Settings
+from testrunner.record import Attempt, JobResult
 from testrunner.reporting.terminal.lines import Style
 from testrunner.reporting.terminal.live import frame
 from testrunner.reporting.terminal.progress import RunTracker
