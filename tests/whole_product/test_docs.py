@@ -11,7 +11,8 @@ from support import REPOSITORY, Project
 from testrunner.cli.options import run_parser
 from testrunner.project import config
 
-PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]
+PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
+REFERENCE = REPOSITORY / "docs/reference"
 
 
 def blocks(page, language):
@@ -47,10 +48,10 @@ def test_the_settings_shown_are_valid(project):
 
 
 def test_the_reference_names_every_flag_and_key():
-    flags = set(re.findall(r"--[a-z-]+", run_parser().format_help())) - {"--last-failed"}
-    assert flags <= set(re.findall(r"--[a-z-]+", (REPOSITORY / "docs/running.md").read_text("utf-8")))
+    flags = set(re.findall(r"--[a-z-]+", run_parser().format_help()))
+    assert flags <= set(re.findall(r"--[a-z-]+", (REFERENCE / "command-line.md").read_text("utf-8")))
     fields = [*msgspec.structs.fields(config.Config), *msgspec.structs.fields(config.Rule)]
-    named = re.findall(r"`([a-z-]+)`", (REPOSITORY / "docs/configuration.md").read_text("utf-8"))
+    named = re.findall(r"`([a-z-]+)`", (REFERENCE / "settings.md").read_text("utf-8"))
     assert {field.encode_name for field in fields} - set(named) == {"rule"}
 
 
@@ -58,7 +59,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
+            assert target.exists(), f"{page}: {path}"
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], page
