@@ -2,3 +2,5 @@
 
 PYTEST_DONT_REWRITE: this package is imported before pytest loads it as a plugin, and pytest would warn.
 """
+
+__version__ = "0.3.0"

@@ -97,6 +97,7 @@ class Options(argparse.Namespace):
     outcome: Path | None = None  # under `watch`: the file in which it expects to hear how the run has ended
     waits: bool = False  # under `watch`: the run is started ahead of the save
     only: list[str] | None = None  # under `watch`: selectors in place of those that were typed
+    coverage_run: Path | None = None  # under `coverage run`: the folder for its settings and the jobs' data
     output: Path | None = None  # the file that `plan` writes
     pytest_options: list[list[str]] = []  # typed without `--`, each with the words after it, until resolved
     typed: int = 0  # how many of the `passthrough` arguments came from there

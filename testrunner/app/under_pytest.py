@@ -20,6 +20,7 @@ from testrunner.execution.tasks import Slot
 from testrunner.model import Job, Settings
 from testrunner.planning.admission import Admission
 from testrunner.project.source_index import SourceIndex
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Backend, Outcome
 from testrunner.record import CaseResult
 from testrunner.worker.compat import pytest_fixtures
@@ -35,7 +36,7 @@ class RankedCases:
         self._session, self._root = session, config.rootpath
         cwd = os.path.relpath(config.invocation_params.dir, self._root)
         self._settings = Settings(cwd="" if cwd == "." else cwd)
-        files = {target: target.partition("::")[0] for target in config.args}  # each job selects its own case
+        files = {target: module_of(target) for target in config.args}  # each job selects its own case
         given = [files.get(arg, arg) for arg in config.invocation_params.args]
         rootdir = [f"--rootdir={self._root}"] if self._settings.cwd else []
         self._invocation = Invocation(

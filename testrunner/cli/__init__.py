@@ -18,6 +18,15 @@ COMMANDS = ("watch", "diagnose", "plan", "merge", "why", "stats", "completion")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if "coverage" not in sys.modules or (arguments and arguments[0] in COMMANDS):
+        return _main(arguments)
+    from testrunner.protocol import coverage_run
+
+    with coverage_run.flags() as flags:
+        return _main([*flags, *arguments])
+
+
+def _main(arguments: list[str]) -> int:
     has_streams = sys.stdin and sys.stderr and sys.stdout and sys.stdout is sys.__stdout__
     if has_streams and not (arguments and arguments[0] in COMMANDS) and client.is_possible(arguments):
         for name in client.names_here():
@@ -47,7 +56,6 @@ def _run(arguments: list[str], visit: "Visit | None") -> int:
     from testrunner.errors import ExitCode, RunnerError, UnknownOption, UsageError, shortage, suggestion
 
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "run"
-    passthrough = arguments[arguments.index("--") :] if "--" in arguments else []
     try:
         return int(
             importlib.import_module(f"testrunner.cli.{command}").main(arguments, *[visit] * bool(visit))
@@ -70,6 +78,7 @@ def _run(arguments: list[str], visit: "Visit | None") -> int:
         message, code = "".join(traceback.format_exception(error)).rstrip(), ExitCode.INFRASTRUCTURE
 
     from testrunner.masking import Masker
+    from testrunner.protocol.command_line import cut_at_dashes
 
-    print(Masker(os.environ, passthrough).value(message), file=sys.stderr)
+    print(Masker(os.environ, cut_at_dashes(arguments)[1]).value(message), file=sys.stderr)
     return code

@@ -2,24 +2,25 @@
 
 from testrunner.app.options import SHOWING_FLAGS
 from testrunner.app.steps import startup
-from testrunner.cli.options import Parser, build_parser, duration, parse
+from testrunner.cli.options import Parser, duration, parse, with_run_options
 from testrunner.errors import UsageError
+from testrunner.protocol.command_line import cut_at_dashes
 
 _BUDGET = 300.0
 
 
 def diagnose_parser() -> Parser:
-    parser = build_parser(
-        "testrunner diagnose",
-        "%(prog)s [CASE | FOLDER...] [options] [pytest options] [-- ARGS]",
-        "With a case or a module: find out why it fails, or why it fails only at times.\n"
+    parser = Parser(
+        prog="testrunner diagnose",
+        usage="%(prog)s [CASE | FOLDER...] [options] [pytest options] [-- ARGS]",
+        description="With a case or a module: find out why it fails, or why it fails only at times.\n"
         "Otherwise: run testrunner and plain pytest, and explain each case that differs.\n"
         "Give the options of the run.",
     )
     parser.add_argument(
         "--budget", type=duration, default=_BUDGET, metavar="TIME", help="for finding causes (default: 5m)"
     )
-    return parser
+    return with_run_options(parser)
 
 
 def main(arguments: list[str]) -> int:
@@ -62,9 +63,6 @@ def main(arguments: list[str]) -> int:
 
 
 def _without_budget(arguments: list[str]) -> list[str]:
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    pairs = zip(["", *arguments], arguments[:cut], strict=False)
-    return [
-        *(word for before, word in pairs if "--budget" not in (before, word.partition("=")[0])),
-        *arguments[cut:],
-    ]
+    ours, rest = cut_at_dashes(arguments)
+    pairs = zip(["", *ours], ours, strict=False)
+    return [*(word for before, word in pairs if "--budget" not in (before, word.partition("=")[0])), *rest]

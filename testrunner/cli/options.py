@@ -5,15 +5,17 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from typing_extensions import override
 
+from testrunner import __version__
 from testrunner.app.options import Options
 from testrunner.cli import argparse_compat, pytest_options
 from testrunner.errors import UsageError, suggestion
-from testrunner.protocol import argument_files
+from testrunner.protocol import command_line
 from testrunner.protocol.places import PATTERN as PLACES
 from testrunner.protocol.places import ranges
 
@@ -25,8 +27,13 @@ class Parser(argparse.ArgumentParser):
     """Reports mistakes as one message, without the page of usage."""
 
     def __init__(self, **settings: object) -> None:
+        self.help_from: Parser | None = None
         defaults = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
         super().__init__(**{**defaults, **settings})  # type: ignore[arg-type]
+
+    @override
+    def print_help(self, file: Any = None) -> None:
+        argparse.ArgumentParser.print_help(self.help_from or self, file)
 
     @override
     def error(self, message: str) -> NoReturn:
@@ -93,8 +100,15 @@ def places(text: str) -> str:
     return text
 
 
-def build_parser(prog: str, usage: str, description: str) -> Parser:
-    parser = Parser(prog=prog, usage=usage, description=description)
+def with_run_options(own: Parser) -> Parser:
+    """A command that also takes the options of a run. Its --help lists only its own."""
+    own.epilog = "It also takes the options of a run. `testrunner --help` lists them."
+    parser = Parser(prog=own.prog, parents=[own], add_help=False)
+    parser.help_from = own
+    return _add_run_options(parser)
+
+
+def _add_run_options(parser: Parser) -> Parser:
     selector = "a path, glob, node id, module name or module.Class[.method]"
     parser.add_argument("selectors", nargs="*", metavar="SELECTOR", help=selector)
 
@@ -107,46 +121,17 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
     switch = {"action": "store_true"}
     repeated = {"action": "append", "default": []}
 
-    add = group("what to run")
+    add = group("choosing tests")
     add("-i", "--include", **many("S"), help="keep these selectors")
     add("-x", "--exclude", **many("S"), help="drop these selectors")
-    add("-f", "--first", metavar="S", help="drop the modules before this one, in discovery order")
-    add("-l", "--last", metavar="S", help="drop the modules after this one")
     add("-k", dest="keyword", metavar="EXPR", help="keep the cases whose names match, as in pytest")
     add("-m", dest="marker", metavar="EXPR", help="keep the cases whose marks match, as in pytest")
     add("--lf", "--last-failed", dest="last_failed", **switch, help="rerun the cases that last failed")
     add("--tag", **repeated, metavar="T", help="keep the jobs with this rule tag")
     add("--exclude-tag", **repeated, metavar="T", help="drop the jobs with this rule tag")
-    add("--jit", **switch, help="keep the modules with jit in their name")
-    add("--exclude-jit-executor", **switch, help="drop the modules tagged jit-executor")
-    add("--ignore-win-blocklist", **switch, help='ignore skip-on = ["windows"]')
-    add("--backend", **many("B"), choices=BACKENDS, help="run only these distributed backends")
-    add("--require-backend", **many("B"), choices=BACKENDS, help="fail if one of these is unavailable")
 
-    add = group("selecting by change")
-    add(
-        "--determine-from", type=Path, metavar="FILE", help="run what the listed files can affect; - is stdin"
-    )
-    add(
-        "--changed-since", metavar="REF", help="run what the changes since the merge base with REF can affect"
-    )
-    add("--changed", **switch, help="run what has not passed on exactly this code; needs no git")
-    add("--run-all", **switch, help="override change selection")
-    add("--audit", **switch, help="run everything, and report failures that selection would have skipped")
-    add("--record", **switch, help="store traces, which make selection precise")
-
-    add = group("shards and history")
-    add("--shard", nargs=2, type=at_least(1), metavar=("I", "N"), help="run shard I of N, counted from 1")
-    add("--shard-from-env", **switch, help="take I and N from CircleCI, GitLab, Buildkite or Slurm")
-    add("--times", type=Path, metavar="FILE", help="shard by this timing file")
-    add("--plan", type=Path, metavar="FILE", help="shard by this plan")
-    add("--store", metavar="URL", help="shared history: a folder or s3://bucket/prefix")
-    add("--history-key", metavar="NAME", help="keeps the history of configurations apart")
-    add("--export-past-test-times", nargs="?", const="", metavar="FILE", help="write estimates; run nothing")
-
-    add = group("how to run")
+    add = group("running them")
     add("-j", "--jobs", type=at_least(1), metavar="N", help="cores to use (default: all that are allowed)")
-    add("--memory", type=size, metavar="SIZE", help="memory to use, such as 16G (default: all that is free)")
     add(
         "-n",
         "--numprocesses",
@@ -154,33 +139,32 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
         metavar="N",
         help="as in xdist: use N cores, or all with auto; split long modules; go on after a failure",
     )
-    add("--dist", choices=DIST_MODES, help="as in xdist: loadfile keeps modules whole, and loadscope classes")
-    add("--bring-to-front", **many("S"), help="start these first")
-    add("--continue-through-error", "--keep-going", **switch, help="keep starting jobs after a failure")
-    add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
-    for name in ("controller", "root"):  # for `pytest --testrunner`, under names that no project would choose
-        add(f"--calling-pytest-{name}", dest=name, type=Path, help=argparse.SUPPRESS)
+    add(
+        "--dist",
+        choices=DIST_MODES,
+        metavar="MODE",
+        help="as in xdist: loadfile keeps modules whole, and loadscope classes",
+    )
+    add("--memory", type=size, metavar="SIZE", help="memory to use, such as 16G (default: all that is free)")
+    add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
+    add("-c", "--coverage", **switch, help="measure coverage and write an HTML report")
     add(
         "--keep-warm",
         type=duration,
         metavar="TIME",
         help="keep servers for later commands, such as 30m; 0 ends them",
     )
-    add("--calling-watch-outcome", dest="outcome", type=Path, help=argparse.SUPPRESS)
-    add("--calling-watch-waits", dest="waits", **switch, help=argparse.SUPPRESS)
-    add("--calling-watch-only", dest="only", action="append", help=argparse.SUPPRESS)
-    add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
-    add("--isolation", choices=["fork", "spawn", "case"], help="default: fork where it is safe")
+
+    add = group("when tests fail or hang")
+    add("--continue-through-error", "--keep-going", **switch, help="keep starting jobs after a failure")
+    add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
     add("--retries", type=at_least(0), metavar="N", help="try a failed case again in a new process")
     add("--quarantine", type=Path, metavar="FILE", help="cases that run but cannot fail the run")
-    add("--cluster", metavar="ADDRESS", help="run the jobs on this Dask cluster")
-    add("--cluster-env", **many("NAME"), help="environment variables to forward to the cluster")
-    add("-c", "--coverage", **switch, help="measure coverage and write an HTML report")
+
+    add = group("finding out why they fail")
     add("-s", dest="no_capture", **switch, help="one job at a time, with its output on the terminal")
     add("--pdb", **switch, help="one job at a time, with the debugger on failure")
-
-    add = group("explaining failures")
     add("--repeat", type=at_least(1), metavar="N", help="run the selection N times, and give failure rates")
     add("--until-failure", **switch, help="run the selection again and again, until a case fails")
     add("--shuffle", nargs="?", const="", metavar="SEED", help="run each module's cases in a random order")
@@ -193,20 +177,74 @@ def build_parser(prog: str, usage: str, description: str) -> Parser:
         help="also run these cases of the module, as in 1-4,7",
     )
 
+    add = group("running only what a change can affect")
+    add(
+        "--determine-from", type=Path, metavar="FILE", help="run what the listed files can affect; - is stdin"
+    )
+    add(
+        "--changed-since", metavar="REF", help="run what the changes since the merge base with REF can affect"
+    )
+    add("--changed", **switch, help="run what has not passed on exactly this code; needs no git")
+    add("--run-all", **switch, help="override change selection")
+    add("--audit", **switch, help="run everything, and report failures that selection would have skipped")
+    add("--record", **switch, help="store traces, which make selection precise")
+
+    add = group("sharing the suite among machines")
+    add("--shard", nargs=2, type=at_least(1), metavar=("I", "N"), help="run shard I of N, counted from 1")
+    add("--shard-from-env", **switch, help="take I and N from CircleCI, GitLab, Buildkite or Slurm")
+    add("--times", type=Path, metavar="FILE", help="shard by this timing file")
+    add("--plan", type=Path, metavar="FILE", help="shard by this plan")
+    add("--store", metavar="URL", help="shared history: a folder or s3://bucket/prefix")
+    add("--history-key", metavar="NAME", help="keeps the history of configurations apart")
+    add("--cluster", metavar="ADDRESS", help="run the jobs on this Dask cluster")
+    add("--cluster-env", **many("NAME"), help="environment variables to forward to the cluster")
+
+    add = group("distributed tests")
+    add("--backend", **many("B"), choices=BACKENDS, help="run only these: gloo, nccl, mpi or test")
+    add("--require-backend", **many("B"), choices=BACKENDS, help="fail if one of these is unavailable")
+
     add = group("output")
     add("-v", "--verbose", action="count", default=0, help="show each case, and reasons; repeatable")
     add("--dry-run", **switch, help="print the jobs and omissions; run nothing")
     add("--json", **switch, help="with --dry-run: print JSON")
     add("--report-dir", type=Path, metavar="DIR", help="for run.json, junit.xml, report.html and logs")
     add("--junit-xml", type=Path, metavar="FILE", help="also write the JUnit report here")
+
+    add = group("coming from PyTorch's run_test.py")
+    add("-f", "--first", metavar="S", help="drop the modules before this one, in discovery order")
+    add("-l", "--last", metavar="S", help="drop the modules after this one")
+    add("--bring-to-front", **many("S"), help="start these first")
+    add("--jit", **switch, help="keep the modules with jit in their name")
+    add("--exclude-jit-executor", **switch, help="drop the modules tagged jit-executor")
+    add("--ignore-win-blocklist", **switch, help='ignore skip-on = ["windows"]')
+    add("-pt", "--pytest", **switch, help="use pytest even where a rule says script")
+    add("--export-past-test-times", nargs="?", const="", metavar="FILE", help="write estimates; run nothing")
+
+    # These are for `pytest --testrunner`, `coverage run` and `watch`, under names that no project would choose.
+    add = partial(parser.add_argument, help=argparse.SUPPRESS)
+    add("--calling-pytest-controller", dest="controller", type=Path)
+    add("--calling-pytest-root", dest="root", type=Path)
+    add("--calling-coverage", dest="coverage_run", type=Path)
+    add("--calling-watch-outcome", dest="outcome", type=Path)
+    add("--calling-watch-waits", dest="waits", action="store_true")
+    add("--calling-watch-only", dest="only", action="append")
     return parser
 
 
+class _Version(argparse.Action):
+    @override
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"testrunner {__version__}, pytest {version('pytest')}")
+        parser.exit()
+
+
 def run_parser() -> Parser:
-    return build_parser(
-        "testrunner",
-        "%(prog)s [SELECTOR...] [options] [pytest options] [-- ARGS]",
-        "Run each test module in its own process. "
+    parser = Parser(
+        prog="testrunner",
+        usage="%(prog)s [SELECTOR...] [options] [pytest options] [-- ARGS]",
+        description="Run each test module in its own process. "
         "Any option that is not listed here goes to pytest.\n"
         "ARGS go to pytest or to the script, whatever they are.\n\n"
         "other commands (each has --help):\n"
@@ -218,20 +256,28 @@ def run_parser() -> Parser:
         "  stats       read or feed the history\n"
         "  completion  print a shell completion script",
     )
+    parser.add_argument(
+        "-V",
+        "--version",
+        action=_Version,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the versions of testrunner and pytest",
+    )
+    return _add_run_options(parser)
 
 
 def parse(parser: Parser, arguments: Sequence[str]) -> Options:
     """Parse and cross-check. A command's own flags become further attributes of the result."""
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    arguments = [*argument_files.expanded(arguments[:cut]), *arguments[cut:]]
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    ours, theirs = pytest_options.split(arguments[:cut], argparse_compat.flags(parser))
+    typed, rest = command_line.cut_at_dashes(arguments)
+    typed, rest = command_line.cut_at_dashes([*command_line.expanded(typed), *rest])
+    ours, theirs = pytest_options.split(typed, argparse_compat.flags(parser))
     given = vars(parser.parse_intermixed_args(list(map(pytest_options.without_prefix, ours))))
     if (word := given["shuffle"]) is not None:
         is_seed = re.fullmatch(r"\d{1,18}", word)
         given["shuffle"] = int(word) if is_seed else int.from_bytes(os.urandom(3))
         given["selectors"] = [*given["selectors"], *[word] * bool(word and not is_seed)]
-    options = Options(**given, our_words=ours, pytest_options=theirs, passthrough=list(arguments[cut + 1 :]))
+    options = Options(**given, our_words=ours, pytest_options=theirs, passthrough=rest[1:])
     if isinstance(options.numprocesses, int):
         options.jobs = options.jobs or max(1, options.numprocesses)
     if options.maxfail is not None:

@@ -4,17 +4,17 @@ from pathlib import Path
 
 from testrunner.app.options import Options
 from testrunner.app.plan import write_plan
-from testrunner.cli.options import Parser, at_least, build_parser, duration, parse
+from testrunner.cli.options import Parser, at_least, duration, parse, with_run_options
 from testrunner.errors import UsageError
 from testrunner.planning.sharding import MAX_SHARDS
 from testrunner.reporting.github import MATRIX_LIMIT
 
 
 def plan_parser() -> Parser:
-    parser = build_parser(
-        "testrunner plan",
-        "%(prog)s (--shards N | --target-duration TIME) [SELECTOR...] [options] -o FILE",
-        "Write a plan. Each shard then runs: testrunner --plan FILE --shard I N",
+    parser = Parser(
+        prog="testrunner plan",
+        usage="%(prog)s (--shards N | --target-duration TIME) [SELECTOR...] [options] -o FILE",
+        description="Write a plan. Each shard then runs: testrunner --plan FILE --shard I N",
     )
     group = parser.add_argument_group("the plan")
     size = group.add_mutually_exclusive_group()
@@ -23,10 +23,14 @@ def plan_parser() -> Parser:
         "--target-duration", type=duration, metavar="TIME", help="use enough shards for 90s, 10m or 1h30m"
     )
     group.add_argument(
-        "--max-shards", type=at_least(1), default=MATRIX_LIMIT, metavar="N", help="for --target-duration"
+        "--max-shards",
+        type=at_least(1),
+        default=MATRIX_LIMIT,
+        metavar="N",
+        help="for --target-duration (default: %(default)s)",
     )
     group.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: only show the shards")
-    return parser
+    return with_run_options(parser)
 
 
 def main(arguments: list[str]) -> int:

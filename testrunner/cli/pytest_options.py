@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from testrunner.app.options import OUR_PREFIX
 from testrunner.errors import UsageError
+from testrunner.protocol.case_ids import module_of
 
 _SWITCHES = re.compile(r"-[xvsql]{2,}")  # several of pytest's in one word, as in -xvs
 _SETTINGS_FILES = (".ini", ".toml", ".cfg")
@@ -52,7 +53,7 @@ def _is_pytests(flag: str, following: str, our_flags: Collection[str]) -> bool:
     if flag == "-c":
         return following.endswith(_SETTINGS_FILES)
     if flag in _SHARED:
-        if os.path.exists(following.partition("::")[0]) and following != "-":
+        if os.path.exists(module_of(following)) and following != "-":
             here, there = _SHARED[flag]
             raise UsageError(
                 f"{flag} {following} is ambiguous: {flag} is {here} here, and {there} in pytest. Write one of those."

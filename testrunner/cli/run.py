@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str], visit: "Visit | None" = None) -> int:
     options = parse(run_parser(), arguments)
-    options.coverage |= os.environ.get("PYTORCH_COLLECT_COVERAGE") == "1"
+    options.coverage |= bool(options.coverage_run) or os.environ.get("PYTORCH_COLLECT_COVERAGE") == "1"
 
     from testrunner.app.steps import keep_warm, startup
 

@@ -3,15 +3,15 @@
 from testrunner import system
 from testrunner.app.options import SHOWING_FLAGS
 from testrunner.app.steps import startup
-from testrunner.cli.options import build_parser, parse
+from testrunner.cli.options import Parser, parse, with_run_options
 from testrunner.errors import UsageError
 
 
 def main(arguments: list[str]) -> int:
-    parser = build_parser(
-        "testrunner watch",
-        "%(prog)s [SELECTOR...] [options] [pytest options] [-- ARGS]",
-        "Run what has not passed on this code, and again after each save.\n\n"
+    parser = Parser(
+        prog="testrunner watch",
+        usage="%(prog)s [SELECTOR...] [options] [pytest options] [-- ARGS]",
+        description="Run what has not passed on this code, and again after each save.\n\n"
         "keys:\n"
         "  a      run everything, changed or not\n"
         "  f      run only the failures, until they pass\n"
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
         "  Enter  run what has changed\n"
         "  q      quit",
     )
-    options = parse(parser, ["--changed", *arguments])
+    options = parse(with_run_options(parser), ["--changed", *arguments])
     if not system.POSIX:
         raise UsageError("watch needs Linux or macOS. Use --changed here.")
     workspace = startup.open_workspace(options)

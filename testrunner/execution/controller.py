@@ -49,9 +49,14 @@ class Closing:
 
 
 class Controller:
-    def __init__(self, host: Host, invocation: Invocation, say: Callable[[str], None]) -> None:
-        """`say` tells the user of a long wait. Call `start` or `join`, and `finish` when done."""
-        self.slots = host.cores
+    def __init__(
+        self, host: Host, invocation: Invocation, say: Callable[[str], None], slots: int = 0
+    ) -> None:
+        """`say` tells the user of a long wait. Call `start` or `join`, and `finish` when done.
+
+        Without `slots`, a number after xdist's -n in pytest's options replaces the host's cores.
+        """
+        self.slots = slots
         self._host, self._invocation, self._say = host, invocation, say
         self._run_uid = uuid.uuid4().hex
         self._settings = invocation.defaults
@@ -72,6 +77,7 @@ class Controller:
             for may_fork in (True, False):
                 self._launch(may_fork=may_fork)
                 if survey := self._await_survey():
+                    self._count_slots(survey)
                     if survey.port and not survey.knows_xdist:
                         self._give_way()
                     return survey
@@ -86,7 +92,11 @@ class Controller:
         self._state, self._is_over = ProcessState(Files(str(folder)), 0.0), False
         self._wait(lambda: self._state.answer, float("inf"))
         assert isinstance(self._state.answer, Survey)
+        self._count_slots(self._state.answer)
         return self._state.answer
+
+    def _count_slots(self, survey: Survey) -> None:
+        self.slots = self._host.cores = self.slots or survey.xdist_count or self._host.cores
 
     def _launch(self, *, may_fork: bool = True) -> None:
         host, settings = self._host, self._settings

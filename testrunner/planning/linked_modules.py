@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from testrunner.model import Job
 from testrunner.project.source import Links, Source
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.record import CaseResult
 
@@ -41,7 +42,7 @@ def _keys(
         sought += [("any", "case")] * links.needs_any
         needs += sorted(links.needs)
     for need in needs:
-        sought += [("name", need), ("file", need.partition("::")[0]), ("any", "name")]
+        sought += [("name", need), ("file", module_of(need)), ("any", "name")]
     return offered, sought
 
 
@@ -58,7 +59,7 @@ def missed(cases: Iterable[tuple[Job, CaseResult]]) -> list[str]:
         f"{name} was skipped because it depends on {need}, which ran in another process. "
         "Give both modules the same `batch`."
         for job, name, need in needs
-        if need in passed and need.partition("::")[0] not in job.modules
+        if need in passed and module_of(need) not in job.modules
     ]
 
 

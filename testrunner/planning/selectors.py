@@ -9,6 +9,7 @@ from functools import cached_property
 
 from testrunner.errors import UsageError, suggestion
 from testrunner.project import globs
+from testrunner.protocol.case_ids import module_of
 
 _TEST_FOLDER = re.compile(r"tests?|testing|tests?_.*|.*_tests?")
 
@@ -79,9 +80,14 @@ class Selectors:
     def resolve(self, selector: str, flag: str = "") -> Match:
         if match := self.find(selector):
             return match
-        text = selector.partition("::")[0]
-        alike = [name for name in self._named if name.endswith(".py") == text.endswith(".py")]
-        near = suggestion(text, alike) or " --dry-run lists the modules."
+        text = module_of(selector)
+        # Only spellings of the kind that was typed, so that one module is not offered three times.
+        alike = [name for name in self._named if _kind(name) == _kind(text)]
+        near = (
+            suggestion(text, alike)
+            or suggestion(text, list(self._named))
+            or " --dry-run lists the modules, and --help the commands."
+        )
         raise UsageError(f"{flag}{' ' if flag else ''}{selector!r} names no test module.{near}")
 
     def _paths(self, text: str) -> list[str]:
@@ -115,3 +121,7 @@ class Selectors:
     def matching(self, pattern: str) -> tuple[str, ...]:
         """The modules that a rule's pattern covers. Unlike a selector, it may be ambiguous or match none."""
         return self._by_path(pattern) or tuple(self._named.get(pattern, ())) or self._by_glob(pattern)
+
+
+def _kind(spelling: str) -> tuple[bool, bool, bool]:
+    return spelling.endswith(".py"), "/" in spelling, "." in spelling

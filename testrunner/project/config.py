@@ -142,7 +142,9 @@ def load(root: Path, environ: Mapping[str, str]) -> Config:
         config = msgspec.convert(table, Config)
     except msgspec.ValidationError as error:
         _reject_unknown_keys(table, path)
-        raise UsageError(f"{path}: {_explain(error)}. See docs/configuration.md for each key.") from error
+        raise UsageError(
+            f"{path}: {_explain(error)}. See docs/reference/settings.md for each key."
+        ) from error
     _reject_unknown_keys(table, path)
     return msgspec.structs.replace(config, **_from_environment(environ))
 

@@ -23,6 +23,11 @@ def digest(names: Iterable[str]) -> str:
     return blake2b("\n".join(names).encode(), digest_size=8).hexdigest()
 
 
+def module_of(case: str) -> str:
+    """The path before `::`, or all of an id that names no case."""
+    return case.partition("::")[0]
+
+
 def function_of(case: str) -> str:
     """The id without its parameters."""
     path, separator, name = case.partition("::")

@@ -1,5 +1,6 @@
 """The options with which coverage is measured, and the files in which test processes leave it."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
@@ -23,11 +24,13 @@ class CovOptions:
     precision: int | None = None
     append: bool = False
     no_cov_on_fail: bool = False
+    include: list[str] | None = None  # only `coverage run` has these two
+    omit: list[str] | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
         """For `coverage.Coverage`."""
-        return {"source": self.source, "branch": self.branch, "config_file": self.config_file}
+        return {name: getattr(self, name) for name in ("source", "branch", "config_file", "include", "omit")}
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,13 @@ def in_project(root: str) -> Iterator[None]:
             yield
     finally:
         sys.path.remove(root)
+
+
+def version_problem(installed: str) -> str:
+    """Why this version of coverage.py cannot measure jobs and their children, or "" if it can."""
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) >= (7, 13):
+        return ""
+    return (
+        f"measuring coverage needs coverage.py 7.13 or later, and this is {installed}. "
+        "Run `pip install -U coverage`, or go without -c and with --no-cov."
+    )

@@ -146,6 +146,7 @@ class Survey(NamedTuple):
     linking_marks: tuple[str, ...]  # the marks that name other cases, and that some plugin acts on
     xdist_workers: bool  # pytest's options hold xdist's -n
     xdist_dist: str
+    xdist_count: int  # the number after -n, or 0 if there is none or it is `auto`
     misnamed: str  # a path whose name does not read as UTF-8 here, in escapes
     assume: dict[str, str]  # variables that hooks set before collection
     set_variables: dict[str, str]  # those too, and all that pytest's start has set before them

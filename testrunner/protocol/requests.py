@@ -107,7 +107,7 @@ class Order:
         default_factory=dict
     )  # variables that the controller's hooks have set
     as_worker: bool = False  # for a survey alone: the project's hooks should take it for a worker
-    slots: int = 1  # for the controller: how many jobs may run at once
+    slots: int = 0  # for the controller: how many jobs may run at once. 0 leaves it to pytest's options
     junit: str = ""  # for the controller: the file that --junit-xml names
     rank: int = 0
     ranks: int = 1

@@ -16,7 +16,7 @@ _INHERITED_STATUS = ("Uid", "Gid", "Groups", "SigIgn", "SigBlk", "Cpus_allowed",
 
 @message
 class SpawnRequest:
-    """To the runner, which hands the connection on to the right warm process, or else closes it."""
+    """To the runner, which answers with a byte and hands the connection on to a warm process, or closes it."""
 
     needed: list[str]  # the modules that the child will import to unpickle its target, in order
     files: dict[str, str]  # the caller's modules outside the standard library

@@ -131,11 +131,16 @@ def _join(files: Sequence[Path], target: Path, map_path: Callable[[str], str]) -
     return unreadable
 
 
+def export(root: Path, report_dir: Path, target: Path) -> None:
+    """Write the report folder's data to a file, with this checkout's paths."""
+    _join([report_dir / "coverage" / _DATA], target, lambda path: os.path.normpath(root / path))
+
+
 def publish(
     root: Path, report_dir: Path, options: CovOptions, conclusions: Conclusions, *, reports: bool, judge: bool
 ) -> None:
     """Bring the report folder's data into the project's data file, and report on that."""
-    measured = (report_dir / "coverage" / _DATA).absolute()
+    report_dir = report_dir.absolute()
     with in_project(str(root)), tempfile.TemporaryDirectory() as scratch:
         cov = Coverage(**options.arguments)
         cov.set_option("run:parallel", False)
@@ -145,7 +150,7 @@ def publish(
         else:
             cov.erase()
         here = Path(scratch, _DATA)
-        _join([measured], here, lambda path: os.path.normpath(root / path))
+        export(root, report_dir, here)
         cov.combine([str(here)])  # applies the project's [paths] and relative_files
         cov.save()
         if reports:

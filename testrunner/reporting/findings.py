@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from testrunner.model import Job, Seeds
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.record import RerunCommand
 from testrunner.reporting import overview
@@ -45,7 +46,7 @@ class Step(NamedTuple):
 
     @property
     def module(self) -> str:
-        return self.name.partition("::")[0]
+        return module_of(self.name)
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,12 @@ class Wording(NamedTuple):
 
 
 def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
-    usual, other, module = _VERBS[found.usual], _VERBS[found.other], found.case.partition("::")[0]
+    usual, other, module = _VERBS[found.usual], _VERBS[found.other], module_of(found.case)
     seeds, (hits, tries) = found.seeds, found.count
-    contrast = f"So it was in {hits} of {plural(tries, 'run')}, and in none of {found.controls} without."
+    runs = plural(tries, "run")
+    contrast = (
+        f"That happened in {hits} of {runs} with this cause, and in none of {found.controls} without it."
+    )
 
     def command(*more: str, **flags: object) -> str:
         before = [step.name for step in found.base if step.kind == "run"]
@@ -157,18 +161,18 @@ def _by_steps(
     found: Finding, contrast: str, command: Callable[..., str], folder: str, python: str
 ) -> Wording:
     steps, usual, other = found.steps, _VERBS[found.usual], _VERBS[found.other]
-    modules = list(dict.fromkeys([*(step.module for step in steps), found.case.partition("::")[0]]))
+    modules = list(dict.fromkeys([*(step.module for step in steps), module_of(found.case)]))
     names = [*_names(steps), *(f"which loads {path}" for path in found.conftests)]
     these = "this" if len(steps) == 1 else "these"
     if found.other == "failed":
-        text = f"It fails after {these}. Alone it {usual}."
+        text = f"Alone it {usual}. It fails when it comes after {these}:"
         repair = "Undo what is changed there, or have this case set up all that it relies on."
         if "import file mismatch" in found.reason or "unique basename" in found.reason:
             repair = "Give the two files different names, or put an __init__.py beside each."
     else:
-        text = f"It needs {these} first, and then it {other}. Alone it {usual}."
+        text = f"Alone it {usual}. It {other} when it comes after {these}:"
         repair = "Import what it needs in its own module, or move the set-up to a fixture."
-    text += "" if found.is_fewest else " Some of them may play no part."
+    text = text if found.is_fewest else f"{text[:-1]}, of which some may play no part:"
     if set(modules) <= set(found.job.modules):
         rule = "" if found.other == "failed" else _rule(modules, "split = false")
         return Wording(text, contrast, command(*(step.name for step in steps)), repair, rule, names)

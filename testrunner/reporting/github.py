@@ -8,6 +8,7 @@ from pathlib import Path
 
 from testrunner.errors import RunnerError, UsageError
 from testrunner.model import Job
+from testrunner.protocol.case_ids import module_of
 from testrunner.record import CaseResult, RunRecord
 from testrunner.reporting import overview, text
 
@@ -56,7 +57,7 @@ def _append(path: str | None, content: str) -> None:
 
 
 def _annotation(job: Job, case: CaseResult, folder: Path) -> str:
-    place = {"file": (folder / case.id.partition("::")[0]).as_posix()}
+    place = {"file": (folder / module_of(case.id)).as_posix()}
     if case.line:
         place["line"] = str(case.line)
     return _command(_explanation(case), **place, title=overview.case_name(job, case))

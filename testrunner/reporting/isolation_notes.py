@@ -32,8 +32,8 @@ def why_alone(result: JobResult) -> list[str]:
 def shared_processes(modules: Mapping[str, Iterable[str]]) -> list[str]:
     """`modules` are those that ran in their slot's own process, by the reason for that."""
     return [
-        f"Ran {_listed(names)} one after another in a shared process, because {reason}, and is slow. "
-        'isolation = "fork" forbids that.'
+        f"To repeat no slow set-up, modules shared a process: {reason}, so it cannot be forked. "
+        f'This affects {_listed(names)}. Set isolation = "fork" to forbid it.'
         for reason, names in modules.items()
     ]
 

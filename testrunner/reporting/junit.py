@@ -6,6 +6,7 @@ from collections.abc import Callable
 from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring, tostring
 
 from testrunner.model import Job
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.record import CaseResult, JobResult, RunRecord
 from testrunner.reporting import overview
@@ -112,7 +113,7 @@ def _names(case_id: str, job: Job) -> tuple[str, str]:
 def _case(result: JobResult, case: CaseResult) -> Element:
     classname, name = _names(case.id, result.job)
     element = Element("testcase", classname=classname, name=name, time=f"{case.seconds:.3f}")
-    element.set("file", inline(case.id.partition("::")[0]))
+    element.set("file", inline(module_of(case.id)))
     if case.properties:
         properties = SubElement(element, "properties")
         for key, value in case.properties:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from testrunner.errors import ExitCode
 from testrunner.model import Job, Seeds, Value
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.record import CaseResult, JobResult, Purpose, RerunCommand, RunRecord, Warned
 from testrunner.reporting.text import inline, plural, printable, rate
@@ -180,7 +181,7 @@ def expected_seconds(record: RunRecord) -> float:
 def rerun(command: RerunCommand, job: Job, case: CaseResult) -> str:
     """The shell command that runs one case again, with the same seeds and after the same cases."""
     tried = case.earlier[-1] if case.flaky else case
-    seeds, module = tried.seeds, case.id.partition("::")[0]
+    seeds, module = tried.seeds, module_of(case.id)
     values = {
         "--run-seed": seeds and f"{seeds.hash}-{seeds.random}",
         "--run-after": tried.after or None,

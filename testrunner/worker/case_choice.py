@@ -15,7 +15,7 @@ from testrunner.protocol.case_filters import (
     Select,
     Shuffle,
 )
-from testrunner.protocol.case_ids import class_of, digest, function_of, lies_under
+from testrunner.protocol.case_ids import class_of, digest, function_of, lies_under, module_of
 from testrunner.protocol.places import cases_at
 from testrunner.worker import secret_watch
 
@@ -90,7 +90,7 @@ def _shuffled(names: list[str], seed: int) -> list[int]:
     modules: dict[str, int] = {}
     counts, keys = Counter[str](), []
     for name in names:
-        function, module = function_of(name), name.partition("::")[0]
+        function, module = function_of(name), module_of(name)
         counts[function] += 1
         own = f"{function} {counts[function]}"
         unit = own if class_of(name) == module else class_of(name)

@@ -1,6 +1,7 @@
 """Which jobs each selector and flag keeps, in which order they start, and how mistakes are refused."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -205,3 +206,8 @@ def test_state_is_ignored_by_git(suite):
     assert suite.run("test_jit").code == 0
     assert (suite.root / ".testrunner").is_dir()
     assert suite.git("status", "--porcelain") == ""
+
+
+def test_the_version_needs_no_project(project):
+    run = project.run("--version")
+    assert (run.code, run.stdout) == (0, f"testrunner {version('testrunner')}, pytest {pytest.__version__}\n")

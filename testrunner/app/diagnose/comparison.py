@@ -22,6 +22,8 @@ from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.model import Settings
+from testrunner.protocol.case_ids import module_of
+from testrunner.protocol.command_line import cut_at_dashes
 from testrunner.record import JobResult, RunRecord
 from testrunner.reporting import folder, overview
 from testrunner.reporting.findings import Finding, Step, result_of
@@ -36,7 +38,7 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
     """`arguments` are those for the run. It goes first, so that pytest gets the warmer caches."""
     with Signals() as signals:
         record, seconds = _run_ours(workspace, arguments)
-        diagnosis.print_line("Ours", overview.describe(overview.tally_run(record)), seconds)
+        diagnosis.print_line("Isolated", overview.describe(overview.tally_run(record)), seconds)
         if record.exit_code is ExitCode.NO_TESTS:
             raise UsageError("no test matches the selection, so there is nothing to compare.")
         _keep_seeds(options, record)
@@ -45,7 +47,7 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
         ours, theirs = _comparable_results(record, plain)
         if different := differences.between(ours, theirs):
             print()
-            order = list(dict.fromkeys(case.partition("::")[0] for case in theirs))
+            order = list(dict.fromkeys(module_of(case) for case in theirs))
             with open_bench(workspace, options, signals) as bench:
                 _explain_all(bench, record, different, order, budget)
     total = plural(len(ours) + sum(each.ours == "absent" for each in different), "case")
@@ -74,9 +76,9 @@ def _run_ours(workspace: Workspace, arguments: Sequence[str]) -> tuple[RunRecord
     """As a whole command, so that its time is what the user would see."""
     report = workspace.state / "reports" / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-diagnose"
     flags = [f"{OUR_PREFIX}report-dir={report}", "--maxfail=0"]
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, rest = cut_at_dashes(arguments)
     status, began = StatusLine("Running"), time.monotonic()
-    command = [*system.own_program(), *arguments[:cut], *flags, *arguments[cut:]]
+    command = [*system.own_program(), *ours, *flags, *rest]
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -131,9 +133,7 @@ def _comparable_results(record: RunRecord, plain: plain_pytest.PlainRun) -> tupl
         diagnosis.print_line(
             "Note", f"Not compared: {modules} that a rule skips, or runs as a script or on ranks."
         )
-    theirs = {
-        case: result for case, result in plain.results.items() if case.partition("::")[0] not in left_out
-    }
+    theirs = {case: result for case, result in plain.results.items() if module_of(case) not in left_out}
     cases = (case for job, case in record.cases() if left_out.isdisjoint(job.modules))
     worst_last = sorted(cases, key=lambda case: case.outcome.is_failure)  # a case may have several variants
     ours = {case.id: result_of(case.outcome) for case in worst_last if case.id in theirs or not plain.problem}
@@ -153,7 +153,7 @@ def _explain_all(
     subjects = {
         each.case: Subject(jobs[result.job.key], each.case)
         for each in different
-        if (result := results.get(each.case.partition("::")[0])) and result.job.key in jobs
+        if (result := results.get(module_of(each.case))) and result.job.key in jobs
     }
     left = list(different)
     with (
@@ -200,7 +200,7 @@ def _clues(
 
 def _alike(bench: Bench, subject: Subject, found: Finding, left: Sequence[Difference]) -> list[str]:
     """The module's further cases that get plain pytest's result from the same steps."""
-    same_module = [each for each in left if each.case.partition("::")[0] == subject.module]
+    same_module = [each for each in left if module_of(each.case) == subject.module]
     if found.kind != "steps" or not same_module:
         return []
     with suppress(OutOfTime):

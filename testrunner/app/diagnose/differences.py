@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from testrunner.protocol.case_ids import function_of
+from testrunner.protocol.case_ids import function_of, module_of
 from testrunner.reporting.findings import Result
 
 Results = Mapping[str, Result]  # by case id
@@ -29,16 +29,14 @@ def between(ours: Results, plain: Results) -> list[Difference]:
         for case, result in plain.items()
         if case not in ours and case not in taken
     ]
-    return sorted(
-        (each for each in found if each.ours != each.plain), key=lambda each: each.case.partition("::")[0]
-    )
+    return sorted((each for each in found if each.ours != each.plain), key=lambda each: module_of(each.case))
 
 
 def _as_wholes(own: Results, other: Results) -> Results:
     """A module that fails or skips as a whole on the other side is compared as one, by its worst case."""
     found: dict[str, Result] = {}
     for case, result in own.items():
-        module = case.partition("::")[0]
+        module = module_of(case)
         if module not in other or module in own:
             found[case] = result
         elif found.get(module) != "failed" and (module not in found or result in ("failed", "passed")):

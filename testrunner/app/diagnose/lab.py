@@ -27,7 +27,7 @@ from testrunner.execution.tasks import Stop
 from testrunner.model import Job, Seeds, Timings
 from testrunner.planning import estimates
 from testrunner.planning.admission import Admission
-from testrunner.protocol.case_ids import lies_under
+from testrunner.protocol.case_ids import lies_under, module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.requests import GENERATOR
 from testrunner.record import CaseResult, JobResult, RunRecord
@@ -48,7 +48,7 @@ class Subject:
 
     @property
     def module(self) -> str:
-        return self.case.partition("::")[0]
+        return module_of(self.case)
 
 
 @dataclass(frozen=True)

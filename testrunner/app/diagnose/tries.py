@@ -8,6 +8,7 @@ from typing import Any
 from testrunner.app.diagnose import search
 from testrunner.app.diagnose.lab import Lab, Probe, Subject, Trial
 from testrunner.model import Job
+from testrunner.protocol.case_ids import module_of
 from testrunner.reporting import overview
 from testrunner.reporting.findings import Cause, Finding, Result, Step
 
@@ -128,7 +129,7 @@ class Tries:
         steps = search.smallest(steps, triggers, at_once)
         if whole := {step.name for step in steps if step.kind == "run" and "::" not in step.name}:
             ran = (case.id for case in self.run([self.after(steps)])[0].job.cases)
-            cases = [Step("run", case) for case in ran if case.partition("::")[0] in whole]
+            cases = [Step("run", case) for case in ran if module_of(case) in whole]
             rest = [step for step in steps if step.name not in whole]
             steps = search.smallest([*rest, *cases], triggers, at_once) if cases else steps
         return steps

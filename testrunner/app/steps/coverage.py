@@ -5,13 +5,20 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from coverage import Coverage
+from coverage import Coverage, __version__
 from coverage.exceptions import CoverageException
 
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
 from testrunner.errors import UsageError
-from testrunner.protocol.coverage_requests import DATA_FILES, REQUEST_FILES, CovOptions, in_project
+from testrunner.protocol import coverage_run
+from testrunner.protocol.coverage_requests import (
+    DATA_FILES,
+    REQUEST_FILES,
+    CovOptions,
+    in_project,
+    version_problem,
+)
 from testrunner.protocol.journal import Outcome
 from testrunner.record import RunRecord
 from testrunner.reporting import coverage, overview
@@ -19,7 +26,9 @@ from testrunner.reporting.text import plural
 
 
 def check(workspace: Workspace) -> None:
-    """Refuse settings with which no test process could start."""
+    """Refuse a version or settings with which no test process could start."""
+    if problem := version_problem(__version__):
+        raise UsageError(problem)
     try:
         with in_project(str(workspace.root)), warnings.catch_warnings(action="ignore"):
             Coverage()
@@ -39,7 +48,9 @@ def conclude(
         asked = next((r.options for r in requests if r.options != CovOptions()), CovOptions())
         asked = replace(
             asked,
-            reports={"html": None, **asked.reports} if options.coverage else asked.reports,
+            reports={"html": None, **asked.reports}
+            if options.coverage and not options.coverage_run
+            else asked.reports,
             append=asked.append or os.environ.get("PYTORCH_COLLECT_COVERAGE") == "1",
         )
         # Each job has a copy of what its server measured, under the same name.
@@ -54,7 +65,10 @@ def conclude(
         judge = bool(counts) and not (counts[Outcome.NOT_RUN] or is_partial)
         if is_partial and counts:
             findings.notes.append("Coverage lacks the unchanged jobs, so its threshold is not checked.")
-        coverage.publish(workspace.root, report_dir, asked, findings, reports=reports, judge=judge)
+        if options.coverage_run:
+            coverage.export(workspace.root, report_dir, options.coverage_run / coverage_run.DATA_FILE)
+        if asked.reports or not options.coverage_run:  # `coverage run` leaves both to `coverage report`
+            coverage.publish(workspace.root, report_dir, asked, findings, reports=reports, judge=judge)
         if lost or counts[Outcome.CRASHED] or counts[Outcome.TIMED_OUT]:
             killed = max(len(lost), counts[Outcome.CRASHED] + counts[Outcome.TIMED_OUT])
             findings.notes.append(f"Coverage lacks what ran in {plural(killed, 'killed interpreter')}.")

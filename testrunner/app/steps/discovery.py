@@ -28,6 +28,7 @@ from testrunner.project.source_index import SourceIndex
 from testrunner.protocol.case_ids import lies_under, misnamed
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.secret_values import may_be_same
+from testrunner.reporting.text import first_few
 
 _MOST_PATTERNS = 5
 
@@ -178,9 +179,8 @@ def _rules_by_module(rules: Sequence[Rule], selectors: Selectors) -> tuple[dict[
 
 
 def _describe_unmatched(patterns: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, patterns[:_MOST_PATTERNS]))
-    more = f" and {len(patterns) - _MOST_PATTERNS} more" if len(patterns) > _MOST_PATTERNS else ""
-    return f"No module fits {shown}{more} in the `match` of a rule. Correct or remove it in pyproject.toml."
+    shown = first_few(list(map(repr, patterns)), _MOST_PATTERNS)
+    return f"No module fits {shown} in the `match` of a rule. Correct or remove it in pyproject.toml."
 
 
 def _request(

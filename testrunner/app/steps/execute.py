@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -29,9 +28,6 @@ from testrunner.record import JobResult
 from testrunner.reporting import isolation_notes, overview
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from testrunner.app.options import Options
 from testrunner.app.steps.discovery import Discovered, names_a_case
 from testrunner.model import Timings
+from testrunner.protocol.case_ids import module_of
 
 
 def with_pytests_failures(timings: Timings, options: Options, found: Discovered) -> Timings:
@@ -15,7 +16,7 @@ def with_pytests_failures(timings: Timings, options: Options, found: Discovered)
     by_module = defaultdict(list)
     for case in found.local.survey.last_failed:
         if options.controller or case not in ours:
-            by_module[case.partition("::")[0]].append(case)
+            by_module[module_of(case)].append(case)
     failed = {} if options.controller else dict(timings.failed)
     # pytest never forgets a case that has been renamed or deleted, so a collection must confirm each.
     doubtful = {module for module, cases in by_module.items() if not ours.issuperset(cases)}

@@ -16,6 +16,7 @@ from testrunner.execution.host import Host
 from testrunner.execution.recipes import Invocation
 from testrunner.files import read_cache, write_cache
 from testrunner.model import Settings
+from testrunner.protocol.case_ids import module_of
 
 _CACHE = "pytest-options.json"
 # Too common to ask about. The number is how many values each takes.
@@ -71,9 +72,7 @@ def _may_name_a_path(flag: str, values: list[str]) -> bool:
 def _ask(workspace: Workspace, options: Options) -> dict[str, int]:
     """How many values each flag took. Nothing if pytest refuses them, which the survey then reports."""
     groups = options.pytest_options
-    paths = [
-        path for path in (*options.selectors, *options.include) if os.path.exists(path.partition("::")[0])
-    ]
+    paths = [path for path in (*options.selectors, *options.include) if os.path.exists(module_of(path))]
     here = os.path.relpath(Path.cwd(), workspace.root)  # paths lead pytest to the conftests that add options
     invocation = Invocation(
         Settings(cwd=here, isolation="spawn"),

@@ -13,7 +13,7 @@ from testrunner.app.workspace import Workspace
 from testrunner.errors import UsageError
 from testrunner.files import read_text
 from testrunner.masking import Masker
-from testrunner.protocol.case_ids import lies_under
+from testrunner.protocol.case_ids import lies_under, module_of
 
 _PYTORCH_NAME = re.compile(r"(\S+) \((?:\w+\.)*(\w+)\)")
 _DEVICE = "CPU|CUDA|HPU|LAZY|META|MPS|MTIA|NPU|PRIVATEUSE1|XLA|XPU"
@@ -72,7 +72,7 @@ def _by_lines(text: str, path: Path, warn: Callable[[str], None]) -> Callable[[s
         warn(f"{path} has *** in {name}, which is no glob. Write the id that a run shows, or one *.")
     globs = [_pattern(name) for name in ids - masked if "*" in name or "?" in name]
     matches = re.compile("|".join(globs) or "(?!)").match
-    return lambda case: lies_under(case, ids) or bool(matches(case) or matches(case.partition("::")[0]))
+    return lambda case: lies_under(case, ids) or bool(matches(case) or matches(module_of(case)))
 
 
 def _pattern(glob: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import sys
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from testrunner.execution.tasks import Stop
 from testrunner.model import Settings
 from testrunner.project import durations, sizes, test_files
 from testrunner.project.source_index import SourceIndex
+from testrunner.protocol import coverage_run
+from testrunner.protocol.case_ids import module_of
 
 if TYPE_CHECKING:
     from testrunner.app.steps.passes import Passes
@@ -59,13 +62,17 @@ def start(
     idle = workspace.config.keep_warm
     kept = visit.kept if visit and (idle is None or durations.seconds(idle)) else None
     invocation, cache = _invocation(workspace, options, kept), workspace.state / "cache"
-    cores = 1 if options.interactive else workspace.config.jobs or system.usable_cores()
-    host = Host(workspace.root, cores, kept=kept)
+    cores = 1 if options.interactive else workspace.config.jobs or 0
+    if options.numprocesses is not None:  # as in pytest, a typed -n auto overrides the one in `addopts`
+        cores = cores or system.usable_cores()
+    host = Host(workspace.root, cores or system.usable_cores(), kept=kept)
     with ExitStack() as cleanup:
         (visit.afterwards if visit and not options.interactive else cleanup).callback(host.close)
         watch = (
             _watch_opens(workspace, passes, cleanup) if options.traces and options.cluster is None else None
         )
+        if options.coverage_run:
+            shutil.copy(options.coverage_run / coverage_run.SETTINGS_FILE, host.scratch.artifacts)
         host.warm_up(invocation)
         if passes and not options.waits:
             passes.check_surroundings()
@@ -73,7 +80,7 @@ def start(
         hints = PreloadHints(workspace.root, sources, cache)
         cleanup.callback(sources.save)
         cleanup.callback(hints.save)
-        controller = Controller(host, invocation, partial(print, file=sys.stderr))
+        controller = Controller(host, invocation, partial(print, file=sys.stderr), cores)
         cleanup.callback(controller.finish, Stop().request())  # so that its hooks stop what they started
         try:
             yield Startup(
@@ -174,7 +181,7 @@ def defaults(workspace: Workspace, options: Options) -> dict[str, Any]:
 def locate(workspace: Workspace, selector: str) -> str | None:
     """Return the path before a selector's `::`, relative to the root. None if no such path exists."""
     for base in (Path.cwd(), workspace.root):
-        path = os.path.normpath(base / selector.partition("::")[0].replace("\\", "/"))
+        path = os.path.normpath(base / module_of(selector).replace("\\", "/"))
         if selector and os.path.exists(path):
             return Path(os.path.relpath(path, workspace.root)).as_posix()
     return None

@@ -15,6 +15,8 @@ from testrunner.app.watch.keyboard import Keyboard
 from testrunner.app.watch.runs import Run, Runs
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, StartAnew
+from testrunner.protocol.case_ids import module_of
+from testrunner.protocol.command_line import cut_at_dashes
 from testrunner.reporting.terminal.watch_screen import Screen
 from testrunner.reporting.text import first_few
 
@@ -123,8 +125,8 @@ class _Loop:
         flags = ["--changed", "--calling-watch-outcome", str(self._outcome), *request.flags]
         flags += [] if self._options.maxfail else ["--continue-through-error"]
         flags += [] if request.debugs else [*["--lf"] * self._only_failures, *_as_flags(self._filter)]
-        cut = self._arguments.index("--") if "--" in self._arguments else len(self._arguments)
-        return [*self._arguments[:cut], *flags, *self._arguments[cut:]]
+        ours, rest = cut_at_dashes(self._arguments)
+        return [*ours, *flags, *rest]
 
     def _await(self, run: Run) -> None:
         self._code = run.wait()
@@ -172,7 +174,7 @@ class _Loop:
         earlier = {
             case: reason
             for case, reason in earlier.items()
-            if case not in ended.decided and (self._root / case.partition("::")[0]).exists()
+            if case not in ended.decided and (self._root / module_of(case)).exists()
         }
         gone = len(self._failures.keys() - earlier.keys() - ended.failures.keys())
         self._failures = ended.failures | earlier

@@ -17,6 +17,11 @@ _OUTER_FRAMES = re.compile(
     r'(?m)(?:^  File "(?:<string>|[^"\n]*[/\\](?:_pytest|pluggy|testrunner[/\\]worker)[/\\][^"\n]*)".*\n)++(?!  File)'
 )
 
+# From Python 3.14, a crash also shows the C stack. Beyond the innermost Python call, the Python stack says more.
+_OUTER_C_FRAMES = re.compile(
+    r"(?m)^  Binary file .* at _PyEval_EvalFrameDefault.*\n(?:  (?:Binary file|<truncated).*\n)*"
+)
+
 
 class Cause(Enum):
     """Why the supervisor stopped watching."""
@@ -43,7 +48,7 @@ class Remains:
 
 def trim_stacks(stacks: str) -> str:
     """Drop the frames of pytest and of the runner that lie outside the code under test."""
-    return _OUTER_FRAMES.sub("", f"{stacks.rstrip()}\n").rstrip()
+    return _OUTER_C_FRAMES.sub("", _OUTER_FRAMES.sub("", f"{stacks.rstrip()}\n")).rstrip()
 
 
 def describe_status(status: int) -> str:

@@ -65,7 +65,10 @@ class WarmSpawn:
                     request = messages.receive(caller)
                     with self._lock:
                         server = self._server_for(request, request.files.get) if request else None
-                        if server and not server.interpreter.hand_over(server, caller):
+                        if not server:
+                            continue
+                        caller.sendall(b".")  # this fails if the caller has stopped waiting
+                        if not server.interpreter.hand_over(server, caller):
                             self._died(server.interpreter)
 
     def foresee(self, libraries: Sequence[str], environment: dict[str, str], cwd: Path) -> None:

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from testrunner.history.runs import OUTCOMES, StoredRun
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 
 FAILURES = [outcome for outcome in OUTCOMES if outcome.is_failure]
@@ -99,7 +100,7 @@ def tabulate(newest_first: Iterable[StoredRun]) -> History:
     run_table["started"] = pd.to_datetime(run_table["started"].astype(float), unit="s", utc=True).dt.floor(
         "s"
     )
-    names = [(case, case.partition("::")[0], variant) for case, variant in numbering.numbers]
+    names = [(case, module_of(case), variant) for case, variant in numbering.numbers]
     return History(
         run_table,
         pd.DataFrame(jobs, columns=list(JOB_TYPES)).astype(JOB_TYPES),

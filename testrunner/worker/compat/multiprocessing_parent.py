@@ -26,6 +26,7 @@ _FRESH = (
     "resource_tracker._resource_tracker._fd = {tracker}; sys.exit(spawn._main({payload}, {sentinel}))"
 )
 _LIMITS = range(16)  # every RLIMIT_ of Linux
+_BRIEF_WAIT = 0.1  # seconds for the runner to name a server that is ready
 
 
 def is_supported() -> bool:
@@ -73,7 +74,7 @@ class WarmPopen(popen_fork.Popen):
             command[command.index("-c") + 1] = _FRESH.format(**numbers)
             passed = list({*self._fds, *numbers.values()})
             self._lock = threading.Lock()
-            with suppress(Exception):  # the test may have mocked or forbidden sockets
+            with suppress(Exception):  # the wait was too long, or the test has forbidden sockets
                 self._start_warm(needed, passed, numbers, [os.fsdecode(word) for word in command])
             if self._keeper:
                 self.sentinel = os.dup(self._keeper.fileno())
@@ -119,10 +120,14 @@ class WarmPopen(popen_fork.Popen):
             job = system.process_descriptor(self.job)
             stack.callback(os.close, job)
             channel = stack.enter_context(socket.socket(socket.AF_UNIX))
-            channel.settimeout(None)
+            # Python's own `start` returns at once. So wait for imports only if no other code could notice.
+            channel.settimeout(_BRIEF_WAIT if _has_other_work() else None)
             with spawn_requests.address(self.scratch) as address:
                 channel.connect(address)
             messages.send(channel, request)
+            if not channel.recv(1):  # the runner has no server for this child
+                return
+            channel.settimeout(None)
             messages.send(channel, setup)
             socket.send_fds(channel, [b"."], [job, *numbers])
             if answer := messages.receive(channel):
@@ -137,6 +142,13 @@ class WarmPopen(popen_fork.Popen):
                 if self.returncode is None:  # with no answer, the keeper was killed, and the child with it
                     self.returncode = (messages.receive(self._keeper) or Gone(-signal.SIGKILL)).status
         return self.returncode
+
+
+def _has_other_work() -> bool:
+    """Whether another thread goes on, or an event loop stands still, while this thread waits."""
+    with suppress(KeyError, RuntimeError):
+        return bool(sys.modules["asyncio"].get_running_loop())
+    return threading.active_count() > 1
 
 
 @lru_cache(maxsize=1)

@@ -8,6 +8,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from testrunner.protocol.case_ids import module_of
+
 _SNAPSHOT_COUNTS = "testrunner_snapshot_counts"
 _BDD_CONTEXT = "testrunner_bdd_context"
 
@@ -116,7 +118,7 @@ def last_failed(config: Any) -> list[str]:
 def tell_vscode_the_file(config: Any, nodeid: str) -> None:
     """VS Code's plugin learns a case's file from its item, which the controller does not have."""
     if (paths := getattr(sys.modules.get("vscode_pytest"), "map_id_to_path", None)) is not None:
-        paths[nodeid] = config.rootpath / nodeid.partition("::")[0]
+        paths[nodeid] = config.rootpath / module_of(nodeid)
 
 
 def tell_vscode_of_errors(config: Any, reports: list[Any]) -> None:
@@ -124,9 +126,7 @@ def tell_vscode_of_errors(config: Any, reports: list[Any]) -> None:
     hook = getattr(sys.modules.get("vscode_pytest"), "pytest_exception_interact", None)
     for report in reports:
         if hook and report.failed:
-            node = SimpleNamespace(
-                nodeid=report.nodeid, path=config.rootpath / report.nodeid.partition("::")[0]
-            )
+            node = SimpleNamespace(nodeid=report.nodeid, path=config.rootpath / module_of(report.nodeid))
             message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
             kind = "AssertionError" if message.startswith(("assert", "AssertionError")) else "Exception"
             hook(node, SimpleNamespace(excinfo=SimpleNamespace(typename=kind)), report)

@@ -14,15 +14,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 import coverage
+import pytest
 from coverage.config import CoverageConfig
 
-from testrunner.protocol import origins
+from testrunner.protocol import coverage_run, origins
 from testrunner.protocol.coverage_requests import (
     DATA_FILES,
     REQUEST_VERSION,
     CoverageRequest,
     CovOptions,
     in_project,
+    version_problem,
 )
 from testrunner.worker.compat import other_plugins
 
@@ -32,6 +34,8 @@ _VARIABLE = "COVERAGE_PROCESS_CONFIG"  # coverage.py's .pth file starts it in an
 class CoverageMeter:
     def __init__(self, root: str, artifacts: str, options: CovOptions | None) -> None:
         """The first process to bring `options` sets them for the run, since all its data must combine."""
+        if problem := version_problem(coverage.__version__):
+            raise pytest.UsageError(problem)
         self._root = root
         self._artifacts = artifacts
         self._request = os.path.join(artifacts, f"coverage.{zlib.crc32(os.fsencode(root)):08x}.json")
@@ -44,8 +48,9 @@ class CoverageMeter:
     def _agree_on(self, options: CovOptions | None) -> CovOptions:
         if options:
             self._write_request(options, self._request)
-        with suppress(FileNotFoundError), open(self._request, encoding="utf-8") as stream:
-            return CovOptions(**json.load(stream)["options"])
+        for path in (self._request, os.path.join(self._artifacts, coverage_run.SETTINGS_FILE)):
+            with suppress(FileNotFoundError), open(path, encoding="utf-8") as stream:
+                return CovOptions(**json.load(stream)["options"])
         return CovOptions()
 
     def _write_request(self, options: CovOptions, path: str) -> None:

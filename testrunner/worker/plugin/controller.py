@@ -16,6 +16,7 @@ from typing import Any
 
 import pytest
 
+from testrunner import system
 from testrunner.protocol import controller_inbox
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.controller_inbox import (
@@ -40,12 +41,13 @@ _MOST_WARNINGS = 1000  # different ones in the record
 
 
 class ControllerPlugin:
-    def __init__(self, config: pytest.Config, root: str, files: Files, slots: int) -> None:
+    def __init__(self, config: pytest.Config, root: str, files: Files, slots: int = 0) -> None:
         """Register it as "dsession", the name by which plugins know xdist's controller."""
         self.is_runner_alive: Callable[[], bool] = lambda: True
         self.is_users_pytest = False  # its output and exit status are what the user gets
         self.ending: forwarding.JobEnd | None = None  # of the first job that would have ended a plain session
-        self._config, self._root, self._files, self._slots = config, root, files, slots
+        self._config, self._root, self._files = config, root, files
+        self._slots = slots or xdist_roles.asked_for(config).number or system.usable_cores()
         self._journal = Journal(files.journal)
         self._nodes: dict[int, Node] = {}
         self._specs: list[Spec] = []

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.clipping import first_line
 from testrunner.protocol.journal import Outcome, Problem, ProcessResult
 from testrunner.protocol.requests import as_argument
@@ -25,7 +26,7 @@ class Scope:
         self._modules = {os.path.normpath(os.path.join(job.root, module)) for module in order.modules}
         self._visible = {str(path) for end in map(Path, self._modules) for path in (end, *end.parents)}
         self._unseen = set(self._modules)
-        wanted = [t for t in order.targets if t.partition("::")[0] in self._visible or not os.path.isabs(t)]
+        wanted = [t for t in order.targets if module_of(t) in self._visible or not os.path.isabs(t)]
         config.args = [as_argument(target, str(config.invocation_params.dir)) for target in wanted]
         # Plugins read what was asked for from here. syrupy would find the other modules' snapshots unused.
         config.option.file_or_dir = sorted(self._modules)

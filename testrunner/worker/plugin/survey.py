@@ -13,6 +13,7 @@ import pytest
 
 from testrunner import system
 from testrunner.protocol import case_ids, origins
+from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.journal import Journal, Survey
 from testrunner.worker.compat import other_plugins
@@ -52,7 +53,7 @@ class SurveyPlugin:
         self._errors: dict[str, str] = {}
         self._header: list[str] = []
         self._answered = False
-        self._xdist = _xdist_options(config)
+        self._xdist = xdist_roles.asked_for(config)
         self._environment = dict(os.environ)
         self.first_environment = self._environment  # as it was before pytest started
         self._assume: dict[str, str] = {}
@@ -80,7 +81,7 @@ class SurveyPlugin:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config, targets = self._config, self._config.args
-        config.args = [target.partition("::")[0] for target in targets]  # the survey collects no cases
+        config.args = [module_of(target) for target in targets]  # the survey collects no cases
         try:
             return (yield)
         except _Listed:
@@ -162,8 +163,9 @@ class SurveyPlugin:
             positionals=tuple(config.option.file_or_dir),
             packages=packages,
             linking_marks=tuple(mark for plugin, mark in _LINKING_MARKS.items() if plugin in plugins),
-            xdist_workers=self._xdist[0],
-            xdist_dist=self._xdist[1],
+            xdist_workers=self._xdist.workers,
+            xdist_dist=self._xdist.dist,
+            xdist_count=self._xdist.number,
             misnamed=case_ids.misnamed([self._root, *targets, *self._modules]),
             assume=self._assume,
             set_variables=self._set_variables,
@@ -206,21 +208,11 @@ def _has_project_plugins(config: pytest.Config) -> bool:
     return not all(origins.is_library(origins.file_in(plugin)) for plugin in plugins)
 
 
-def _xdist_options(config: pytest.Config) -> tuple[bool, str]:
-    """Return whether pytest's options ask for xdist workers, and the mode of --dist."""
-    option = config.option
-    if not hasattr(option, "numprocesses"):
-        return False, "no"
-    dist = "load" if getattr(option, "distload", False) else str(getattr(option, "dist", "no"))
-    remote = option.numprocesses is None and dist != "no" and getattr(option, "tx", None)
-    return bool(option.numprocesses or remote), dist
-
-
 def _locate_packages(targets: list[str]) -> dict[str, str]:
     """The targets that are names of modules or packages and no paths, with the file or folder of each."""
     paths = {}
     for target in targets:
-        name = target.partition("::")[0]
+        name = module_of(target)
         with suppress(AttributeError, ImportError, ValueError):
             if not os.path.exists(name) and (spec := find_spec(name)):
                 paths[target] = os.path.abspath(

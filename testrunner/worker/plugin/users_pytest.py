@@ -8,14 +8,13 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
-from testrunner import system
-from testrunner.protocol import argument_files
+from testrunner.protocol import command_line, coverage_run
 from testrunner.protocol.clipping import clipped_file
 from testrunner.protocol.journal import Journal
 from testrunner.protocol.requests import Files
@@ -61,9 +60,11 @@ class UsersPytest:
         self._measures = bool(getattr(given, "cov_source", None)) and not given.no_cov
         given.cov_source = []  # the jobs measure, and the runner reports
         xdist_roles.stand_in(config)
-        typed = argument_files.expanded(map(str, config.invocation_params.args))
+        typed = command_line.expanded(map(str, config.invocation_params.args))
         own = ["--calling-pytest-controller", self._folder, "--calling-pytest-root", str(config.rootpath)]
         own += _translated(given, typed)
+        config.add_cleanup((last := ExitStack()).close)
+        own += last.enter_context(coverage_run.flags())
         with open(self._files.log, "wb") as log:
             self._runner = subprocess.Popen(
                 [sys.executable, "-P", "-m", "testrunner", *own, "--", *without_session_options(typed)],
@@ -80,13 +81,7 @@ class UsersPytest:
         root = str(config.rootpath)
         survey = SurveyPlugin(config, root, Journal(self._files.journal), is_controller=True)
         survey.pytest_cov = self._measures
-        workers = getattr(config.option, "numprocesses", None)
-        controller = self._controller = ControllerPlugin(
-            config,
-            root,
-            self._files,
-            workers if isinstance(workers, int) and workers else system.usable_cores(),
-        )
+        controller = self._controller = ControllerPlugin(config, root, self._files)
         controller.is_users_pytest = True
         controller.is_runner_alive = lambda: self._runner.poll() is None
         config.pluginmanager.register(survey)

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -76,6 +76,27 @@ class _Fixtures:
     def testrun_uid(self, request: pytest.FixtureRequest) -> str:
         """The same in all jobs of one run."""
         return str(getattr(request.config, "workerinput", {}).get("testrunuid") or uuid.uuid4().hex)
+
+
+class Asked(NamedTuple):
+    """What pytest's options ask of xdist."""
+
+    workers: bool
+    dist: str
+    number: int  # 0 unless -n has a number
+
+
+def asked_for(config: pytest.Config) -> Asked:
+    """Call before `switch_off_pool`."""
+    option = config.option
+    if not hasattr(option, "numprocesses"):
+        return Asked(False, "no", 0)
+    dist = "load" if getattr(option, "distload", False) else str(getattr(option, "dist", "no"))
+    remote = option.numprocesses is None and dist != "no" and getattr(option, "tx", None)
+    count = option.numprocesses if isinstance(option.numprocesses, int) else 0
+    if count and (most := getattr(option, "maxprocesses", None)):
+        count = min(count, most)
+    return Asked(bool(option.numprocesses or remote), dist, count)
 
 
 def stand_in(config: pytest.Config) -> None:

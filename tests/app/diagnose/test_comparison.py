@@ -21,7 +21,7 @@ def test_the_same_outcomes_and_both_times(project):
     run = project.run("diagnose", "tests", "--budget=1m", "-k", "not skips")
     assert run.code == 0, run.output
     assert re.search(
-        r"Ours \[.*s\] 1 failed, 1 errored, 4 passed, 1 xfailed\n  pytest \[.*s\] 2 failed, 4 passed",
+        r"Isolated \[.*s\] 1 failed, 1 errored, 4 passed, 1 xfailed\n  pytest \[.*s\] 2 failed, 4 passed",
         run.stdout,
     )
     assert "Same 7 cases; testrunner was" in run.stdout
@@ -46,7 +46,7 @@ def test_each_difference_is_explained(project):
     assert run.code == 1 and "Differ 3 of 5 cases" in run.stdout
     assert "test_has_extra  (here: failed; pytest: passed)\n         test_b.py::test_each[extra]" in needs
     assert "the import of test_a.py" in needs and "batch = true" in needs
-    assert "It fails after this" in soiled and "test_a.py::test_soils" in soiled
+    assert "It fails when it comes after this" in soiled and "test_a.py::test_soils" in soiled
     assert [project.shell(re.search("See it (.*)", each)[1]).returncode for each in (needs, soiled)] == [0, 1]
 
 

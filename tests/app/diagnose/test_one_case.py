@@ -38,7 +38,7 @@ def test_it_fails_after_two_cases_together(project):
     output = diagnose(
         project, {"test_a.py": f"seen = []\n{''.join(steps)}def test_it(): assert len(seen) < 2"}
     )
-    assert "It fails after these" in output
+    assert "It fails when it comes after these" in output
     assert (
         named(output) == ["test_a.py::test_adds_a", "test_a.py::test_adds_b"] and shown(project, output) == 1
     )
@@ -69,7 +69,11 @@ def test_it_needs_another_module(project, other, cause):
         "test_broken.py": "1 / 0",
     }
     output = diagnose(project, files | {"test_a.py": "import state\ndef test_it(): assert state.is_ready"})
-    assert "It needs this first" in output and named(output) == [cause] and shown(project, output) == 0
+    assert (
+        "It passes when it comes after this" in output
+        and named(output) == [cause]
+        and shown(project, output) == 0
+    )
     rule = output[output.index("[[tool") :]
     assert project.write({"pyproject.toml": rule}).run("test_0.py", "test_a.py").code == 0
 

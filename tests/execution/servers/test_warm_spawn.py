@@ -257,6 +257,32 @@ def test_children_are_warm_by_default_unless_they_would_differ(notes):
     assert warm_cases(notes["spawn"]) == set()
 
 
+def test_starting_a_child_does_not_wait_for_its_imports_while_other_threads_go_on(project):
+    """The library's import ends only once `start` has returned, so waiting for it would never end."""
+    library = """
+        import multiprocessing, os, sys, time
+        while "pytest" not in sys.modules and not os.path.exists("started"):
+            time.sleep(0.01)
+        def work(): pass
+    """
+    case = """
+        import multiprocessing, threading
+        def test_it():
+            import slow
+            process = multiprocessing.get_context("spawn").Process(target=slow.work)
+            (starter := threading.Thread(target=process.start, daemon=True)).start()
+            starter.join(20)
+            has_returned = not starter.is_alive()
+            open("started", "w").close()
+            starter.join()
+            process.join()
+            assert has_returned and process.exitcode == 0
+    """
+    project.write({"site-packages/slow.py": library, "test_a.py": case})
+    run = project.run(env={"PYTHONPATH": str(project.root / "site-packages")})
+    assert run.code == 0, run.output
+
+
 def test_a_script_is_imported_again_in_its_children(project):
     script = """
         import unittest, targets

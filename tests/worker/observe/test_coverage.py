@@ -112,6 +112,24 @@ def test_without_settings_it_measures_what_coverage_run_does(project):
     assert measured(project) == measured(project, "plain")
 
 
+@pytest.mark.parametrize("program", ["testrunner", "pytest -p testrunner.pytest_plugin --testrunner"])
+def test_coverage_run_gets_the_data_of_the_jobs(project, program):
+    command = f"{sys.executable} -m coverage run --branch --source=app --omit=app/omitted.py"
+    assert project.write(LIBRARY).shell(f"{command} --data-file=plain -m pytest").returncode == 0
+    done = project.shell(f"{command} -m {program}")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout + done.stderr
+    assert reached(project) == {"job", "other"} and measured(project) == measured(project, "plain")
+
+
+def test_an_old_coverage_py_is_refused_only_when_it_must_measure(project):
+    old = {"old/sitecustomize.py": "import coverage\ncoverage.__version__ = '7.8.0'"}
+    env = {"PYTHONPATH": str(project.write(LIBRARY | old).root / "old"), **WITH_PLUGINS}
+    assert project.run(env=env).code == 0
+    for flag in ("-c", "--cov"):
+        run = project.run(flag, env=env)
+        assert run.code == 2 and "needs coverage.py 7.13 or later, and this is 7.8.0" in run.output
+
+
 def test_every_rank_is_measured(project):
     pytest.importorskip("torch")
     project.write(LIBRARY).write(

@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 import pytest
 from support import Project
 
+from testrunner import system
+
 PASS = "def test_it(): pass"
 FAIL = "def test_it(): assert False"
 PROJECTS = {
@@ -140,3 +142,14 @@ def test_addopts_start_no_nested_pool_and_one_junit_file_holds_all(project, isol
     run = project.write({"pytest.ini": options, "test_a.py": alone, "test_b.py": alone}).run(*isolation)
     assert run.code == 0, run.output
     assert verdicts(project.root / "out/all.xml") == [("test_a", "test_it"), ("test_b", "test_it")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "slots"), [([], 5), (["-j", "3"], 3), (["-n", "auto"], system.usable_cores())]
+)
+def test_a_number_of_workers_in_addopts_counts_unless_one_is_typed(project, flags, slots):
+    conftest = "def pytest_xdist_setupnodes(specs): open('specs', 'w').write(str(len(specs)))"
+    case = f"import os\ndef test_it(): assert os.environ['PYTEST_XDIST_WORKER_COUNT'] == '{slots}'"
+    options = "[pytest]\naddopts = -p xdist.plugin -n 5"
+    run = project.write({"pytest.ini": options, "conftest.py": conftest, "test_a.py": case}).run(*flags)
+    assert (run.code, run.record.cores, (project.root / "specs").read_text()) == (0, slots, str(slots))

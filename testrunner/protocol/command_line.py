@@ -1,7 +1,7 @@
-"""pytest's `@file` arguments, which stand for the lines of that file."""
+"""The shape of a command line: pytest's `@file` arguments, which stand for that file's lines, and `--`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def expanded(arguments: Iterable[str], reading: frozenset[str] = frozenset()) -> list[str]:
@@ -16,3 +16,9 @@ def expanded(arguments: Iterable[str], reading: frozenset[str] = frozenset()) ->
         else:
             words.append(word)
     return words
+
+
+def cut_at_dashes(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words before `--`, and the rest, which starts with it."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    return list(arguments[:cut]), list(arguments[cut:])
