@@ -32,7 +32,7 @@ from testrunner.record import Warned
 _POLL = 0.002
 _SLOW_START = 10.0
 _LEAVING = 10.0  # seconds for its last hooks, once the run is being stopped
-_COUNTS_LINE = re.compile(r"(?m)^=* ?(no tests ran|\d+ \w+.*) in \d+\.\d\ds.*$|^!+ .* !+$")
+_STOP_LINE = re.compile(r"(?m)^(?:\x1b\[\d+m)*!+ .* !+(?:\x1b\[0m)?$")  # such as "!!! Interrupted !!!"
 _INTERNAL_ERROR = 3
 ARTIFACTS = "controller"  # the folder for its coverage data and its trace
 
@@ -214,7 +214,7 @@ class Controller:
         if state.session is None or supervisor.odd_exit:
             words = clip(questions.last_words(supervisor), 4000)
             return Closing(problem=f"The process that holds pytest's session failed: {words}", log=log)
-        summary = _COUNTS_LINE.sub("", clipped_file(state.files.log, state.session.summary_start, 1_000_000))
+        summary = _STOP_LINE.sub("", clipped_file(state.files.log, state.session.summary_start, 1_000_000))
         if state.finished and state.finished.status == _INTERNAL_ERROR:
             errors = [line for line in log.splitlines() if line.startswith("INTERNALERROR>")]
             return Closing(

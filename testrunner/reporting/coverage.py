@@ -163,12 +163,12 @@ def _report(cov: Coverage, options: CovOptions, conclusions: Conclusions, judge:
     cov.set_option("report:ignore_errors", True)  # tests run code from files that they then remove
     precision = cov.config.precision
     try:
-        total = cov.report(output_format="total", file=io.StringIO())
+        total = _show_table(cov, options)
     except NoDataError:
         total = 0.0
         conclusions.notes.append("Coverage measured no file. Check `source`, `include` and `omit`, or --cov.")
     else:
-        written = {kind: _write(cov, kind, place, options) for kind, place in options.reports.items()}
+        written = {kind: _write(cov, kind, place) for kind, place in options.reports.items()}
         conclusions.written = list(filter(None, written.values()))
         if "html" in written:
             written["html"] = os.path.join(written["html"], "index.html")
@@ -183,15 +183,22 @@ def _report(cov: Coverage, options: CovOptions, conclusions: Conclusions, judge:
         )
 
 
-def _write(cov: Coverage, kind: str, place: str | None, options: CovOptions) -> str:
-    """Write one of pytest-cov's kinds of report. Returns where it went, or "" if not to a file."""
+def _show_table(cov: Coverage, options: CovOptions) -> float:
+    """Print the table if it is wanted, and return the total. Each report analyses every file anew."""
+    table, reports = io.StringIO(), options.reports
+    skip_covered = "skip-covered" in reports.values()
+    total = cov.report(
+        file=table, show_missing="term-missing" in reports or None, skip_covered=skip_covered or None
+    )
+    if reports.keys() & {"term", "term-missing"}:
+        lines.write(printable(table.getvalue()).splitlines())
+    return total
+
+
+def _write(cov: Coverage, kind: str, place: str | None) -> str:
+    """Write one of pytest-cov's kinds of report to its file or folder. Returns that, or "" if it has none."""
     config = cov.config
     match kind:
-        case "term" | "term-missing" if kind == "term-missing" or "term-missing" not in options.reports:
-            table = io.StringIO()
-            skip_covered = "skip-covered" in options.reports.values()
-            cov.report(file=table, show_missing=kind != "term" or None, skip_covered=skip_covered or None)
-            lines.write(printable(table.getvalue()).splitlines())
         case "html":
             cov.html_report(directory=place)
             return place or config.html_dir

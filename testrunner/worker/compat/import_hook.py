@@ -38,6 +38,7 @@ def _as_part_of_importlib(function: _Function) -> _Function:
 
 
 def _pause_profile() -> Any:
+    """Use it sparingly: from Python 3.12, each switch makes all code that runs afterwards be instrumented anew."""
     if profile := scopes_profile and sys.getprofile():
         sys.setprofile(None)
     return profile
@@ -105,7 +106,6 @@ def watching_statements(
     ) -> Any:
         module = PLAIN_IMPORT(name, globals, locals, fromlist, level)
         if builtins.__import__ is watched:
-            profile = _pause_profile()
             if level:
                 name = util.resolve_name(
                     "." * level + name, globals.get("__package__") or globals["__name__"]
@@ -114,8 +114,6 @@ def watching_statements(
             for item in fromlist or ():
                 if f"{name}.{item}" in sys.modules:
                     imported(f"{name}.{item}")
-            if profile:
-                sys.setprofile(profile)
         return module
 
     builtins.__import__, util._find_spec = watched, find

@@ -28,6 +28,7 @@ class SummaryPlugin:
             config.option.tbstyle = "no"
             if config.option.reportchars == "fE":
                 terminal.reportchars = terminal.reportchars.replace("f", "").replace("E", "")
+            terminal.summary_stats = lambda: None  # the runner's last line has the counts
             terminal.ensure_newline()
             terminal.flush()
         sys.stdout.flush()

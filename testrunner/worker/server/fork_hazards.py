@@ -136,7 +136,8 @@ class HazardWatch:
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         """Watch the project's code for clocks, random numbers and pids, which must differ between jobs."""
-        if event == "call" and self.pytest_is_late and _makes_own_mark(frame):
+        is_getattr = event == "call" and frame.f_code.co_name == "__getattr__"  # this runs for every call
+        if is_getattr and self.pytest_is_late and _makes_own_mark(frame):
             self.flag("uses a mark, which pytest can check only once it is configured")
         if event != "c_call" or (name := function.__name__) not in _WATCHED_CALLS:
             return
@@ -151,10 +152,11 @@ class HazardWatch:
             return
         if name == "seed" and frame.f_locals.get("a") is not None:
             self._seeded.add(id(owner))
-        elif id(owner) not in self._seeded and not (seeds.random_is_seeded and owner is _GLOBAL_RANDOM):
-            probing = any(f.f_code.co_name == "_get_default_tempdir" for f in origins.stack())
-            if not probing and (origins.project_is_importing() or origins.project_is_calling()):
-                self.flag("draws a random number")
+        is_seeded = id(owner) in self._seeded or (seeds.random_is_seeded and owner is _GLOBAL_RANDOM)
+        if not (is_seeded or _is_thrown_away(frame)) and (
+            origins.project_is_importing() or origins.project_is_calling()
+        ):
+            self.flag("draws a random number")
 
     def _seeding(self, a: Any = None, version: int = 2) -> None:
         seeds.random_is_seeded = a is not None
@@ -308,6 +310,15 @@ def lost_in_a_fork(opened: set[str], earlier_memory: set[str]) -> str:
     if threads := _native_threads():
         return f"starts a native thread ({threads[0]})"
     return ""
+
+
+def _is_thrown_away(frame: FrameType) -> bool:
+    """Whether nothing can keep the number that this frame draws.
+
+    tempfile draws a name to try a folder with, and beartype draws which item of a container to check.
+    """
+    is_type_check = frame.f_code.co_filename.startswith("<@beartype(")
+    return is_type_check or any(each.f_code.co_name == "_get_default_tempdir" for each in origins.stack())
 
 
 def _makes_own_mark(frame: FrameType) -> bool:
