@@ -79,7 +79,16 @@ def python() -> Path:
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", WORK / "env"], check=True)
         subprocess.run(
-            [interpreter, "-m", "pip", "install", "-q", *PACKAGES.split(), "-e", f"{REPOSITORY}[example,stats]"],
+            [
+                interpreter,
+                "-m",
+                "pip",
+                "install",
+                "-q",
+                *PACKAGES.split(),
+                "-e",
+                f"{REPOSITORY}[example,stats]",
+            ],
             check=True,
         )
         ready.touch()

@@ -9,3 +9,6 @@ _FROM_OS = ("open", "close", "read", "write", "lseek", "getpid", "pread", "pwrit
 real = SimpleNamespace(
     clock=time.perf_counter, sleep=time.sleep, **{name: getattr(os, name, None) for name in _FROM_OS}
 )
+
+
+exit_now = os._exit

@@ -15,7 +15,7 @@ from testrunner.protocol import origins
 from testrunner.protocol.case_filters import First
 from testrunner.protocol.journal import Began, Journal, Stale, WorkDone
 from testrunner.protocol.requests import STACKS_SIGNAL, Boot, Order
-from testrunner.protocol.unmocked import real
+from testrunner.protocol.unmocked import exit_now, real
 from testrunner.worker import ports, warm_spawn
 from testrunner.worker.compat import import_hook, interpreter_exit, torch_store
 from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES, Instruments
@@ -188,7 +188,7 @@ def exit_quickly(
     ):
         system.libc().exit(status)  # runs the destructors of the project's native code
     system.libc().fflush(None)
-    os._exit(status)
+    exit_now(status)  # under coverage.py, `os._exit` would save the data once more
 
 
 def _finalise(modules: list[str]) -> None:

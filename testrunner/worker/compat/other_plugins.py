@@ -20,6 +20,11 @@ def forget_exit_hook(cov: Any) -> None:
         atexit.unregister(hook)
 
 
+def speed_up_coverage() -> None:
+    """Each time that coverage.py starts, it reads the source of the whole stack, only for a debugging message."""
+    _replace("coverage.collector", "short_stack", lambda *_, **__: "")
+
+
 def adapt_to_job() -> None:
     # pytest-rerunfailures would connect to the controller, which may be on another machine, to retry crashes.
     _replace("pytest_rerunfailures", "HAS_PYTEST_HANDLECRASHITEM", False)

@@ -36,6 +36,7 @@ class CoverageMeter:
         """The first process to bring `options` sets them for the run, since all its data must combine."""
         if problem := version_problem(coverage.__version__):
             raise pytest.UsageError(problem)
+        other_plugins.speed_up_coverage()
         self._root = root
         self._artifacts = artifacts
         self._request = os.path.join(artifacts, f"coverage.{zlib.crc32(os.fsencode(root)):08x}.json")
