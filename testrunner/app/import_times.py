@@ -31,7 +31,7 @@ PYTORCH_KEY = re.compile(r"(?:^|/)test_time/(?P<commit>[^/]+)/(?P<job>[^/]+)/(?P
 BATCH = 50  # runs held in memory at once
 
 
-class Item(NamedTuple):
+class TimingFile(NamedTuple):
     """One file to import, with what its path or modification time says about the run that wrote it."""
 
     job: str  # the CI job, for PyTorch's reports
@@ -75,11 +75,11 @@ def import_times(sources: list[str], limit: int, url: str | None, history_key: s
     return ExitCode.PASSED
 
 
-def _order(item: Item) -> tuple[str, float, str]:
+def _order(item: TimingFile) -> tuple[str, float, str]:
     return item.job, item.started, item.name
 
 
-def _items(workspace: Workspace, source: str, limit: int) -> Iterator[Item]:
+def _items(workspace: Workspace, source: str, limit: int) -> Iterator[TimingFile]:
     if "://" not in source and not Path(source).is_dir():
         yield _item(source)
         return
@@ -95,19 +95,19 @@ def _items(workspace: Workspace, source: str, limit: int) -> Iterator[Item]:
     yield from sorted(items, key=lambda item: item.started)[-limit:]
 
 
-def _item(name: str) -> Item:
+def _item(name: str) -> TimingFile:
     if match := PYTORCH_KEY.search(name):
         with suppress(ValueError):
             moment = datetime.fromisoformat(match["time"])
             started = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-            return Item(match["job"], min(max(started, 0.0), time.time()), match["commit"], name)
+            return TimingFile(match["job"], min(max(started, 0.0), time.time()), match["commit"], name)
     with suppress(OSError):
-        return Item("", min(Path(name).stat().st_mtime, time.time()), "", name)
-    return Item("", time.time(), "", name)
+        return TimingFile("", min(Path(name).stat().st_mtime, time.time()), "", name)
+    return TimingFile("", time.time(), "", name)
 
 
 def _run(
-    workspace: Workspace, names: ModuleNames, masker: Masker, history_key: str, item: Item
+    workspace: Workspace, names: ModuleNames, masker: Masker, history_key: str, item: TimingFile
 ) -> StoredRun | None:
     """Read one file as a run. A bad file is an error if the user named it, and skipped if in a folder."""
     try:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from testrunner.protocol import command_line
+
 if TYPE_CHECKING:
     from testrunner.model import Isolation
     from testrunner.record import JobResult
 
 
 SHOWING_FLAGS = {"--co", "--collect-only", "--fixtures", "--fixtures-per-test", "--markers", "--setup-plan"}
-OUR_PREFIX = "--testrunner-"  # in place of `--`, for a flag whose name the project uses too
 _OUTPUT_FLAGS = (
     "-q",
     "-r",
@@ -168,7 +169,7 @@ class Options(argparse.Namespace):
 
     def spelled(self, flag: str) -> str:
         """How to type one of our long flags in this project."""
-        return OUR_PREFIX + flag[2:] if flag in self.project_options else flag
+        return command_line.spelled(flag, self.project_options)
 
     def may_have_filtered(self, results: "Sequence[JobResult]") -> bool:
         """Whether this command may have dropped cases that the project's usual run has."""

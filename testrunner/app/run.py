@@ -53,7 +53,7 @@ def run(workspace: Workspace, options: Options, started: Startup, signals: Signa
     found = discovery.discover(workspace, options, started, survey, to_run=not options.dry_run)
     chosen = dataclasses.replace(found, selection=passes.narrow(found)) if passes else found
     work = _plan(workspace, options, chosen, shard, remembered, changed)
-    if started.controller.gave_way:
+    if started.controller.left_its_port:
         work = replace(work, jobs=session.share_port(work.jobs, survey.port))
 
     this = RunContext(workspace, options, started, found, masker, passes, shard, now, began, graph)

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
-from testrunner.app.options import OUR_PREFIX
 from testrunner.errors import UsageError
 from testrunner.protocol.case_ids import module_of
+from testrunner.protocol.command_line import OUR_PREFIX
 
 _SWITCHES = re.compile(r"-[xvsql]{2,}")  # several of pytest's in one word, as in -xvs
 _SETTINGS_FILES = (".ini", ".toml", ".cfg")

@@ -79,7 +79,7 @@ class Controller:
                 if survey := self._await_survey():
                     self._count_slots(survey)
                     if survey.port and not survey.knows_xdist:
-                        self._give_way()
+                        self._leave_port()
                     return survey
                 supervisor = self._end()
                 failure = questions.last_words(supervisor)
@@ -131,7 +131,7 @@ class Controller:
             self._wait(lambda: self._state.answer, limit - _SLOW_START)
         return self._state.answer if isinstance(self._state.answer, Survey) else None
 
-    def _give_way(self) -> None:
+    def _leave_port(self) -> None:
         """The project's hooks listen on a fixed port, and every job will want it too.
 
         So this session ends before the first job. A second one, after the last job, replays what it has missed.
@@ -144,7 +144,7 @@ class Controller:
         self.tell(*(WorkerWanted(slot, self.slots, self._run_uid) for slot in self._asked))
 
     @property
-    def gave_way(self) -> bool:
+    def left_its_port(self) -> bool:
         return bool(self._kept)
 
     def tell(self, *messages: Message) -> None:

@@ -10,7 +10,7 @@ from testrunner.model import Job, Seeds
 from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.record import RerunCommand
-from testrunner.reporting import overview
+from testrunner.reporting import rerun_commands
 from testrunner.reporting.text import plural, rate
 
 Result = Literal["passed", "failed", "skipped", "xfailed", "absent", "unknown"]
@@ -94,7 +94,7 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
         places = {"--run-after": f"1-{len(before)}"} if len(before) > 2 and not found.job.batched else {}
         values = places | {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
         selectors = [*([] if places else before), *more, found.case]
-        return overview.command_for(rerun, found.job, selectors, values, seeds)
+        return rerun_commands.command_for(rerun, found.job, selectors, values, seeds)
 
     match found.kind:
         case "steady" if found.usual == "passed":
@@ -179,7 +179,7 @@ def _by_steps(
     # Only pytest puts several modules into one process without a rule.
     own = modules[-1] if found.base or found.usual == "absent" else found.case
     wanted = [*(step.name for step in steps), own]
-    paths = [overview.selector_from(folder, name) for name in wanted]
+    paths = [rerun_commands.selector_from(folder, name) for name in wanted]
     unrun = [
         f"--deselect={step.name}"
         for step in steps

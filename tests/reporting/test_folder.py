@@ -4,7 +4,7 @@ from records import case, record, result
 from testrunner.errors import ExitCode, UsageError
 from testrunner.model import Omission
 from testrunner.record import Attempt, RerunCommand
-from testrunner.reporting import folder, logs, overview
+from testrunner.reporting import folder, logs, rerun_commands
 
 
 def test_the_record_reads_back_and_junit_is_copied(tmp_path):
@@ -84,7 +84,7 @@ def test_a_merge_keeps_each_shards_own_notes_and_command(tmp_path):
     ]
     merged = folder.write_merged(shards, [], tmp_path, None, ["rerun"])
     assert merged.notes == ("rerun", "all", "shard 2 of 2: mine")
-    assert [overview.rerun_in(shards)(*pair) for pair in merged.cases()] == [
+    assert [rerun_commands.rerun_in(shards)(*pair) for pair in merged.cases()] == [
         "testrunner './-a.py::t #2'",
         "testrunner 'b.py::t[a/../$b]' -- --seed=2",
     ]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from support import REPOSITORY, environment
 
-from testrunner.reporting import folder, overview
+from testrunner.reporting import folder, rerun_commands
 
 KINDS = """
     import pytest
@@ -110,7 +110,7 @@ def test_the_command_of_a_run_under_pytest_works_in_its_subfolder(project):
     project.shell("cd sub && python -m pytest -p testrunner.pytest_plugin --testrunner test_a.py", **env)
     [report] = project.root.glob(".testrunner/reports/*")
     record = folder.read_record(report)
-    command = overview.rerun(record.rerun_command, *next(record.cases()))
+    command = rerun_commands.rerun(record.rerun_command, *next(record.cases()))
     assert project.shell(f"cd {record.rerun_command.folder} && {command}", **env).stdout.endswith(
         "] 1 failed\n"
     )

@@ -16,16 +16,16 @@ from testrunner.app.diagnose.investigation import investigate
 from testrunner.app.diagnose.lab import OutOfTime, Probe, Subject, ran_beside
 from testrunner.app.diagnose.one_case import Bench, open_bench
 from testrunner.app.diagnose.tries import Clues
-from testrunner.app.options import OUR_PREFIX, Options
+from testrunner.app.options import Options
 from testrunner.app.steps import secrets, startup
 from testrunner.app.steps.signals import Signals
 from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, RunnerError, UsageError
 from testrunner.model import Settings
 from testrunner.protocol.case_ids import module_of
-from testrunner.protocol.command_line import cut_at_dashes
+from testrunner.protocol.command_line import OUR_PREFIX, cut_at_dashes
 from testrunner.record import JobResult, RunRecord
-from testrunner.reporting import folder, overview
+from testrunner.reporting import folder, overview, rerun_commands
 from testrunner.reporting.findings import Finding, Step, result_of
 from testrunner.reporting.terminal import diagnosis
 from testrunner.reporting.terminal.status_line import StatusLine
@@ -63,7 +63,9 @@ def compare(workspace: Workspace, options: Options, arguments: Sequence[str], bu
 def _keep_seeds(options: Options, record: RunRecord) -> None:
     """The tries get the run's hash seed. pytest gets that of pytest-randomly too, and so the same order."""
     options.run_seed = next(((each.job.seeds.hash, None) for each in record.results if each.job.seeds), None)
-    options.passthrough += [seed[0] for seed in overview.PLUGIN_SEED.finditer(record.rerun_command.arguments)]
+    options.passthrough += [
+        seed[0] for seed in rerun_commands.PLUGIN_SEED.finditer(record.rerun_command.arguments)
+    ]
 
 
 def _speed(ours: float, plain: float) -> str:

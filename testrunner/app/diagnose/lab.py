@@ -92,7 +92,9 @@ class Lab:
         self._admission = Admission(options.backend, options.require_backend, lambda: found.local.hardware)
         self.masker = secrets.masker(workspace, options, started.host.scratch.path)
         jobs = estimates.estimate(found.selection.jobs, run_history.recall(workspace, options), found.sources)
-        self.jobs = session.share_port(jobs, found.local.survey.port) if started.controller.gave_way else jobs
+        self.jobs = (
+            session.share_port(jobs, found.local.survey.port) if started.controller.left_its_port else jobs
+        )
         self._workspace, self._arguments = workspace, plain_pytest.arguments_from(options)
         self._numbers = itertools.count(1)
         self._broken: set[str] = set()  # modules that cannot be imported, and would stop pytest's collection

@@ -17,7 +17,7 @@ from testrunner.app.workspace import Workspace
 from testrunner.errors import ExitCode, UsageError
 from testrunner.protocol.case_ids import lies_under
 from testrunner.record import CaseResult, JobResult, RerunCommand
-from testrunner.reporting import findings, folder, overview
+from testrunner.reporting import findings, folder, overview, rerun_commands
 from testrunner.reporting.findings import Finding
 from testrunner.reporting.terminal import diagnosis
 
@@ -78,8 +78,18 @@ def explain(workspace: Workspace, options: Options, budget: float) -> int:
                 if path and not everything.selectors and not bench.found.selectors.find(path):
                     everything.selectors = [path]  # it lies outside pytest's `testpaths`
                     continue
+                if not path and (named := _as_path(bench, selector)) and _last_failure(workspace, named):
+                    options.selectors = [named]  # start again, with that failure's seeds
+                    break
                 bench.show(_investigate(bench, selector, everything, last, budget))
             return ExitCode(128 + signals.received) if signals.received else ExitCode.PASSED
+    return explain(workspace, options, budget)
+
+
+def _as_path(bench: Bench, selector: str) -> str:
+    """A name such as `test_a.test_it`, spelled with its module's full path. Empty unless it names one module."""
+    match = bench.found.selectors.resolve(selector)
+    return (match.case or match.modules[0]) if len(match.modules) == 1 else ""
 
 
 def _investigate(
@@ -122,7 +132,9 @@ def _last_failure(workspace: Workspace, selector: str) -> _Failure | None:
             for result, case in overview.failures(record):
                 if lies_under(case.id, {selector}):
                     beside = ran_beside(record, result)
-                    seed = overview.PLUGIN_SEED.search(overview.rerun(record.rerun_command, result.job, case))
+                    seed = rerun_commands.PLUGIN_SEED.search(
+                        rerun_commands.rerun(record.rerun_command, result.job, case)
+                    )
                     return _Failure(
                         result, case.earlier[-1] if case.flaky else case, beside, seed[1] if seed else ""
                     )

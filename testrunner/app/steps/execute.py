@@ -25,7 +25,7 @@ from testrunner.planning.admission import Admission
 from testrunner.planning.workload import Workload
 from testrunner.project import implicit_submodules
 from testrunner.record import JobResult
-from testrunner.reporting import isolation_notes, overview
+from testrunner.reporting import isolation_notes, rerun_commands
 from testrunner.reporting.terminal import listing
 from testrunner.reporting.terminal.listener import NotesOnly, Terminal
 
@@ -118,7 +118,7 @@ def _terminal(this: RunContext, work: Workload) -> Terminal:
     return (NotesOnly if this.options.controller else Terminal)(
         this.options.verbose,
         this.options.interactive,
-        lambda job, case: overview.rerun(this.rerun_command(), job, case),
+        lambda job, case: rerun_commands.rerun(this.rerun_command(), job, case),
         this.masker.value(work.plan.notes),
     )
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from testrunner.app.options import Options
 from testrunner.app.workspace import Workspace
-from testrunner.impact.passes import failures, memory, settled, surroundings
-from testrunner.impact.passes.memory import Memory
+from testrunner.impact.passes import database, failures, settled, surroundings
+from testrunner.impact.passes.database import Database
 from testrunner.impact.traces.states import UNSTABLE
 from testrunner.impact.traces.stored_form import members
 from testrunner.masking import Masker
@@ -50,17 +50,17 @@ class Passes:
             options = self._options
             flags = (options.timeout, options.isolation, options.pytest, options.no_capture)
             self._checked = surroundings.fingerprint(self.tree.top, flags)
-            with self._memory() as known:
+            with self._database() as known:
                 surroundings.forget_if_libraries_differ(known)
         return self._checked
 
     @contextmanager
-    def _memory(self) -> Iterator[Memory]:
+    def _database(self) -> Iterator[Database]:
         """A block that cannot use the database is given up, so its jobs run or are not remembered."""
         try:
-            with memory.opened(self._workspace.state / "cache") as known:
+            with database.opened(self._workspace.state / "cache") as known:
                 yield known
-        except memory.Unusable as error:
+        except database.Unusable as error:
             self._workspace.warn(f"Running without the earlier passes: {error}")
 
     @cached_property
@@ -77,11 +77,11 @@ class Passes:
     def all_unchanged(self) -> int:
         """The number of the command's jobs, if it is known without pytest that none has to run. Else 0."""
         found = None
-        with self._memory() as known:
+        with self._database() as known:
             found = settled.find(known, self._command, self.tree, self._outputs)
         if not found or found.surroundings != self.check_surroundings():
             return 0
-        with self._memory() as known:
+        with self._database() as known:
             return found.jobs if settled.has(known, self._command) else 0  # the check may have cleared it
         return 0
 
@@ -96,7 +96,7 @@ class Passes:
             self.tree, selection.jobs, found.sources, (), "", ignore, self._arguments, self._outputs, True
         )
         packages = self.check_surroundings()
-        with self._memory() as known:
+        with self._database() as known:
             choice = choose(known, question, self._ids, packages)
             self._unchanged = self._ids.keys() - choice.reasons.keys()
         for recording in choice.recordings:
@@ -127,7 +127,7 @@ class Passes:
         recorder = PassRecorder(tree, observed.graph.result(), self._outputs)
         head = observed.feed(recorder, tree, started, self._ids, self._checked)
         counted = {self._ids[result.job.key] for result in whole}
-        with self._memory() as known:
+        with self._database() as known:
             outlines = known.outlines(map(tree.fingerprint, recorder.loaded))
             traces = recorder.finish(head, [Traces(outlines=outlines)], record.cores)
             recording = _without(traces.recordings[0], counted)
@@ -157,7 +157,7 @@ class Passes:
         is_narrowed = job.select or job.deselect or job.rerun or options.keyword or options.marker
         return not (is_narrowed or options.is_stateful or (result.deselected and self._arguments))
 
-    def _settle(self, known: Memory, found: "Discovered") -> None:
+    def _settle(self, known: Database, found: "Discovered") -> None:
         tree, jobs = self.tree, found.selection.jobs
         if not any(job.settings.always_run for job in jobs):
             folders = (f"{LISTED}:{tree.path_of(folder)}" for folder in found.local.survey.folders)
@@ -187,6 +187,6 @@ def _failed(record: RunRecord) -> set[str]:
 
 def note_failures(workspace: Workspace, record: RunRecord) -> None:
     """For a run without --changed. What has failed there must run again, whatever passes it has."""
-    if memory.exists(cache := workspace.state / "cache"):
-        with suppress(memory.Unusable), memory.opened(cache) as known:
+    if database.exists(cache := workspace.state / "cache"):
+        with suppress(database.Unusable), database.opened(cache) as known:
             failures.update(known, passed=(), explained=(), others=_failed(record))

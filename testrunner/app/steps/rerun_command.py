@@ -11,7 +11,7 @@ from testrunner.masking import Masker
 from testrunner.protocol.journal import Survey
 from testrunner.protocol.secret_values import PLACEHOLDER
 from testrunner.record import RerunCommand
-from testrunner.reporting import overview
+from testrunner.reporting import rerun_commands
 
 
 def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) -> RerunCommand:
@@ -29,7 +29,7 @@ def rerun_command(root: Path, options: Options, survey: Survey, masker: Masker) 
     return RerunCommand(
         program=" ".join([*assignments, *(_quoted(word, masker) for word in program)]),
         arguments=" ".join(_quoted(word, masker) for word in [*_flags(options), *passthrough]),
-        taken_flags=tuple(flag for flag in overview.CASE_FLAGS if flag in options.project_options),
+        taken_flags=tuple(flag for flag in rerun_commands.CASE_FLAGS if flag in options.project_options),
         folder=here.relative_to(root).as_posix(),
     )
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from testrunner.impact.decisions import Decider, Decision
 from testrunner.impact.passes import failures, surroundings
-from testrunner.impact.passes.memory import Head, Memory
+from testrunner.impact.passes.database import Database, Head
 from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.stored_form import Knowledge, Recording, Trace, Traces
@@ -22,14 +22,14 @@ class Choice:
     recordings: list[Recording] = field(default_factory=list)  # those that were consulted
 
 
-def choose(memory: Memory, question: Question, ids: Mapping[str, str], packages: str) -> Choice:
+def choose(database: Database, question: Question, ids: Mapping[str, str], packages: str) -> Choice:
     """`ids` maps each job's key to its trace id. One that failed last time needs a pass on this very code.
 
     Each job is judged by its pass on the most similar code. That makes an undo or another branch count.
     """
-    failed = {ids[key]: is_explained for key, is_explained in failures.known(memory).items() if key in ids}
-    heads = {number: head for number, head in memory.heads().items() if head.packages == packages}
-    now = memory.difference(question.tree.tracked)
+    failed = {ids[key]: is_explained for key, is_explained in failures.known(database).items() if key in ids}
+    heads = {number: head for number, head in database.heads().items() if head.packages == packages}
+    now = database.difference(question.tree.tracked)
     distances = {number: _distance(head, now, question) for number, head in heads.items()}
     candidates: dict[str, list[int]] = defaultdict(list)
     for number in sorted(heads, key=distances.__getitem__):
@@ -44,9 +44,9 @@ def choose(memory: Memory, question: Question, ids: Mapping[str, str], packages:
         by_recording: dict[int, set[str]] = defaultdict(set)
         for name in wanted.values():
             by_recording[candidates[name][round_]].add(name)
-        recordings = [_only(names, memory.recording(n, heads[n])) for n, names in by_recording.items()]
+        recordings = [_only(names, database.recording(n, heads[n])) for n, names in by_recording.items()]
         choice.recordings += recordings
-        for key, decision in _decide(memory, question, recordings, packages).items() if wanted else ():
+        for key, decision in _decide(database, question, recordings, packages).items() if wanted else ():
             if key in wanted and not decision.runs:
                 del choice.reasons[key]
             elif key in wanted and not round_:
@@ -68,9 +68,9 @@ def _only(ids: Collection[str], recording: Recording) -> Recording:
 
 
 def _decide(
-    memory: Memory, question: Question, recordings: list[Recording], packages: str
+    database: Database, question: Question, recordings: list[Recording], packages: str
 ) -> dict[str, Decision]:
-    outlines = memory.outlines({each.files.get(path, "") for each in recordings for path in each.loaded})
-    looked_for = {surroundings.ALL_LIBRARIES: surroundings.looked_for(memory)}
+    outlines = database.outlines({each.files.get(path, "") for each in recordings for path in each.loaded})
+    looked_for = {surroundings.ALL_LIBRARIES: surroundings.looked_for(database)}
     traces = Traces(recordings=tuple(recordings), outlines=outlines, looked_for=looked_for)
     return Decider(question, Knowledge(traces, packages)).decisions()

@@ -3,21 +3,21 @@
 from collections.abc import Collection
 
 from testrunner.impact.passes import settled
-from testrunner.impact.passes.memory import Memory
+from testrunner.impact.passes.database import Database
 
 _FACT = "failures"
 
 
-def known(memory: Memory) -> dict[str, bool]:
+def known(database: Database) -> dict[str, bool]:
     """By job key: whether all its failures since it last passed were on code that no pass held for."""
-    return memory.fact(_FACT, dict[str, bool]) or {}
+    return database.fact(_FACT, dict[str, bool]) or {}
 
 
 def update(
-    memory: Memory, *, passed: Collection[str], explained: Collection[str], others: Collection[str]
+    database: Database, *, passed: Collection[str], explained: Collection[str], others: Collection[str]
 ) -> None:
     """The `explained` failures came after a change. The `others` may have been on the very code of a pass."""
-    earlier = {key: value for key, value in known(memory).items() if key not in passed}
-    memory.set_fact(_FACT, dict.fromkeys(explained, True) | earlier | dict.fromkeys(others, False))
+    earlier = {key: value for key, value in known(database).items() if key not in passed}
+    database.set_fact(_FACT, dict.fromkeys(explained, True) | earlier | dict.fromkeys(others, False))
     if others:
-        settled.forget(memory)
+        settled.forget(database)

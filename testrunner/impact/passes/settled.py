@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from testrunner.impact.passes.memory import Memory
+from testrunner.impact.passes.database import Database
 from testrunner.impact.traces.states import UNSTABLE, state_of
 from testrunner.model import Value
 from testrunner.project.file_tree import digest, is_within
@@ -22,8 +22,8 @@ class Settled(Value, frozen=True):
     states: dict[str, str] = {}  # as in `Recording.touched`, for all else
 
 
-def find(memory: Memory, command: str, tree: LocalTree, outputs: Collection[str]) -> Settled | None:
-    found = _all(memory).get(command)
+def find(database: Database, command: str, tree: LocalTree, outputs: Collection[str]) -> Settled | None:
+    found = _all(database).get(command)
     holds = (
         found
         and found.files == _digest(tree, outputs)
@@ -32,12 +32,12 @@ def find(memory: Memory, command: str, tree: LocalTree, outputs: Collection[str]
     return found if holds else None
 
 
-def has(memory: Memory, command: str) -> bool:
-    return command in _all(memory)
+def has(database: Database, command: str) -> bool:
+    return command in _all(database)
 
 
 def note(
-    memory: Memory,
+    database: Database,
     command: str,
     head: Settled,
     tree: LocalTree,
@@ -47,18 +47,18 @@ def note(
     """Call this once every job of the command has a pass that holds for `tree`."""
     states = {access: settled_state(tree, access, outputs, ()) for access in accesses}
     if UNSTABLE not in states.values():
-        others = [each for each in _all(memory).items() if each[0] != command][-_MOST_COMMANDS:]
-        memory.set_fact(
+        others = [each for each in _all(database).items() if each[0] != command][-_MOST_COMMANDS:]
+        database.set_fact(
             _FACT, {**dict(others), command: replace(head, files=_digest(tree, outputs), states=states)}
         )
 
 
-def forget(memory: Memory) -> None:
-    memory.set_fact(_FACT, {})
+def forget(database: Database) -> None:
+    database.set_fact(_FACT, {})
 
 
-def _all(memory: Memory) -> dict[str, Settled]:
-    return memory.fact(_FACT, dict[str, Settled]) or {}
+def _all(database: Database) -> dict[str, Settled]:
+    return database.fact(_FACT, dict[str, Settled]) or {}
 
 
 def _digest(tree: LocalTree, outputs: Collection[str]) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from testrunner.impact.passes.memory import Memory
+from testrunner.impact.passes.database import Database
 from testrunner.impact.traces import library_names
 from testrunner.impact.traces.states import digest_of_variables
 from testrunner.project import packages, stamps
@@ -25,23 +25,23 @@ def fingerprint(top: Path, flags: Sequence[object]) -> str:
     return digest(ascii((packages.fingerprint(top), digest_of_variables(names), flags)).encode())
 
 
-def forget_if_libraries_differ(memory: Memory) -> None:
+def forget_if_libraries_differ(database: Database) -> None:
     """This notices a print that someone has put into a library, and a new build of the same version."""
-    if not stamps.hold(memory.fact(_STAMPS, dict[str, int]) or {}):
-        memory.clear()
+    if not stamps.hold(database.fact(_STAMPS, dict[str, int]) or {}):
+        database.clear()
 
 
-def add_libraries(memory: Memory, files: Collection[tuple[str, str]], since: float) -> bool:
+def add_libraries(database: Database, files: Collection[tuple[str, str]], since: float) -> bool:
     """`files` are as for `library_names`. Returns False if a new one was touched during the run."""
-    known = memory.fact(_STAMPS, dict[str, int]) or {}
+    known = database.fact(_STAMPS, dict[str, int]) or {}
     new = [(package, path) for package, path in files if path not in known and origins.is_library(path)]
     if (taken := stamps.take((path for _, path in new), since=since)) is None:
         return False
     if new:
-        memory.set_fact(_STAMPS, known | taken)
-        memory.set_fact(_NAMES, " ".join(library_names.looked_for(new).union(looked_for(memory).split())))
+        database.set_fact(_STAMPS, known | taken)
+        database.set_fact(_NAMES, " ".join(library_names.looked_for(new).union(looked_for(database).split())))
     return True
 
 
-def looked_for(memory: Memory) -> str:
-    return memory.fact(_NAMES, str) or ""
+def looked_for(database: Database) -> str:
+    return database.fact(_NAMES, str) or ""

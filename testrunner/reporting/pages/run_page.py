@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from testrunner.model import Peaks
 from testrunner.record import Attempt, CaseResult, JobResult, RunRecord
-from testrunner.reporting import hints, isolation_notes, overview
+from testrunner.reporting import hints, isolation_notes, overview, rerun_commands
 from testrunner.reporting.pages import html
 from testrunner.reporting.text import inline, printable, size
 
@@ -21,7 +21,7 @@ def of_merge(merged: RunRecord, shards: Sequence[RunRecord]) -> bytes:
 
 
 def _render(whole: RunRecord, shards: Sequence[RunRecord], hint: str, missing: Sequence[int]) -> bytes:
-    rerun = overview.rerun_in(shards)
+    rerun = rerun_commands.rerun_in(shards)
     places = {id(result): index for index, result in enumerate(whole.results)}
     data = {
         "verdict": overview.verdict(whole),
@@ -111,7 +111,7 @@ def _attempt(attempt: Attempt) -> Data:
     }
 
 
-def _failure(result: JobResult, case: CaseResult, rerun: overview.Rerun) -> Data:
+def _failure(result: JobResult, case: CaseResult, rerun: rerun_commands.Rerun) -> Data:
     """The data for one failure, with a tab for each rank of each failed try, the last try first."""
     tries = [*case.earlier, case]
     tabs = []

@@ -11,7 +11,7 @@ from testrunner import events
 from testrunner.model import Job
 from testrunner.protocol.journal import Outcome
 from testrunner.record import Attempt, CaseResult, JobResult, Purpose, RunRecord
-from testrunner.reporting import overview
+from testrunner.reporting import overview, rerun_commands
 from testrunner.reporting.terminal import lines, summary
 from testrunner.reporting.terminal.lines import BOLD, CYAN, GREEN, YELLOW, Style
 from testrunner.reporting.text import plural, printable, rough_duration
@@ -25,7 +25,7 @@ class Terminal:
     the jobs own the terminal: then nothing is redrawn, and a job's cases are shown once it has ended."""
 
     def __init__(
-        self, verbose: int, interactive: bool, rerun: overview.Rerun, notes: Sequence[str] = ()
+        self, verbose: int, interactive: bool, rerun: rerun_commands.Rerun, notes: Sequence[str] = ()
     ) -> None:
         self._verbose = verbose
         self._interactive = interactive

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from testrunner.errors import ExitCode
 from testrunner.record import RunRecord
-from testrunner.reporting import folder, hints, isolation_notes, overview
+from testrunner.reporting import folder, hints, isolation_notes, overview, rerun_commands
 from testrunner.reporting.terminal import lines, unchanged
 from testrunner.reporting.terminal.lines import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style
 from testrunner.reporting.text import duration, inline, plural
@@ -26,7 +26,7 @@ def print_merged(
     records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, notes: Sequence[str] = ()
 ) -> None:
     style = Style.for_stdout()
-    merged, rerun = overview.join(records, problems), overview.rerun_in(records)
+    merged, rerun = overview.join(records, problems), rerun_commands.rerun_in(records)
     text = []
     for result, case in overview.failures(merged)[:MOST_FAILURES]:
         if case.blocks:

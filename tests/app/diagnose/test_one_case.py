@@ -106,8 +106,18 @@ def test_it_depends_on_the_hash_seed(project):
         for seed in range(1, 99)
         if project.shell("python -c 'exit(hash(\"a\") % 4 == 0)'", PYTHONHASHSEED=str(seed)).returncode
     )
-    output = diagnose(project, {"test_a.py": test}, "test_a.py::test_it", "--run-seed", next(seeds))
-    assert "It depends on the hash seed" in output and shown(project, output) == 1
+    seed = next(seeds)
+    assert (
+        project.write({"test_a.py": test})
+        .run("--run-seed", seed, "--report-dir", ".testrunner/reports/1")
+        .code
+    )
+    output = diagnose(project, {}, "test_a.test_it")  # it starts from the seeds of that failure
+    assert (
+        "It depends on the hash seed" in output
+        and f"--run-seed {seed}" in output
+        and shown(project, output) == 1
+    )
 
 
 def test_it_depends_on_a_random_seed_that_another_module_sets(project):

@@ -9,7 +9,7 @@ from testrunner import events
 from testrunner.model import Piece
 from testrunner.protocol.journal import Outcome
 from testrunner.record import Attempt, RankReport, RerunCommand
-from testrunner.reporting import overview
+from testrunner.reporting import rerun_commands
 from testrunner.reporting.terminal import summary
 from testrunner.reporting.terminal.lines import Style
 from testrunner.reporting.terminal.listener import Terminal
@@ -23,7 +23,7 @@ def show(capsys, monkeypatch):
 
     def play(*results, verbose=0, during=(), **fields):
         with Terminal(
-            verbose=verbose, interactive=False, rerun=partial(overview.rerun, RerunCommand())
+            verbose=verbose, interactive=False, rerun=partial(rerun_commands.rerun, RerunCommand())
         ) as terminal:
             terminal(events.RunStarted(tuple(each.job for each in results), 2))
             for event in during:

@@ -32,7 +32,7 @@ class Head(Value, frozen=True):
     files: dict[str, str]  # where they differ from the base. An empty fingerprint means that the file is gone
 
 
-class Memory:
+class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection.execute
 
@@ -104,14 +104,14 @@ class Unusable(Exception):
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[Memory]:
+def opened(folder: Path) -> Iterator[Database]:
     """One transaction, so that two runs at once each see all of the other's changes or none."""
     path = folder / _NAME
     try:
         folder.mkdir(exist_ok=True)
         with closing(sqlite3.connect(path, timeout=30)) as connection, connection:
             connection.executescript(f"{_TABLES} BEGIN IMMEDIATE;")
-            yield Memory(connection)
+            yield Database(connection)
     except (sqlite3.OperationalError, OSError, UnicodeError) as error:
         raise Unusable(f"{path}: {error}") from error
     except (sqlite3.DatabaseError, DecodeError) as error:
