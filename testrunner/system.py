@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from io import FileIO
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _checked(descriptor: int) -> int:
 
 def read_text(path: str) -> str:
     try:
-        with open(path, "rb") as stream:
+        with FileIO(path) as stream:  # tests often replace `open`, or forbid it in an event loop
             return os.fsdecode(stream.read())
     except OSError:
         return ""

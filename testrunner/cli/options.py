@@ -123,7 +123,12 @@ def _add_run_options(parser: Parser) -> Parser:
 
     add = group("choosing tests")
     add("-i", "--include", **many("S"), help="keep these selectors")
-    add("-x", "--exclude", **many("S"), help="drop these selectors")
+    add(
+        "-x",
+        "--exclude",
+        **many("S"),
+        help="drop these selectors. With none, -x is pytest's: stop at the first failure",
+    )
     add("-k", dest="keyword", metavar="EXPR", help="keep the cases whose names match, as in pytest")
     add("-m", dest="marker", metavar="EXPR", help="keep the cases whose marks match, as in pytest")
     add("--lf", "--last-failed", dest="last_failed", **switch, help="rerun the cases that last failed")
@@ -156,7 +161,13 @@ def _add_run_options(parser: Parser) -> Parser:
     )
 
     add = group("when tests fail or hang")
-    add("--continue-through-error", "--keep-going", **switch, help="keep starting jobs after a failure")
+    add(
+        "--keep-going",
+        "--continue-through-error",
+        dest="continue_through_error",
+        **switch,
+        help="keep starting jobs after a failure",
+    )
     add("--maxfail", type=at_least(0), metavar="N", help="start no further job after N failures")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each case, and for import (default: 1800)")
     add("--retries", type=at_least(0), metavar="N", help="try a failed case again in a new process")

@@ -297,7 +297,7 @@ class Dispatcher:
             self._relay.case_over(job, result)
             self._failures += result.blocks
             if result.blocks and self._failures >= (self._policy.most_failures or math.inf):
-                self._halt("an earlier failure stopped the run (see --continue-through-error)")
+                self._halt("an earlier failure stopped the run (see --keep-going)")
 
     def _halt(self, reason: str) -> None:
         """Start no further job. Those that have begun go on to their end."""

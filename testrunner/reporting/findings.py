@@ -107,6 +107,8 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
         case "runner":
             text = f"It {usual} only under testrunner. By itself under plain pytest it {other}."
             repair = "It may depend on OMP_NUM_THREADS, or on being an xdist worker. If not, the fault is testrunner's."
+            if "xdist" in found.reason:
+                repair = "Every job looks like an xdist worker. Run this case with plain pytest, or drop that check."
             return Wording(text, contrast, command(), repair)
         case "unfinished" if found.was_interrupted:
             return Wording("It was interrupted before a try had ended.")
@@ -128,7 +130,9 @@ def wording(found: Finding, rerun: RerunCommand, python: str) -> Wording:
             return Wording(text, contrast, command(repeat=20), repair)
         case "fork":
             forked = f"It {usual} only when its process is forked. In a fresh interpreter it {other}."
-            repair = "Some import keeps state that does not survive a fork, such as a process id."
+            repair = (
+                "An import may keep what a fork changes, such as a process id. Or testrunner is at fault."
+            )
             return Wording(
                 forked, contrast, command(repeat=2), repair, _rule([module], 'isolation = "spawn"')
             )

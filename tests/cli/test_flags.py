@@ -144,7 +144,7 @@ def test_first_failure_starts_no_new_job(suite):
     run = suite.run("-j", 1, "--bring-to-front", "test_jit")
     assert run.code == 1
     assert run.outcomes == {f"{JIT}::test_it": "failed", **dict.fromkeys(set(ALL) - {JIT}, "not run")}
-    assert "--continue-through-error" in run.cases[NN].reason
+    assert "--keep-going" in run.cases[NN].reason
 
     run = suite.run("--continue-through-error")
     assert run.code == 1

@@ -354,3 +354,11 @@ def test_the_module_that_imports_it_may_have_any_name_and_place(tmp_path, has_tr
     edit(project, {"other/checks.py": change})
     assert "borrows" in Listing(project).selected
     assert "borrows" in Listing(project, "--determine-from", "-", stdin="other/checks.py").selected
+
+
+def test_a_new_test_file_selects_only_itself_though_its_folder_could_not_be_imported(project):
+    test = "def test_it():\n    try: import unit\n    except ImportError: pass"
+    project.write({"tests/unit/test_a.py": test}).commit()
+    assert project.run("--changed").code == 0
+    run = project.write({"tests/unit/test_b.py": "def test_it(): pass"}).run("--changed")
+    assert list(run.outcomes) == ["tests/unit/test_b.py::test_it"]

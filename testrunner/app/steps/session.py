@@ -14,7 +14,7 @@ from testrunner.record import RunRecord
 
 
 def most_failures(workspace: Workspace, options: Options, survey: Survey) -> int | None:
-    """After how many failures no further job starts. With --continue-through-error, pytest's -x ends only a module."""
+    """After how many failures no further job starts. With --keep-going, pytest's -x ends only a module."""
     if options.maxfail:
         return options.maxfail
     if options.until_failure:

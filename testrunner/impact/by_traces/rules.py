@@ -1,6 +1,6 @@
 """Deciding which jobs of one recording must run, because something that they ran, loaded or read differs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from posixpath import basename, dirname
 
@@ -44,6 +44,11 @@ class TraceRules:
         return sorted(
             p for p in paths if then.get(p, "") != tree.fingerprint(p) and not self._question.ignores(p)
         )
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        """Those that held a file at the time of the recording."""
+        return {folder for path in self.recording.files for folder in _folders_of(path)}
 
     @cached_property
     def with_edits(self) -> int:
@@ -125,9 +130,13 @@ class TraceRules:
             folder = path.removesuffix(basename(path))
             for file in self.recording.loaded:
                 search.select(program.loaders(file) if file.startswith(folder) else 0, Ground.LOADS, chain)
+        # A new folder is a new package, even without an __init__.py.
+        new = [path, *(folder for folder in _folders_of(path) if folder not in self._folders)]
         for module, jobs in self.recording.missing.items():
-            if f".{module}." in f".{dotted(path)}.":
-                search.select(int(jobs, 16), Ground.LOADS, (*chain, f"its import of {module} failed before"))
+            if any(f".{dotted(each)}".endswith(f".{module}") for each in new):
+                search.select(
+                    int(jobs, 16), Ground.LOADS, (*chain, f"it looked for the module {module} in vain")
+                )
         for site in program.mentioning(stem(path)):
             if site.part.role is Role.IMPORT:
                 imports_it = path in NameLinks(program).targets(site.path, site.part)
@@ -137,3 +146,8 @@ class TraceRules:
                 imports_it = stem(path) in modules and (is_near or basename(package) in modules)
             if imports_it:
                 search.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    while path := dirname(path):
+        yield path

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 from testrunner import system
@@ -12,15 +13,17 @@ from testrunner import system
 def empty_pools() -> None:
     """In the slot: close SQLAlchemy's idle connections, as its manual asks before a fork. Each job opens its own."""
     if kind := getattr(sys.modules.get("sqlalchemy.pool"), "QueuePool", None):
-        gc.unfreeze()
         for pool in [each for each in gc.get_objects() if type(each) is kind]:
             # A SQLite database may live in the memory of its connection.
             if getattr(getattr(pool, "_dialect", None), "name", "sqlite") != "sqlite":
                 pool.dispose()
 
 
-def disown(slot: int) -> None:
-    """In the job: forget the slot's daemon processes and finalizers, which the job's exit would end and run."""
+def disown(children: Collection[int]) -> None:
+    """In the job: forget the slot's daemon processes and finalizers, which the job's exit would end and run.
+
+    `children` are the ids of the processes that the slot has started.
+    """
     getattr(sys.modules.get("multiprocessing.process"), "_children", set()).clear()
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         finalizer.atexit = False
@@ -28,6 +31,7 @@ def disown(slot: int) -> None:
 
     def poll(self: "subprocess.Popen[Any]") -> int | None:
         """Only its parent can ask for a process's status, and any other would be told that it has ended."""
-        return None if system.parent_of(self.pid) == slot else plain(self)
+        return None if getattr(self, "pid", 0) in children and system.parent_of(self.pid) else plain(self)
 
-    subprocess.Popen.poll = poll  # type: ignore[method-assign]
+    if children:
+        subprocess.Popen.poll = poll  # type: ignore[method-assign]

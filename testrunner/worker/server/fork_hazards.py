@@ -18,7 +18,7 @@ from testrunner import system
 from testrunner.protocol import origins
 from testrunner.protocol.requests import SLOT_VARIABLES, WHOLE_ENVIRONMENT
 from testrunner.worker.compat import import_hook
-from testrunner.worker.server import import_events, seeds
+from testrunner.worker.server import gc_calls, import_events, seeds
 from testrunner.worker.server.import_recorder import ImportRecorder
 from testrunner.worker.server.process_settings import SEED, ChangedSetting
 
@@ -41,6 +41,8 @@ def install_audit_hook() -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if _active and event in _AUDITED:
             _active.audited(event, args)
+        if event in gc_calls.LISTING_EVENTS:
+            gc.unfreeze()
         if listener:
             listener(event, args)
 

@@ -1,11 +1,11 @@
-"""Noticing when the project calls `gc.collect` or `gc.get_objects`, which miss a server's frozen objects.
+"""A server freezes its objects, and the garbage collector then overlooks them. This hides that from a job.
 
-Unfreezing makes each call a hundred times slower, so a job restarts unfrozen only after a case has failed.
+Asking for objects or their holders unfreezes them all. `gc.collect` does not, since that would make each call a
+hundred times slower. Instead, a job starts again unfrozen if a case fails after the project has called it.
 """
 
 import gc
 import sys
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -13,36 +13,20 @@ from testrunner.protocol import origins
 from testrunner.protocol.requests import FREEZING
 from testrunner.worker.server.hidden_modules import HiddenModules
 
+# These are audit events. A wrapper around the functions would show the collector the frame of their caller.
+LISTING_EVENTS = {"gc.get_objects", "gc.get_referrers"}
+
 
 def watch(modules: HiddenModules) -> None:
-    for name in ("collect", "get_objects"):
-        setattr(gc, name, _watched(getattr(gc, name), modules))
-    gc.get_referrers = _unfreezing(gc.get_referrers, modules)
+    collect = gc.collect
 
-
-def _unfreezing(function: Callable[..., Any], modules: HiddenModules) -> Callable[..., Any]:
-    """Hypothesis warns, or fails, if it finds nothing that holds its generator."""
-
-    @wraps(function)
-    def wrapper(*objects: Any) -> Any:
-        holders = [each for each in function(*objects) if each is not objects]
-        if holders or not modules.is_frozen:
-            return holders
-        gc.unfreeze()
-        modules.is_frozen = False
-        return [each for each in function(*objects) if each is not objects]
-
-    return wrapper
-
-
-def _watched(function: Callable[..., Any], modules: HiddenModules) -> Callable[..., Any]:
-    @wraps(function)
-    def wrapper(*args: Any, **keywords: Any) -> Any:
+    @wraps(collect)
+    def watched(*args: Any, **keywords: Any) -> int:
         if modules.is_frozen and not origins.is_library(sys._getframe(1).f_code.co_filename):
             modules.doubt = modules.doubt or (
                 FREEZING,
                 "a case failed after it had asked the garbage collector",
             )
-        return function(*args, **keywords)
+        return collect(*args, **keywords)
 
-    return wrapper
+    gc.collect = watched

@@ -44,7 +44,7 @@ class SlotSession:
         self._job, self._order, self._preloaded = job, job.order, job.preloaded
         self._requests = Requests(job.order.folder, job.scratch)
         self._torn_down = Files(job.order.folder).torn_down
-        self._pid = os.getpid()
+        self._children: set[int] = set()
         self._merged: set[tuple[str, int]] = set()
         self._open, self._memory = fork_hazards.open_files(), system.shared_memory()
         self._starting = ExitStack()
@@ -142,6 +142,7 @@ class SlotSession:
     def _before_forks(self) -> None:
         django_databases.close_connections()
         inherited_state.empty_pools()
+        self._children.update(system.children() if system.has_children() else ())
         self._sockets = system.open_sockets() - self._requests.descriptors
         self._fixtures.flush_files(self._end_hooks.roots())
         self._job.instruments.pause()
@@ -173,7 +174,7 @@ class SlotSession:
 
     def _become_job(self, order: Order) -> None:
         job, fixtures = self._job, self._fixtures
-        inherited_state.disown(self._pid)
+        inherited_state.disown(self._children)
         is_spoiled = self._sockets - system.open_sockets() or os.path.exists(self._torn_down)
         for folder in self._start.empty_folders:  # a plugin may have removed it at the end of an earlier job
             os.makedirs(folder, 0o700, exist_ok=True)

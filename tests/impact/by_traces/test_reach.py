@@ -145,6 +145,7 @@ CHANGES = {
         {"big"},
     ),
     "a new module that an import tried before": ({"pkg/local.py": ""}, ALL),
+    "a new folder that an import tried before": ({"pkg/local/part.py": ""}, ALL),
     "a module that is no longer imported": ({"pkg/__init__.py": ("plugins, ", "")}, ALL),
     "a new entry in a decorator's table": (
         {"pkg/plugins.py": FILES["pkg/plugins.py"] + "@register\ndef second(): pass\n"},

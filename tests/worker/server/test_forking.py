@@ -188,10 +188,24 @@ def test_other_platforms_start_without_what_only_linux_has(project, platform):
 
 
 def test_the_holders_of_a_preloaded_object_are_found(project):
-    test = "import gc, holder\ndef test_it(): assert gc.get_referrers(holder.HELD[0]) == [holder.HELD]"
+    test = """
+        import gc, holder
+
+        def test_leak():
+            mine = [leaked := []]
+            holder.HELD.append(leaked)
+            gc.collect()
+            if len([each for each in gc.get_referrers(leaked) if type(each) is list]) != 2:
+                open("missed", "w").close()  # a failure would be tried again with nothing frozen
+
+        def test_it():
+            assert gc.get_referrers(holder.HELD[0]) == [holder.HELD]
+            assert type(gc.get_referrers) is type(len)  # a wrapper would add the calling frame
+    """
     project.write({"../site-packages/holder.py": "HELD = [[]]", "test_a.py": test, "test_b.py": test})
     run = project.run(env={"PYTHONPATH": str(project.root.parent / "site-packages")})
     assert run.code == 0 and all(attempt.forked for attempt in run.attempts), run.output
+    assert not (project.root / "missed").exists()
 
 
 def test_a_package_that_deletes_its_submodule_gets_no_attribute_of_ours(project):

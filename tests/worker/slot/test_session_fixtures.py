@@ -273,9 +273,11 @@ def things():
 """
     case = """
         import os, psutil
+        from unittest import mock
         def test_it(things):
             assert psutil.Process(things[0].pid).status() != "zombie" and os.path.isdir(things[1].name)
-            assert things[3].poll() is None
+            with mock.patch("builtins.open", mock.mock_open(read_data=b"a b")):
+                assert things[3].poll() is None
             things[2].write("row ")
     """
     done = run(project, conftest, modules(case, 3))
