@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from testrunner import system
-from testrunner.protocol import messages
+from testrunner.protocol import file_search, messages
 from testrunner.protocol.journal import Exited, Journal, WorkDone
 from testrunner.protocol.requests import MPI_RANK_VARIABLES, Boot, Loaded, Order
 from testrunner.worker import keeper, secret_watch
@@ -40,6 +40,7 @@ def main() -> NoReturn:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(boot.command[0], boot.command)
     secret_watch.start(boot.scratch, boot.root)
+    file_search.scratch = boot.scratch
     for name in boot.hidden_env:
         os.environ.pop(name, None)
     if requests:
