@@ -1,6 +1,6 @@
 """Deciding which jobs of one recording must run, because something that they ran, loaded or read differs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from posixpath import basename, dirname
 
@@ -16,7 +16,7 @@ from testrunner.impact.question import Question
 from testrunner.impact.reasons import Ground
 from testrunner.impact.traces.states import KEPT, state_of
 from testrunner.impact.traces.stored_form import Knowledge, Recording, jobs_in
-from testrunner.project.import_resolver import INIT, dotted, stem
+from testrunner.project.import_resolver import INIT, dotted, folders_above, stem
 from testrunner.protocol.observations import LISTED, LOOKED, READ, VARIABLE
 
 _ACCESSES = {
@@ -48,7 +48,7 @@ class TraceRules:
     @cached_property
     def _folders(self) -> set[str]:
         """Those that held a file at the time of the recording."""
-        return {folder for path in self.recording.files for folder in _folders_of(path)}
+        return {folder for path in self.recording.files for folder in folders_above(path)}
 
     @cached_property
     def with_edits(self) -> int:
@@ -131,7 +131,7 @@ class TraceRules:
             for file in self.recording.loaded:
                 search.select(program.loaders(file) if file.startswith(folder) else 0, Ground.LOADS, chain)
         # A new folder is a new package, even without an __init__.py.
-        new = [path, *(folder for folder in _folders_of(path) if folder not in self._folders)]
+        new = [path, *(folder[:-1] for folder in folders_above(path) if folder not in self._folders)]
         for module, jobs in self.recording.missing.items():
             if any(f".{dotted(each)}".endswith(f".{module}") for each in new):
                 search.select(
@@ -146,8 +146,3 @@ class TraceRules:
                 imports_it = stem(path) in modules and (is_near or basename(package) in modules)
             if imports_it:
                 search.select(program.runners(site), Ground.LOADS, (*chain, f"{site.path}:{site.part.line}"))
-
-
-def _folders_of(path: str) -> Iterator[str]:
-    while path := dirname(path):
-        yield path

@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 import coverage
-import pytest
 from coverage.config import CoverageConfig
 
 from testrunner.protocol import coverage_run, origins
@@ -35,6 +34,8 @@ class CoverageMeter:
     def __init__(self, root: str, artifacts: str, options: CovOptions | None) -> None:
         """The first process to bring `options` sets them for the run, since all its data must combine."""
         if problem := version_problem(coverage.__version__):
+            import pytest  # only here, since a script must not find it imported
+
             raise pytest.UsageError(problem)
         other_plugins.speed_up_coverage()
         self._root = root
