@@ -1,12 +1,13 @@
 """Scheduling by memory, with jobs that really take it, and under a real control group where one can be made."""
 
 import os
+import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import wait_for
+from support import Run, wait_for
 
 from testrunner import system
 from testrunner.execution.resources import out_of_memory
@@ -190,6 +191,23 @@ def test_a_peak_has_spikes_children_and_session_fixtures_but_not_the_server(proj
     )
     peaks = {each.job.module: each.peaks.memory // M for each in run.record.results}
     assert all(95 < peak < 160 for peak in peaks.values()), peaks
+
+
+def test_a_job_counts_once_when_a_busy_runner_is_late_to_hear_of_its_process(project):
+    late_runner = """
+        import time
+
+        from testrunner.cli import main
+        from testrunner.execution.attempt.supervisor import Supervisor
+
+        watch = Supervisor.watch
+        Supervisor.watch = lambda self: (time.sleep(0.5), watch(self))
+        main()
+    """
+    project.write(hungry(2, 100) | {"late_runner.py": late_runner})
+    done = project.shell(f"{sys.executable} late_runner.py -j 1 --report-dir report")
+    results = Run(done.returncode, done.stdout, done.stderr, project.root / "report").record.results
+    assert [95 < each.peaks.memory // M < 160 for each in results] == [True, True]
 
 
 def test_a_rule_says_what_a_job_needs(project):

@@ -181,7 +181,8 @@ class Monitor:
         for meter, own in jobs.items():
             slot = [slots[meter.slot.number]] if meter.slot.number in slots else []
             processes = {pid: size for state in (*own, *slot) for pid, size in sizes[state.pid].items()}
-            meter.in_slot = max(meter.in_slot, sum(sum(sizes[state.pid].values()) for state in slot))
+            if own:  # until the job has said which process it is, its fork passes for a child of the slot
+                meter.in_slot = max(meter.in_slot, sum(sum(sizes[state.pid].values()) for state in slot))
             used[meter] = sum(processes.values())
             meter.see(processes)
             self._server = max(self._server, min((state.inherited for state in (*own, *slot)), default=0))
