@@ -135,10 +135,21 @@ class Extending:
                     if self._request.kind == "libraries" and (unwanted := self._unwanted()):
                         self._refuse("", unwanted)
                     modules.hide()
+                    if self._preloaded.prefix and package_of(step) not in sys.stdlib_module_names:
+                        self._try_project_again()
                 self._done += 1
                 if time.monotonic() - start > CHECKPOINT_SECONDS:
                     break
         return Loaded(self._done, reads=self.watch.reads if self._request.kind == "spawned" else {})
+
+    def _try_project_again(self) -> None:
+        """Refuse a library after which no job could use the project's preloaded imports."""
+        modules, on_stale = self._modules, self._modules.on_stale
+        modules.on_stale = lambda _, reason: self._refuse(f"outdates the project's imports: {reason}")
+        modules.first_imports = {step.name.replace(":", ".") for step in self._preloaded.prefix}
+        import_prefix(self._preloaded)
+        modules.hide()
+        modules.on_stale, modules.first_imports = on_stale, ()
 
     def _import_project(self) -> Loaded:
         """Import the request's step on top of the earlier ones. Without a step, only answer its questions."""

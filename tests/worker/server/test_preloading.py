@@ -264,6 +264,24 @@ def test_a_counter_that_a_case_advances_keeps_a_library_preloaded(project):
     assert imports(project) == 1
 
 
+def test_a_late_library_that_fills_a_table_does_not_cost_the_projects_preload(project):
+    """JAX's parts register their rules through private modules, and equinox adds to the same table."""
+    files = {
+        "../site-packages/core/__init__.py": "",
+        "../site-packages/core/rules.py": "from core._tables import RULES",
+        "../site-packages/core/_tables.py": "RULES = {}",
+        "../site-packages/core/extras.py": "from core._tables import RULES\nRULES['extra'] = 1\n"
+        + "".join(f"import core.part_{n}\n" for n in range(30)),
+        **{f"../site-packages/core/part_{n}.py": "" for n in range(30)},  # jobs wait for a large library
+        "conftest.py": "import core.rules",
+        "app.py": COUNTS + "import core.rules\ncore.rules.RULES['app'] = 1",
+        **users("import app", "__import__('core.extras').rules.RULES == {'app': 1, 'extra': 1}"),
+    }
+    for runs in (1, 2):  # the second knows of the late import from the start
+        run = run_with_libraries(project.write(files), "-j", 1)
+        assert (run.code, imports(project)) == (0, runs), run.output
+
+
 def test_libraries_see_the_variables_that_a_hook_sets(project):
     files = {
         "../site-packages/lib.py": f"{COUNTS}import os; MODE = os.environ.get('MODE')",
