@@ -57,7 +57,7 @@ def merge_reports(folders: list[Path], report_dir: Path | None, junit_xml: Path 
     problems, notes = secrets.masker(workspace, Options()).value((problems, notes))
     record = folder.write_merged(records, problems, report_dir, junit_xml, notes)
     github.publish(record, workspace.root, os.environ)
-    summary.print_merged(records, problems, report_dir, notes)
+    summary.print_merged(record, records, report_dir, notes)
     return ExitCode.FAILED if problems else record.exit_code
 
 

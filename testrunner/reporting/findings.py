@@ -38,7 +38,7 @@ def result_of(outcome: Outcome) -> Result:
     return "failed" if outcome.is_failure else green.get(outcome, "unknown")
 
 
-class Step(NamedTuple):
+class EarlierStep(NamedTuple):
     """Something that happens in a case's process before it."""
 
     kind: Literal["run", "import"]
@@ -59,8 +59,8 @@ class Finding:
     count: tuple[int, int] = (0, 0)  # the tries that gave `other`, and all that had the cause
     controls: int = 0  # the tries without it, which all gave `usual`
     reason: str = ""  # of a failure or a skip
-    base: tuple[Step, ...] = ()  # what came before it in every try
-    steps: tuple[Step, ...] = ()  # the cause. For "seed", what seeds the generators
+    base: tuple[EarlierStep, ...] = ()  # what came before it in every try
+    steps: tuple[EarlierStep, ...] = ()  # the cause. For "seed", what seeds the generators
     generators: tuple[str, ...] = ()
     neighbour: Job | None = None
     seeds: Seeds | None = None  # of a try that shows it
@@ -195,7 +195,7 @@ def _by_steps(
     return Wording(text, contrast, shown, f"{repair} Or:", _rule(modules, "batch = true"), names)
 
 
-def _names(steps: tuple[Step, ...]) -> list[str]:
+def _names(steps: tuple[EarlierStep, ...]) -> list[str]:
     names = [step.name if step.kind == "run" else f"the import of {step.name}" for step in steps]
     more = len(names) - _MOST_NAMES
     return names if more <= 1 else [*names[:_MOST_NAMES], f"and {more:,} more"]

@@ -32,7 +32,7 @@ def name_cases(node_ids: Iterable[str], seen: dict[str, int] | None = None) -> l
 
 
 @dataclass(frozen=True)
-class Choice:
+class CaseChoice:
     module: list[str]  # the module's cases that the selectors keep
     job: dict[str, int]  # the job's share of them, with their places among all that was collected
     run: dict[str, int]  # this process's share of those
@@ -46,7 +46,7 @@ def choose(
     ordered: bool,
     dependent: bool = False,
     ranked: Container[str] = (),
-) -> Choice:
+) -> CaseChoice:
     """Apply the filters in order. If the cases are `ordered`, the piece that takes the rest gets them all.
 
     `First` does not limit `dependent` cases. `ranked` cases belong to the job, but another attempt runs them.
@@ -80,7 +80,7 @@ def choose(
                 run = {name: in_order[place] for name, place in places.items()}
             case First(count) if not (dependent and count):
                 run = {name: run[name] for name in islice((n for n in run if n not in ranked), count)}
-    return Choice(
+    return CaseChoice(
         list(module), job, {name: run[name] for name in run if name not in ranked}, list(everything)
     )
 

@@ -26,7 +26,7 @@ from testrunner.protocol.case_ids import module_of
 from testrunner.protocol.command_line import OUR_PREFIX, cut_at_dashes
 from testrunner.record import JobResult, RunRecord
 from testrunner.reporting import folder, overview, rerun_commands
-from testrunner.reporting.findings import Finding, Step, result_of
+from testrunner.reporting.findings import EarlierStep, Finding, result_of
 from testrunner.reporting.terminal import diagnosis
 from testrunner.reporting.terminal.status_line import StatusLine
 from testrunner.reporting.text import plural
@@ -192,7 +192,7 @@ def _clues(
     beside = ran_beside(record, result)
     return Clues(
         results=(difference.ours, difference.plain),
-        base=tuple(Step("run", case) for case in ids[: place or 0]),
+        base=tuple(EarlierStep("run", case) for case in ids[: place or 0]),
         seed=seeds.random if seeds else None,
         neighbours=[job for job in bench.lab.jobs if job.key in beside],
         order=order,

@@ -9,7 +9,7 @@ from testrunner.app.diagnose import earlier_steps, randomness, search
 from testrunner.app.diagnose.lab import Trial
 from testrunner.app.diagnose.tries import MOST_ROUNDS, REPLAYS, STAGE_SHARE, Tries
 from testrunner.app.steps import chance
-from testrunner.reporting.findings import Finding, Step
+from testrunner.reporting.findings import EarlierStep, Finding
 
 _LONG = 32  # steps
 _SURE_HITS = 7  # tries that should show an effect so often, and never do, rule it out
@@ -47,7 +47,7 @@ def _by_itself(tries: Tries, count: int) -> None:
         tries.control(min(count - done, 2 * tries.lab.cores))
 
 
-def _by_any(tries: Tries, candidates: Iterable[list[Step]]) -> Finding | None:
+def _by_any(tries: Tries, candidates: Iterable[list[EarlierStep]]) -> Finding | None:
     return next(filter(None, map(partial(_by_steps, tries), candidates)), None)
 
 
@@ -62,7 +62,7 @@ def _often_in_its_module(tries: Tries) -> Finding | None:
     return None
 
 
-def _by_steps(tries: Tries, steps: list[Step]) -> Finding | None:
+def _by_steps(tries: Tries, steps: list[EarlierStep]) -> Finding | None:
     if len(steps) > _LONG and tries.lab.at_once > 1:  # most causes are one step, which halves find sooner
         halves = [steps[len(steps) // 2 :], steps[: len(steps) // 2]]
         for half, trial in zip(halves, tries.run(list(map(tries.after, halves))), strict=True):
@@ -74,7 +74,7 @@ def _by_steps(tries: Tries, steps: list[Step]) -> Finding | None:
     return (randomness.by_seed(tries, first, steps) if odd == 1 else None) or _by_fewest(tries, steps, first)
 
 
-def _by_fewest(tries: Tries, steps: list[Step], first: list[Trial]) -> Finding | None:
+def _by_fewest(tries: Tries, steps: list[EarlierStep], first: list[Trial]) -> Finding | None:
     """`first` are the tries that have shown an effect of the steps."""
     earlier = tries.so_far
     tries.so_far = tries.finding("steps", first, steps=tuple(steps), is_sure=False)

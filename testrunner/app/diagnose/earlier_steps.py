@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from testrunner.app.diagnose.tries import STAGE_SHARE, Tries
 from testrunner.protocol import places
-from testrunner.reporting.findings import Step
+from testrunner.reporting.findings import EarlierStep
 
 
-def own_cases(tries: Tries) -> Iterator[list[Step]]:
+def own_cases(tries: Tries) -> Iterator[list[EarlierStep]]:
     before = [] if tries.base.steps else tries.lab.cases_before(tries.subject)
     seen = places.cases_at(tries.clues.after, before)
     for cases in filter(None, dict.fromkeys([tuple(seen), tuple(before)])):
-        yield [Step("run", case) for case in cases]
+        yield [EarlierStep("run", case) for case in cases]
 
 
 def _other_modules(tries: Tries) -> dict[str, float]:
@@ -24,14 +24,16 @@ def _other_modules(tries: Tries) -> dict[str, float]:
     return {module: seconds[module] for module in (*tries.clues.order, *seconds) if module in seconds}
 
 
-def imports(tries: Tries) -> list[list[Step]]:
+def imports(tries: Tries) -> list[list[EarlierStep]]:
     steps = [
-        Step("import", module) for module in _other_modules(tries) if module not in tries.subject.job.modules
+        EarlierStep("import", module)
+        for module in _other_modules(tries)
+        if module not in tries.subject.job.modules
     ]
     return [steps] if steps else []
 
 
-def earlier_modules(tries: Tries) -> Iterator[list[Step]]:
+def earlier_modules(tries: Tries) -> Iterator[list[EarlierStep]]:
     """The nearest are tried first. At last all have run, and the rest are imported, as in plain pytest."""
     seconds, count = _other_modules(tries), 0
     before = itertools.takewhile(lambda module: module != tries.subject.module, seconds)
@@ -42,4 +44,4 @@ def earlier_modules(tries: Tries) -> Iterator[list[Step]]:
             tries.unchecked.append("after all the earlier modules")
             return
         rest = imports(tries)[0] if count == len(earlier) else []
-        yield [*rest, *(Step("run", module) for module in earlier[-count:])]
+        yield [*rest, *(EarlierStep("run", module) for module in earlier[-count:])]

@@ -31,7 +31,7 @@ from testrunner.protocol.case_ids import lies_under, module_of
 from testrunner.protocol.journal import Outcome
 from testrunner.protocol.requests import GENERATOR
 from testrunner.record import CaseResult, JobResult, RunRecord
-from testrunner.reporting.findings import Result, Step, result_of
+from testrunner.reporting.findings import EarlierStep, Result, result_of
 from testrunner.reporting.terminal.status_line import StatusLine
 from testrunner.reporting.text import plural
 
@@ -55,7 +55,7 @@ class Subject:
 class Probe:
     """The conditions of one try."""
 
-    steps: tuple[Step, ...] = ()  # what else happens in its process
+    steps: tuple[EarlierStep, ...] = ()  # what else happens in its process
     is_fresh: bool = False  # it gets a new interpreter
     hash: int | None = None  # None for the servers' own
     seed: int | None = None  # None for a new one
@@ -187,7 +187,7 @@ class Lab:
         self._run([*first, own], go_on)
         return [(_trial(subject, probe, each), [o.job for o in theirs if _overlap(each, o)]) for each in ours]
 
-    def under_plain_pytest(self, subject: Subject, steps: Sequence[Step]) -> Result:
+    def under_plain_pytest(self, subject: Subject, steps: Sequence[EarlierStep]) -> Result:
         """One try without testrunner. It has the subject's whole module if there are steps."""
         root, rules = self._workspace.root, subject.job.settings
         cwd, has_secret = root / rules.cwd, "${" in subject.case  # pytest does not know the masked id
@@ -205,7 +205,7 @@ class Lab:
             return plain.results.get(subject.case, "unknown")
         return "unknown"
 
-    def own_conftests(self, subject: Subject, steps: Sequence[Step]) -> list[str]:
+    def own_conftests(self, subject: Subject, steps: Sequence[EarlierStep]) -> list[str]:
         """The conftest files that only these steps bring in."""
         needs, root = self._started.hints.needs, self._workspace.root
         folders = {folder for step in steps for folder in needs(Job(step.module)).conftests}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from testrunner.app.diagnose import earlier_steps, search
 from testrunner.app.diagnose.lab import Trial
 from testrunner.app.diagnose.tries import FEW, MOST_ROUNDS, REPLAYS, Tries
-from testrunner.reporting.findings import Cause, Finding, Step
+from testrunner.reporting.findings import Cause, EarlierStep, Finding
 
 
 def by_chance(tries: Tries) -> Finding:
@@ -47,7 +47,7 @@ def _rate(tries: Tries, kind: Cause, trials: Sequence[Trial]) -> Finding:
     return dataclasses.replace(found, count=(sum(map(tries.differs, trials)), len(trials)))
 
 
-def by_seed(tries: Tries, trials: Sequence[Trial], steps: list[Step]) -> Finding | None:
+def by_seed(tries: Tries, trials: Sequence[Trial], steps: list[EarlierStep]) -> Finding | None:
     """`trials` have two results. Their seeds are the cause if each gives its result again and again."""
     by_result = {trial.result: trial for trial in reversed(trials) if trial.result in tries.clues.results}
     expected = {trial.seeds.random: result for result, trial in by_result.items()}

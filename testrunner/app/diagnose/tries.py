@@ -10,7 +10,7 @@ from testrunner.app.diagnose.lab import Lab, Probe, Subject, Trial
 from testrunner.model import Job
 from testrunner.protocol.case_ids import module_of
 from testrunner.reporting import overview
-from testrunner.reporting.findings import Cause, Finding, Result, Step
+from testrunner.reporting.findings import Cause, EarlierStep, Finding, Result
 
 _MANY = 100  # tries for a rate, if they are quick
 FEW = 12  # if they are not
@@ -33,7 +33,7 @@ class Clues:
     """What is known beforehand."""
 
     results: Collection[Result] = ("passed", "failed")  # those between which the case moves
-    base: tuple[Step, ...] = ()  # what is to come before it in every try
+    base: tuple[EarlierStep, ...] = ()  # what is to come before it in every try
     seed: int | None = None  # this and the next two are from a run in which it failed
     after: str = ""
     neighbours: Sequence[Job] = ()
@@ -113,15 +113,15 @@ class Tries:
         )
         return dataclasses.replace(found, **more)
 
-    def after(self, steps: Sequence[Step], seed: int | None = None) -> Probe:
+    def after(self, steps: Sequence[EarlierStep], seed: int | None = None) -> Probe:
         return Probe((*self.base.steps, *steps), seed=seed)
 
     def narrowed(
-        self, steps: list[Step], repeats: int, has_effect: Callable[[Sequence[Trial]], bool]
-    ) -> list[Step]:
+        self, steps: list[EarlierStep], repeats: int, has_effect: Callable[[Sequence[Trial]], bool]
+    ) -> list[EarlierStep]:
         """The fewest steps with the effect, first among these, and then among the cases of whole modules."""
 
-        def triggers(lists: list[list[Step]]) -> list[bool]:
+        def triggers(lists: list[list[EarlierStep]]) -> list[bool]:
             trials = self.run([self.after(each) for each in lists for _ in range(repeats)])
             return [has_effect(trials[start : start + repeats]) for start in range(0, len(trials), repeats)]
 
@@ -129,7 +129,7 @@ class Tries:
         steps = search.smallest(steps, triggers, at_once)
         if whole := {step.name for step in steps if step.kind == "run" and "::" not in step.name}:
             ran = (case.id for case in self.run([self.after(steps)])[0].job.cases)
-            cases = [Step("run", case) for case in ran if module_of(case) in whole]
+            cases = [EarlierStep("run", case) for case in ran if module_of(case) in whole]
             rest = [step for step in steps if step.name not in whole]
             steps = search.smallest([*rest, *cases], triggers, at_once) if cases else steps
         return steps

@@ -23,10 +23,9 @@ def of_run(style: Style, record: RunRecord, report_dir: Path, notes: Sequence[st
 
 
 def print_merged(
-    records: Sequence[RunRecord], problems: Sequence[str], report_dir: Path, notes: Sequence[str] = ()
+    merged: RunRecord, records: Sequence[RunRecord], report_dir: Path, notes: Sequence[str] = ()
 ) -> None:
-    style = Style.for_stdout()
-    merged, rerun = overview.join(records, problems), rerun_commands.rerun_in(records)
+    style, rerun = Style.for_stdout(), rerun_commands.rerun_in(records)
     text = []
     for result, case in overview.failures(merged)[:MOST_FAILURES]:
         if case.blocks:

@@ -9,7 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 
-class Observed:
+class ObservedFunction:
     """Wraps a function to report each call. It is a class so that it never binds as a method."""
 
     def __init__(self, function: Callable[..., Any], observer: Callable[..., None]) -> None:

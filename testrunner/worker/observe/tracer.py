@@ -27,7 +27,7 @@ from testrunner.worker.observe.accesses import Accesses
 from testrunner.worker.observe.child_programs import has_hook
 from testrunner.worker.observe.file_owners import LIBRARY, LOOSE, PYTEST, RUNNER, STANDARD, FileOwners
 from testrunner.worker.observe.loaded_modules import LoadedModules
-from testrunner.worker.observe.observed_calls import Observed, observe_import_module
+from testrunner.worker.observe.observed_calls import ObservedFunction, observe_import_module
 
 # These look at a function's code only to learn what kind of function it is.
 _HARMLESS_READERS = {"_signature_is_functionlike", "_has_code_flag", "overload", "_on_code_read"}
@@ -128,11 +128,11 @@ class Tracer:
         sys.meta_path.append(self)
         variable_reads.watch(partial(guarded, self._accesses.reads_variable))
         # These raise no audit event.
-        Observed.replace(os, "stat", partial(guarded, self._accesses.stats))
-        Observed.replace(os, "lstat", partial(guarded, self._accesses.looks))
-        Observed.replace(os, "access", partial(guarded, self._accesses.looks))
-        Observed.replace(os, "_exit", lambda *_: self.finish())
-        Observed.replace(inspect, "getdoc", partial(guarded, self._on_docstring))
+        ObservedFunction.replace(os, "stat", partial(guarded, self._accesses.stats))
+        ObservedFunction.replace(os, "lstat", partial(guarded, self._accesses.looks))
+        ObservedFunction.replace(os, "access", partial(guarded, self._accesses.looks))
+        ObservedFunction.replace(os, "_exit", lambda *_: self.finish())
+        ObservedFunction.replace(inspect, "getdoc", partial(guarded, self._on_docstring))
         observe_import_module(partial(guarded, self._on_import_module))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)

@@ -273,7 +273,7 @@ class SetLogLevel(NamedTuple):
         now.last[SetLogLevel] = partial(self.logger.setLevel, self.level)
 
 
-class Warned(NamedTuple):
+class GaveWarning(NamedTuple):
     message: Warning | str
     category: type[Warning]
     place: Place | None  # None: the warning blames whoever imports the module

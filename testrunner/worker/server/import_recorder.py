@@ -359,7 +359,7 @@ class ImportRecorder:
             is_native = frame.f_code.co_name == "find_and_load" and not imports_passed
             imports_passed += is_native or any(frame.f_code is code for code in codes)
         self._warning.add(self._loads[-1].name)
-        self.note(import_events.Warned(message, category, place, is_far=imports_passed > 1))
+        self.note(import_events.GaveWarning(message, category, place, is_far=imports_passed > 1))
 
 
 def _names(code: CodeType, key: object) -> bool:

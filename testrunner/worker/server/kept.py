@@ -5,7 +5,7 @@ import socket
 import sys
 
 from testrunner import system
-from testrunner.protocol import messages, origins
+from testrunner.protocol import file_search, messages, origins
 from testrunner.protocol.requests import WHOLE_ENVIRONMENT, Inputs, Loaded, Relaunch
 from testrunner.worker import keeper, secret_watch
 from testrunner.worker.observe.instruments import Instruments
@@ -53,6 +53,7 @@ def relaunch(
     secret_watch.report_to(
         boot.scratch, boot.root, {**os.environ, **{k: v or "" for k, v in request.changes.items()}}
     )
+    file_search.scratch = boot.scratch
     preloaded.change_variables(request.changes)
     os.chdir(request.cwd)  # a folder of that name may have taken the place of the server's
     instruments.reboot(boot)

@@ -9,7 +9,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from testrunner.protocol import file_search, messages
+from testrunner.protocol import messages
 from testrunner.protocol.requests import AskInputs, Boot, Extension, Kill, Loaded, Order, Relaunch
 from testrunner.protocol.spawn_requests import ChildSetup
 from testrunner.worker import keeper
@@ -54,7 +54,6 @@ def serve(
             os._exit(0)
         if isinstance(request, Relaunch):
             requests, boot = kept.relaunch(requests, request, instruments, preloaded), request.boot
-            file_search.scratch = boot.scratch
         elif boot.serves == "children":
             from testrunner.worker.server import spawned_child
 

@@ -16,7 +16,7 @@ from testrunner.worker.server.import_events import set_variable
 from testrunner.worker.server.preload import Preloaded
 from testrunner.worker.server.process_settings import FILTERS, SEED, SETTINGS, ChangedSetting, Setting
 from testrunner.worker.slot.fixture_imports import FixtureImports, Imported
-from testrunner.worker.slot.watched_objects import Edit, WatchedObjects
+from testrunner.worker.slot.watched_objects import ChangedEntry, WatchedObjects
 
 _FOLDER = Setting(
     "the current folder", "os", lambda m: m.getcwd(), lambda m, path: m.chdir(path), is_read=True
@@ -92,7 +92,7 @@ class Effects:
                 return f"may depend on {setting.name}, which has changed"
         is_alike = True
         for change in self.changes:
-            is_alike &= not isinstance(change, Edit) or change.is_fitting
+            is_alike &= not isinstance(change, ChangedEntry) or change.is_fitting
             change.apply()
         return "" if is_alike and not self.outcome.differs() else "uses objects that the module has changed"
 

@@ -10,7 +10,7 @@ import pytest
 from testrunner.worker.server.module_snapshots import ABSENT
 from testrunner.worker.server.preload import Preloaded
 from testrunner.worker.slot.effects import EffectRecorder, Effects
-from testrunner.worker.slot.watched_objects import Edit
+from testrunner.worker.slot.watched_objects import ChangedEntry
 
 
 class Folders:
@@ -59,7 +59,7 @@ class Folders:
             for name, module in sys.modules.items():
                 if modules.get(name) is not module and any(module is plugin for plugin in added):
                     recorder.effects.changes.append(
-                        Edit(sys.modules, name, modules.get(name, ABSENT), module)
+                        ChangedEntry(sys.modules, name, modules.get(name, ABSENT), module)
                     )
             self._late[folder] = added, recorder.effects
             self._shown.add(folder)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from testrunner.protocol.journal import Journal
 from testrunner.protocol.unmocked import real
 from testrunner.worker.server.module_snapshots import ABSENT
-from testrunner.worker.slot.watched_objects import Edit, WatchedObjects
+from testrunner.worker.slot.watched_objects import ChangedEntry, WatchedObjects
 
 _SUFFIX = ".changes"
 _RESTING = 10  # times as long as saving took, so that a huge list costs its job a tenth at most
@@ -30,7 +30,7 @@ class JobChanges:
         self._saved = pickle.dumps([])
         self._next_save = 0.0
         self._objects = WatchedObjects()
-        self._edits: list[Edit] = []
+        self._edits: list[ChangedEntry] = []
         self._has_hidden_changes = False
 
     @contextmanager
@@ -62,7 +62,7 @@ class JobChanges:
             self.save()
 
 
-def _addition(edit: Edit, is_attribute: bool) -> tuple[int, object, object]:
+def _addition(edit: ChangedEntry, is_attribute: bool) -> tuple[int, object, object]:
     """The identity of what has changed, the key, and what to add there."""
     is_cell = type(edit.holder) is CellType
     if not (is_cell or isinstance(edit.holder, dict | type)):
@@ -97,9 +97,9 @@ def _add(holder: Any, key: Any, value: Any) -> None:
         holder.cell_contents = _sum(holder.cell_contents, value)
     elif isinstance(holder, dict | type):
         present = (vars(holder) if isinstance(holder, type) else holder).get(key)
-        Edit(holder, key, present, _sum(present, value)).apply()
+        ChangedEntry(holder, key, present, _sum(present, value)).apply()
     else:
-        Edit(holder, key, [], value).apply()
+        ChangedEntry(holder, key, [], value).apply()
 
 
 def _sum(present: Any, value: Any) -> Any:

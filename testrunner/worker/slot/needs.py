@@ -18,7 +18,7 @@ _PLAIN_MARKS = {"parametrize", "usefixtures", "filterwarnings"}
 _SKIPPING_MARKS = {"skip", "skipif", "xfail"}
 
 
-class Needs:
+class FixtureNeeds:
     def __init__(self, job: JobProcess, fixtures: HeldFixtures, *, may_ask: bool) -> None:
         self._job, self._fixtures, self._plan = job, fixtures, job.order.slot
         self._may_ask = may_ask

@@ -33,7 +33,7 @@ from testrunner.worker.slot.end_hooks import EndHooks
 from testrunner.worker.slot.folders import Folders
 from testrunner.worker.slot.held_fixtures import Held, HeldFixtures
 from testrunner.worker.slot.job_changes import JobChanges
-from testrunner.worker.slot.needs import Needs, shared_params
+from testrunner.worker.slot.needs import FixtureNeeds, shared_params
 from testrunner.worker.slot.preparation import Preparation
 from testrunner.worker.slot.requests import Requests
 
@@ -210,7 +210,7 @@ class SlotSession:
             self._job.hidden.doubt = self._job.hidden.doubt or (ALONE, FAILED_IN_SLOT)
 
     def _start_job(self, *, may_ask: bool) -> list[object]:
-        needs = Needs(self._job, self._fixtures, may_ask=may_ask)
+        needs = FixtureNeeds(self._job, self._fixtures, may_ask=may_ask)
         pytest_shortcuts.register_without_fixtures(self._config, needs)
         return [needs, *self._equip()]
 

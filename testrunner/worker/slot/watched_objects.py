@@ -40,7 +40,7 @@ _ALWAYS_CALLED = ("__init__", "__new__", "__call__", "__post_init__", "__enter__
 _Namespace = tuple[Any, set[str], bool]
 
 
-class Edit(NamedTuple):
+class ChangedEntry(NamedTuple):
     """An entry of a dict or class that went from `old` to `new`. For a list or set, these are all its items."""
 
     holder: Any
@@ -64,8 +64,8 @@ class Edit(NamedTuple):
             or _entries(self.holder).get(self.key, ABSENT) is self.old
         )
 
-    def reversed(self) -> "Edit":
-        return Edit(self.holder, self.key, self.new, self.old)
+    def reversed(self) -> "ChangedEntry":
+        return ChangedEntry(self.holder, self.key, self.new, self.old)
 
     def apply(self) -> None:
         holder = self.holder
@@ -187,7 +187,7 @@ class WatchedObjects:
             with suppress(OSError, ValueError):
                 file.flush()
 
-    def take(self) -> list[Edit]:
+    def take(self) -> list[ChangedEntry]:
         """Return what has changed since the last call."""
         edits = list(self.edits())
         self._copies.update({id(edit.holder): _copy(edit.holder) for edit in edits})
@@ -214,18 +214,18 @@ class WatchedObjects:
             for edit in self.edits()
         )
 
-    def edits(self) -> Iterator[Edit]:
+    def edits(self) -> Iterator[ChangedEntry]:
         """What has changed since the last `take`."""
         for key, holder in self.holders.items():
             old, new = self._copies[key], _copy(holder)
             if type(old) is list:
                 if len(old) != len(new) or not all(map(is_, old, new)):
-                    yield Edit(holder, None, old, new)
+                    yield ChangedEntry(holder, None, old, new)
             elif len(old) != len(new) or not all(map(is_, old.values(), new.values())):
-                edits = (Edit(holder, n, old.get(n, ABSENT), new.get(n, ABSENT)) for n in old | new)
+                edits = (ChangedEntry(holder, n, old.get(n, ABSENT), new.get(n, ABSENT)) for n in old | new)
                 yield from (edit for edit in edits if edit.old is not edit.new and self._counts(edit))
 
-    def _counts(self, edit: Edit) -> bool:
+    def _counts(self, edit: ChangedEntry) -> bool:
         """Not the work of the import system, nor a library that sets itself up at its first use."""
         is_library = self._namespaces.get(id(edit.holder))
         if is_library is None:

@@ -9,7 +9,7 @@ from testrunner import events
 from testrunner.model import Piece
 from testrunner.protocol.journal import Outcome
 from testrunner.record import Attempt, RankReport, RerunCommand
-from testrunner.reporting import rerun_commands
+from testrunner.reporting import overview, rerun_commands
 from testrunner.reporting.terminal import summary
 from testrunner.reporting.terminal.lines import Style
 from testrunner.reporting.terminal.listener import Terminal
@@ -156,7 +156,7 @@ def test_a_merge_shows_failures_shards_and_gaps(capsys):
         record(result(case("a.py::t", "failed", detail="E boom"), estimate=2), shard=(1, 3)),
         record(result(case("b.py::t")), shard=(2, 3)),
     ]
-    summary.print_merged(shards, ["shard 3 is missing"], Path("out"))
+    summary.print_merged(overview.join(shards, ["shard 3 is missing"]), shards, Path("out"))
     text = capsys.readouterr().out
     for part in ("E boom", "1/3", "planned 2.00s", "shard 3 is missing", "1 failed", "1 passed"):
         assert part in text
