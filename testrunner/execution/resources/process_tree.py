@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from testrunner import system
 from testrunner.execution.attempt.journals import ProcessState
 
+_FEW_FAULTS = 4096  # each copies at most one page, so these hide 16 MB
+
 
 @dataclass
 class _Process:
@@ -16,6 +18,7 @@ class _Process:
     shared: int | None = None  # bytes that it had in common with other processes when it was first measured
     copied: int = 0  # bytes that it has inherited and then written to
     looks: int = 0
+    faults: int = 0  # its page faults when `copied` was last counted
 
 
 class ProcessTree:
@@ -57,8 +60,9 @@ class ProcessTree:
         """What it has added, and the pages that it has copied. Counting those is slow, so it gets ever rarer."""
         process, before = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).resident
         process.looks += 1
-        if before and inherited and process.looks.bit_count() == 1:
-            private = _private(pid)
+        is_due = before and inherited and process.looks.bit_count() == 1
+        if is_due and (faults := _faults(pid)) - process.faults > _FEW_FAULTS:
+            process.faults, private = faults, _private(pid)
             added = max(inherited, before, system.memory_of(pid).resident) - inherited  # it may be changing
             process.copied = max(process.copied, min(inherited, private - added))
         return max(0, before - inherited) + process.copied if before else 0
@@ -77,6 +81,15 @@ def _private(pid: int) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the name. They are zeros if the process has ended."""
+    return system.proc(f"{pid}/stat").rpartition(")")[2].split() or ["0"] * 8
+
+
 def _read(pid: int) -> _Process:
-    _, parent, _, session, *_ = system.proc(f"{pid}/stat").rpartition(")")[2].split() or ["0"] * 4
+    _, parent, _, session, *_ = _stat(pid)
     return _Process(int(parent), int(session))
+
+
+def _faults(pid: int) -> int:
+    return int(_stat(pid)[7])
