@@ -175,6 +175,7 @@ class Monitor:
         jobs = {
             meter: [each for each in meter.states if each.pid and each.status is None] for meter in meters
         }
+        free_before = self._host.free()
         # The slots come last and so win, for a job may run in its slot's own process.
         sizes = self._tree.own_memory([*(state for own in jobs.values() for state in own), *slots.values()])
         devices, used, on_gpus = self._devices.look(), {}, Counter[str]()
@@ -191,7 +192,8 @@ class Monitor:
         if self._limit:
             memory = max(0, self._limit - self._server - system.memory_of().anonymous)
         else:
-            memory = self._host.free() + sum(sum(family.values()) for family in sizes.values())
+            # What a job takes or frees during this look must not count both as its own and as free.
+            memory = min(free_before, self._host.free()) + sum(sum(each.values()) for each in sizes.values())
         self._has_begun |= any(jobs.values())
         self.memory = memory if self._has_begun else min(memory, self.memory)
         self.gpu_memory = {name: state.free + on_gpus[name] for name, state in devices.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from testrunner import system
 from testrunner.execution.attempt.journals import ProcessState
 
+_COUNTED_LOOKS = {2 * 4**power for power in range(10)}
 _FEW_FAULTS = 4096  # each copies at most one page, so these hide 16 MB
 
 
@@ -60,7 +61,7 @@ class ProcessTree:
         """What it has added, and the pages that it has copied. Counting those is slow, so it gets ever rarer."""
         process, before = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).resident
         process.looks += 1
-        is_due = before and inherited and process.looks.bit_count() == 1
+        is_due = before and inherited and process.looks in _COUNTED_LOOKS
         if is_due and (faults := _faults(pid)) - process.faults > _FEW_FAULTS:
             process.faults, private = faults, _private(pid)
             added = max(inherited, before, system.memory_of(pid).resident) - inherited  # it may be changing
@@ -68,8 +69,15 @@ class ProcessTree:
         return max(0, before - inherited) + process.copied if before else 0
 
     def _unshared(self, pid: int) -> int:
-        """Without the pages that a fork shares with its parent. Counting those is slow, so it is done once."""
-        process, anonymous = self._known.get(pid) or _Process(0, 0), system.memory_of(pid).anonymous
+        """Without the pages that a fork shares with its parent.
+
+        Counting those is slow, so it is done once, and only for a process that is there for a second look.
+        """
+        process = self._known.get(pid) or _Process(0, 0)
+        process.looks += 1
+        if process.looks == 1:
+            return 0
+        anonymous = system.memory_of(pid).anonymous
         if process.shared is None:
             process.shared = max(0, anonymous - _private(pid))
         process.shared = min(process.shared, anonymous)  # it has started another program

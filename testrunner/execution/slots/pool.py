@@ -153,7 +153,7 @@ class SlotPool:
         if slot := place.slot:
             if suits(slot):
                 return slot
-            if is_blank(slot) and slot.is_alive:
+            if is_blank(slot) and slot.is_alive and slot.fork.branch is not fork.branch:
                 place.spares.append(slot)
                 place.slot = None
             self._drop(place)
