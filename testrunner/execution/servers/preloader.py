@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from testrunner.execution.servers.interpreter import Interpreter, Server
 from testrunner.execution.servers.tree import (
@@ -104,9 +105,11 @@ class Preloader:
 
     def _request(self, work: Work) -> Extension:
         demand, branch = self._demand, work.branch
+        # These get a server of their own first, or each further refusal would cost their import again.
+        safe = list(takewhile(branch.safe.__contains__, work.libraries))
         request = Extension(
             "libraries" if work.libraries else "project",
-            list(work.libraries),
+            safe or list(work.libraries),
             doubtful=sorted(demand.doubtful.intersection(work.libraries)),
             questions=list(work.questions),
             varying=sorted(demand.varying),
@@ -149,6 +152,7 @@ class Preloader:
                 for s in work.libraries
                 if step.name in (s, *lineage(s)) or (is_hopeless and package_of(s) == package_of(step.name))
             )
+            branch.safe.update(work.libraries[: loaded.done])
             branch.asked.update(work.questions)
         branch.rescued.update(dict.fromkeys(loaded.instead))
         if not loaded.expected and not self.interpreter.abandoned:

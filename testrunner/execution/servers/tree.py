@@ -49,6 +49,7 @@ class Branch:
     conftests: set[str] = field(default_factory=set)
     early_hook: str = ""
     refused: set[str] = field(default_factory=set)  # library steps that must not be taken here
+    safe: set[str] = field(default_factory=set)  # library steps that went well before a later one was refused
     rescued: dict[str, None] = field(default_factory=dict)  # libraries that a refused step had imported
     # Libraries that finished jobs imported late -> whether the remaining jobs should wait for the preload.
     extra: dict[str, bool] = field(default_factory=dict)

@@ -282,6 +282,16 @@ def test_a_late_library_that_fills_a_table_does_not_cost_the_projects_preload(pr
         assert (run.code, imports(project)) == (0, runs), run.output
 
 
+def test_a_library_is_not_imported_again_for_each_unsafe_one_after_it(project):
+    unsafe = {
+        f"../site-packages/unsafe_{n}.py": "import tempfile\ntempfile.TemporaryDirectory()" for n in range(6)
+    }
+    names = ", ".join(f"unsafe_{n}" for n in range(6))
+    project.write({"../site-packages/large.py": COUNTS, **unsafe, **users(f"import large, {names}")})
+    run = run_with_libraries(project)
+    assert run.code == 0 and imports(project) <= 3, run.output
+
+
 def test_libraries_see_the_variables_that_a_hook_sets(project):
     files = {
         "../site-packages/lib.py": f"{COUNTS}import os; MODE = os.environ.get('MODE')",
