@@ -132,7 +132,8 @@ class Preloader:
 
     def _hear_refusal(self, work: Work, loaded: Loaded) -> None:
         branch = work.branch
-        if self._demand.is_guess:  # the survey may show that the slots should import this library
+        if self._demand.is_guess and work.libraries and not loaded.expected:
+            # The survey may show that the slots should import this library.
             self._demand = Demand(timeout=self._demand.timeout, is_guess=True)
         is_library = loaded.stale.startswith("libraries ")
         if work.child and is_library and branch.remake_without(work.child, loaded.stale):
