@@ -87,15 +87,28 @@ class ChangedSetting(NamedTuple):
 
     def replay(self, now: Replay) -> None:
         if (present := self.setting.value()) is not None:
+            if (
+                type(present) is list
+                and self.setting is not FILTERS
+                and self._reorders()
+                and present != self.old
+            ):
+                raise Differs("it reorders a list such as sys.path, which has changed")
             self.apply()
             now.undo.append(lambda: self.setting.assign(present))
 
     def apply(self) -> None:
         present = self.setting.value()
-        self.setting.assign(self._merged(present) if type(present) is list else self.new)
+        is_merged = type(present) is list and present != self.old
+        self.setting.assign(self._merged(present) if is_merged else self.new)
 
     def reversed(self) -> "ChangedSetting":
         return ChangedSetting(self.setting, self.new, self.old)
+
+    def _reorders(self) -> bool:
+        """Whether it moved an item, or took out one of two that are equal. `_merged` cannot repeat that."""
+        rest = iter(self.new)
+        return not all(item in rest for item in self.old if item in self.new)
 
     def _merged(self, present: list[Any]) -> list[Any]:
         """Apply the import's removals, insertions at the front and appends to the job's own list."""

@@ -292,6 +292,16 @@ def test_a_library_is_not_imported_again_for_each_unsafe_one_after_it(project):
     assert run.code == 0 and imports(project) <= 3, run.output
 
 
+def test_an_import_that_moves_an_entry_of_the_search_path_does_so_in_each_job(project, place):
+    files = {
+        "conftest.py": "import sys\nsys.path.append('vendor')",
+        f"{place}app.py": "import sys\nsys.path.remove('vendor')\nsys.path.insert(0, 'vendor')",
+        **users("import app, sys\nFIRST = sys.path[0]", "FIRST == 'vendor'"),
+    }
+    run = run_with_libraries(project.write(files))
+    assert run.code == 0, run.output
+
+
 def test_libraries_see_the_variables_that_a_hook_sets(project):
     files = {
         "../site-packages/lib.py": f"{COUNTS}import os; MODE = os.environ.get('MODE')",
