@@ -30,7 +30,7 @@ from testrunner.execution.tasks import Ending, Finished, Machine, Progress, Rema
 from testrunner.model import Hardware, Job
 from testrunner.project import implicit_submodules
 from testrunner.protocol.journal import Stale, Survey
-from testrunner.protocol.requests import FREEZING, GPU_VARIABLES, Order
+from testrunner.protocol.requests import FREEZING, GPU_VARIABLES, THREADS, Order
 from testrunner.protocol.slot_requests import AGAIN, ALONE, COSTLY_SECONDS, FAILED_IN_SLOT, SLOT_LABELS
 
 _MOST_RESTARTS = 10  # after that many, the attempt runs in a fresh interpreter with nothing preloaded
@@ -173,6 +173,8 @@ class LocalExecutor:
         if settings.distributed:
             env |= launch_modes.distributed_variables(settings, folder, port)
         order = replace(self._order(task, slot, folder), env=env, thaw=FREEZING in avoid)
+        if THREADS in dict(self._recipe(task).env).keys() - dict(settings.env):
+            order = replace(order, thread_limit="withdrawn" if THREADS in avoid else "ours")
 
         def say_slow(seconds: float) -> None:
             report(Remark(f"{job.module} has waited {seconds:.0f} s for its session's set-up", verbose=False))
@@ -242,7 +244,7 @@ class LocalExecutor:
         if stale := supervisor.stale:
             # Remember the step, so that later runs avoid it from the start.
             is_kept = fork and stale.step in fork.server.interpreter.servers[0].labels
-            if state.collections and stale.step not in SLOT_LABELS and not is_kept:
+            if state.collections and stale.step not in (*SLOT_LABELS, THREADS) and not is_kept:
                 self.hints.learn_unwanted(task.job, stale.step, stale.reason)
         elif fork and state.finished and task.purpose == "first":
             seconds = sum(each.seconds for each in state.collections)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from testrunner.execution.scratch import Scratch
 from testrunner.model import Framework, Settings, Value
 from testrunner.protocol.journal import Survey
-from testrunner.protocol.requests import Boot, as_argument
+from testrunner.protocol.requests import THREADS, Boot, as_argument
 
 # OpenMP, torch, MKL, OpenBLAS and numexpr all obey the first, unless one of the others overrides it.
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_THREAD_VARIABLES = (THREADS, "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Invocation(Value, frozen=True):
@@ -83,7 +83,7 @@ def recipe(
     env = dict(settings.env)
     if not any(name in env or name in environ for name in _THREAD_VARIABLES):
         alone = settings.serial and not settings.distributed
-        env["OMP_NUM_THREADS"] = str(max(cores, settings.cpus) if alone else settings.cpus)
+        env[THREADS] = str(max(cores, settings.cpus) if alone else settings.cpus)
     wanted = {
         "trace": invocation.trace,
         "coverage": invocation.coverage and settings.coverage,

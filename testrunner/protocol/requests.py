@@ -13,6 +13,7 @@ from testrunner.protocol.slot_requests import SlotPlan
 STACKS_SIGNAL: int = (
     getattr(signal, "SIGRTMAX", 0) - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 )
+THREADS = "OMP_NUM_THREADS"  # also the label that a job reports as stale when it must do without ours
 FREEZING = "gc.freeze"  # the label that a job reports as stale when it needs `gc.unfreeze`
 GENERATOR = "generator of "  # begins the names of the properties that `Order.notes_generators` asks for
 WHOLE_ENVIRONMENT = "*"  # among a server's reads: the project took a copy of every variable
@@ -116,6 +117,7 @@ class Order:
     plugin_seed: int | None = None  # as in `Seeds`
     notes_generators: bool = False  # each case gets a property with the state of each generator at its start
     thaw: bool = False  # the garbage collector must see what the server has imported
+    thread_limit: Literal["user's", "ours", "withdrawn"] = "user's"  # whose `THREADS` variable it has
     warm_spawn: bool = False  # children that tests spawn through multiprocessing may come from a warm process
     artifacts: str = ""  # the folder for its coverage data and traces
     slot: SlotPlan = field(default_factory=SlotPlan)

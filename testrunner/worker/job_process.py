@@ -14,9 +14,9 @@ from testrunner import system
 from testrunner.protocol import origins
 from testrunner.protocol.case_filters import First
 from testrunner.protocol.journal import Began, Journal, Stale, WorkDone
-from testrunner.protocol.requests import STACKS_SIGNAL, Boot, Order
+from testrunner.protocol.requests import STACKS_SIGNAL, THREADS, Boot, Order
 from testrunner.protocol.unmocked import exit_now, real
-from testrunner.worker import ports, warm_spawn
+from testrunner.worker import ports, thread_limit, warm_spawn
 from testrunner.worker.compat import import_hook, interpreter_exit, torch_store
 from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES, Instruments
 from testrunner.worker.server import seeds
@@ -74,6 +74,11 @@ class JobProcess:
             os.open(order.files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
         )
         os.environ.update(order.env)
+        if order.kind == "pytest" and order.thread_limit == "ours":
+            thread_limit.watch()
+        elif order.kind == "pytest" and order.thread_limit == "withdrawn":
+            os.environ.pop(THREADS, None)
+            self.hidden.excused.add(THREADS)  # the preloaded libraries keep their limit
         if not self.interactive:
             self._take_own_log()
         self.watch_for_faults()
@@ -121,7 +126,11 @@ class JobProcess:
             raise StartAgain(reason)
 
     def doubt_failure(self) -> None:
-        """Start again if the failure may be due to the server."""
+        """Start again if the failure may be due to the server, or to our limit on threads."""
+        if thread_limit.was_read and self.order.thread_limit == "ours":
+            self.start_again(
+                THREADS, f"a case failed after it had read {THREADS}, which plain pytest does not set"
+            )
         if self.hidden.doubt:
             self.start_again(*self.hidden.doubt)
 

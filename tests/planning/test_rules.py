@@ -122,7 +122,7 @@ def test_case_isolation_gives_each_case_an_interpreter(project):
 
 
 def test_threads_are_budgeted_and_the_users_setting_wins(project, isolation):
-    show = "import os\ndef test_it(): assert False, os.environ.get('OMP_NUM_THREADS')"
+    show = "import os, pytest\ndef test_it(): pytest.skip(os.environ['OMP_NUM_THREADS'])"
     project.write({f"test_{name}.py": show for name in ("plain", "wide", "serial")})
     project.write(
         {"pyproject.toml": rules('match = ["test_wide"]\ncpus = 2', 'match = ["test_serial"]\nserial = true')}
@@ -134,6 +134,26 @@ def test_threads_are_budgeted_and_the_users_setting_wins(project, isolation):
 
     assert threads() == ["1", "4", "2"]
     assert threads(OMP_NUM_THREADS="3") == ["3"] * 3
+
+
+def test_a_suite_that_forbids_a_thread_limit_passes_as_under_pytest(project, isolation):
+    conftest = """
+        import os, pytest
+
+        @pytest.fixture(autouse=True)
+        def no_leak():
+            yield
+            assert [name for name in ["OMP_NUM_THREADS", "MKL_NUM_THREADS"] if name in os.environ] == []
+    """
+    copies = "import os\ndef test_it():\n    open('tries', 'a').write('.')\n    assert not dict(os.environ)"
+    project.write({f"strict/test_{n}.py": "def test_a(): pass\ndef test_b(): pass" for n in range(3)})
+    project.write({"strict/conftest.py": conftest, "test_copies.py": copies})
+
+    run = project.run("strict", "-j", 2, *isolation)
+    assert list(run.outcomes.values()) == ["passed"] * 6, run.output
+    assert project.run("strict", *isolation, env={"OMP_NUM_THREADS": "1"}).code == 1
+    assert project.run("test_copies.py", *isolation).code == 1
+    assert (project.root / "tries").read_text() == "."
 
 
 def test_flags_beat_variables_which_beat_the_file(project):

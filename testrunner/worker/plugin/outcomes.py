@@ -13,7 +13,7 @@ from testrunner.protocol.case_filters import First, InPiece, Select, Share
 from testrunner.protocol.clipping import clip
 from testrunner.protocol.journal import Backend, FixtureCost, Outcome, Stopped
 from testrunner.protocol.unmocked import real
-from testrunner.worker import case_choice
+from testrunner.worker import case_choice, thread_limit
 from testrunner.worker.case_reporter import CaseReporter
 from testrunner.worker.compat import other_plugins
 from testrunner.worker.job_process import JobProcess
@@ -147,7 +147,7 @@ class Outcomes:
         name = waiting.pop() if chosen else self._names.get(id(item))
         if waiting:  # it was collected more than once
             self._waiting[id(item)] = waiting
-        self._given_up = None
+        self._given_up, thread_limit.was_read = None, False
         self._reporter.start(name or case_choice.name_cases([self._case_id(item)])[0])
         result = yield
         line = item.location[1]

@@ -114,6 +114,8 @@ class HazardWatch:
     def flag(self, hazard: str) -> NoReturn:
         """Refuse the import and exit at once, before it can create a file with a random name, for example."""
         self.__exit__()
+        if frame := next((f for f in origins.stack() if not origins.is_library(f.f_code.co_filename)), None):
+            hazard += f" (at {os.path.relpath(frame.f_code.co_filename)}:{frame.f_lineno})"
         self._refuse(hazard, {frame.f_globals.get("__name__", "") for frame in origins.importing()})
 
     def audited(self, event: str, args: tuple[Any, ...]) -> None:

@@ -183,9 +183,8 @@ def test_a_torch_seed_set_at_import_is_kept(project, seed):
 @pytest.mark.thorough(but=2)
 def test_each_job_draws_its_own_name_at_import(project, file, name):
     drawn = {f"{file}.py": f"import random, time, uuid\nNAME = {name}"}
-    assert (
-        red(project.write({**drawn, **users(f"import os, {file}", f"not os.mkdir({file}.NAME)")}).run()) == {}
-    )
+    run = project.write({**drawn, **users(f"import os, {file}", f"not os.mkdir({file}.NAME)")}).run("-v")
+    assert red(run) == {} and f"(at {file}.py:2)" in run.stdout
 
 
 def test_a_conftest_applies_only_in_its_own_folder(project):
