@@ -8,7 +8,7 @@ from testrunner.history.statistics.frames import History
 from testrunner.reporting.tables import JobTimes, Row, StatsTable, Topic
 
 CHARTS = 10  # if no job became slower, this many of the longest jobs get a chart
-NOTHING_MEASURED = "Nothing was measured yet. That takes a run without -k or a node id in which cases pass."
+NOTHING_MEASURED = "Nothing was measured yet. That takes a run in which cases pass."
 
 
 def answer(history: History, question: Topic, source: str, charts: bool) -> StatsTable:

@@ -22,7 +22,11 @@ def slowest_jobs(history: History) -> pd.DataFrame:
 
     Columns: job, seconds, share, cases, runs, and the recent peaks in bytes: memory, gpu_memory.
     """
-    recent = _job_samples(history).groupby("job", observed=True).head(RECENT)
+    # A project may give pytest some option in every run, so filtered runs stand in where there are no others.
+    samples = _job_samples(history, ~history.jobs["filtered"])
+    others = ~history.jobs["job"].isin(samples["job"])
+    samples = pd.concat([samples, _job_samples(history, others)]) if others.any() else samples
+    recent = samples.groupby("job", observed=True).head(RECENT)
     table = recent.groupby("job", observed=True).agg(
         seconds=("seconds", "median"), cases=("cases", "first"), runs=("seconds", "size")
     )
@@ -89,7 +93,7 @@ def timelines(history: History) -> pd.DataFrame:
 
     Columns: job, commit, seconds, cases.
     """
-    samples = _job_samples(history)
+    samples = _job_samples(history, ~history.jobs["filtered"])
     samples = samples[samples["green"] & samples["clean"] & (samples["commit"] != "")]
     commits = pd.Index(history.runs["commit"][::-1].unique())
     ordered = samples.assign(commit=pd.Categorical(samples["commit"], commits))
@@ -123,15 +127,15 @@ def _comparable(jobs: pd.DataFrame, history: History) -> "pd.Series[bool]":
     return slowed == (slowed.groupby(jobs["job"], observed=True).transform("mean") > 0.5)
 
 
-def _job_samples(history: History) -> pd.DataFrame:
-    """A row for each complete measurement of a job, newest first. Its time is the cases plus one start-up.
+def _job_samples(history: History, wanted: "pd.Series[bool]") -> pd.DataFrame:
+    """Each complete measurement among the `wanted` jobs, newest first. Its time is the cases plus one start-up.
 
     Columns: run, job, commit, clean, green, cases, seconds.
     """
     jobs = history.jobs.join(history.runs[["commit", "clean"]], on="run")
     inside = history.sum_by_job(history.results["seconds"].to_numpy())
     measured = np.where(jobs["cases"] > 0, history.sum_by_job(history.has_outcome(USABLE)), jobs["seconds"])
-    whole = (measured > 0) & (history.sum_by_job(history.has_outcome(CUT_SHORT)) == 0) & ~jobs["filtered"]
+    whole = (measured > 0) & (history.sum_by_job(history.has_outcome(CUT_SHORT)) == 0) & wanted
     jobs = jobs.assign(
         inside=np.where(jobs["cases"] > 0, inside, jobs["seconds"]),
         green=history.sum_by_job(history.has_outcome(FAILURES)) == 0,

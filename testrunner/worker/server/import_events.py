@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from testrunner.protocol import origins
 from testrunner.protocol.file_search import file_holds
+from testrunner.worker.compat.function_calls import nested
 from testrunner.worker.observe.instruments import INSTRUMENT_VARIABLES
 from testrunner.worker.server.module_snapshots import Change, Snapshot
 
@@ -145,7 +146,6 @@ class User(NamedTuple):
     """A module that imported another."""
 
     name: str
-    path: str
     codes: tuple[CodeType, ...]  # its top level, and the bodies of its classes
     patches: list[Change]  # the changes that it may have made, which a replay may already have applied
 
@@ -154,6 +154,11 @@ class User(NamedTuple):
 
     def uses_at_import(self, change: Change) -> bool:
         return all(any(_reads(code, name) for code in self.codes) for name in change.names)
+
+
+def mentions(code: CodeType, key: object) -> bool:
+    """Whether the code, or any function in it, has `key` as a name or as a whole constant."""
+    return any(key in inner.co_names or key in inner.co_consts for inner in nested(code))
 
 
 def _reads(code: CodeType, name: str) -> bool:
@@ -192,7 +197,7 @@ class UsedModule(NamedTuple):
             return any(user.uses_at_import(change) for user in users)
         # Everybody imports the standard library, so a patch there counts only for those who name it.
         is_standard = self.name.partition(".")[0] in sys.stdlib_module_names
-        return not is_standard or any(file_holds(user.path, str(change.key)) for user in users)
+        return not is_standard or any(mentions(user.codes[0], change.key) for user in users)
 
 
 class ClosedCycle(NamedTuple):

@@ -16,7 +16,6 @@ from typing import Any
 from testrunner import system
 from testrunner.protocol import origins
 from testrunner.worker.compat import import_hook
-from testrunner.worker.compat.function_calls import nested
 from testrunner.worker.server import import_events, seeds
 from testrunner.worker.server.hidden_modules import HiddenModules, Record, Step, loader_of
 from testrunner.worker.server.import_events import Event, Place
@@ -149,7 +148,7 @@ class ImportRecorder:
                 each for each in code.co_consts if type(each) is CodeType and not each.co_flags & CO_OPTIMIZED
             ]
             load.code = code
-            load.user = import_events.User(load.name, code.co_filename, (code, *bodies), [])
+            load.user = import_events.User(load.name, (code, *bodies), [])
             for target in {"builtins", *load.imported} & load.visit.users.keys():
                 load.visit.users[target].append(load.user)
             if self.is_captured and any(not _STREAMS.isdisjoint(each.co_names) for each in load.user.codes):
@@ -321,7 +320,9 @@ class ImportRecorder:
         visits = [load.visit for load in reversed(self._loads) if load.visit and name in load.visit.importers]
         for change in changes if visits else ():
             suspects = visits[0].importers[name]
-            culprits = [load for load in suspects if load.code and _names(load.code, change.key)]
+            culprits = [
+                load for load in suspects if load.code and import_events.mentions(load.code, change.key)
+            ]
             self._patch([load.record for load in culprits or suspects], change)
             for user in filter(None, (load.user for load in culprits or suspects)):
                 user.patches.append(change)
@@ -360,10 +361,6 @@ class ImportRecorder:
             imports_passed += is_native or any(frame.f_code is code for code in codes)
         self._warning.add(self._loads[-1].name)
         self.note(import_events.GaveWarning(message, category, place, is_far=imports_passed > 1))
-
-
-def _names(code: CodeType, key: object) -> bool:
-    return any(key in inner.co_names or key in inner.co_consts for inner in nested(code))
 
 
 def _sought_modules(code: CodeType) -> Iterator[str]:

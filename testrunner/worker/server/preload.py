@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
 from testrunner.protocol import messages, origins
+from testrunner.protocol.file_search import file_holds
 from testrunner.protocol.imports import lineage, package_of
 from testrunner.protocol.requests import Extension, Loaded, Preload, StepStarted
 from testrunner.worker.compat import import_hook
@@ -64,7 +65,7 @@ class Extending:
         self._modules = preloaded.modules
         self._channel = channel
         self._done = 0
-        self._before = set(sys.modules)
+        self._before, self._variables = set(sys.modules), dict(os.environ)
         self._modules.on_stale = lambda label, reason: self._end(
             Loaded(self._done, hazard=reason, stale=label)
         )
@@ -168,7 +169,7 @@ class Extending:
 
     def _record(self, step: Step) -> None:
         self.announce()
-        self._before = set(sys.modules)
+        self._before, self._variables = set(sys.modules), dict(os.environ)
         streams = (sys.stdin, sys.stdout, sys.stderr)
         stray_errors = self.watch.for_stray_errors(in_garbage=self._request.kind == "project")
         with stray_errors, self._refusing_errors(), self._preloaded.recorder.recording(step):
@@ -222,6 +223,14 @@ class Extending:
             tainted = tainted | _plugin_packages()
         earlier = self._before | (self._modules.records.keys() - set(self._preloaded.recorder.new))
         new = [module for module in reversed(list(sys.modules)) if module not in earlier]
+        # Native code that may read a variable of its importer's would only have to be loaded again in each job.
+        variables = {variable for variable, _ in os.environ.items() - self._variables.items()}
+        natives = (module for module in new if origins.file_of(module).endswith(".so"))
+        tainted = tainted | {
+            package_of(module)
+            for module in natives
+            if any(file_holds(origins.file_of(module), variable) for variable in variables)
+        }
         instead = [module for module in new if module != name and _is_candidate(module, tainted)]
         self._end(Loaded(self._done, hazard=f"{step.subject} {hazard}", instead=instead, expected=not hazard))
 

@@ -41,8 +41,9 @@ def test_an_unusual_run_does_not_time_a_job(odd):
     assert rows(queries.slowest_jobs(tabulated(("c", timed(2)), odd)), "seconds") == [(2,)]
 
 
-def test_a_history_that_is_always_instrumented_is_used():
-    history = tabulated(("c", timed(2), {"instrumented": True}))
+@pytest.mark.parametrize("kind", ["instrumented", "filtered"])
+def test_a_history_that_has_only_unusual_runs_is_used(kind):
+    history = tabulated(("c", timed(2), {kind: True}))
     assert rows(queries.slowest_jobs(history), "seconds") == [(2,)]
 
 

@@ -301,6 +301,14 @@ def test_an_import_that_moves_an_entry_of_the_search_path_does_so_in_each_job(pr
     assert run.code == 0, run.output
 
 
+def test_a_patched_builtin_that_a_library_names_only_in_prose_keeps_it_preloaded(project):
+    case = "def test_it(monkeypatch):\n    monkeypatch.setattr('builtins.print', len)\n    import late"
+    project.write({"../site-packages/late.py": "'Use print to see it.'\n" + COUNTS})
+    project.write({"test_patches.py": case, **users("X = 1\nimport late")})
+    run = run_with_libraries(project)
+    assert run.code == 0 and "COLD" not in run.stdout and imports(project) == 1, run.output
+
+
 def test_libraries_see_the_variables_that_a_hook_sets(project):
     files = {
         "../site-packages/lib.py": f"{COUNTS}import os; MODE = os.environ.get('MODE')",
