@@ -127,7 +127,7 @@ class JobProcess:
 
     def doubt_failure(self) -> None:
         """Start again if the failure may be due to the server, or to our limit on threads."""
-        if thread_limit.was_read and self.order.thread_limit == "ours":
+        if thread_limit.was_asked_for and self.order.thread_limit == "ours":
             self.start_again(
                 THREADS, f"a case failed after it had read {THREADS}, which plain pytest does not set"
             )

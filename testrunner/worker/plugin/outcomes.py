@@ -147,7 +147,7 @@ class Outcomes:
         name = waiting.pop() if chosen else self._names.get(id(item))
         if waiting:  # it was collected more than once
             self._waiting[id(item)] = waiting
-        self._given_up, thread_limit.was_read = None, False
+        self._given_up, thread_limit.was_asked_for = None, False
         self._reporter.start(name or case_choice.name_cases([self._case_id(item)])[0])
         result = yield
         line = item.location[1]
