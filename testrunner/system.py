@@ -90,9 +90,14 @@ def _is_running_child(pid: int) -> bool:
         return False
 
 
+def stat_of(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the name. They are zeros if the process is gone."""
+    return proc(f"{pid}/stat").rpartition(")")[2].split() or ["0"] * 8
+
+
 def parent_of(pid: int) -> int:
     """0 if the process has ended."""
-    state, parent, *_ = proc(f"{pid}/stat").rpartition(")")[2].split() or ("Z", "0")
+    state, parent, *_ = stat_of(pid)
     return 0 if state == "Z" else int(parent)
 
 

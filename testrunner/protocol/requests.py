@@ -169,6 +169,11 @@ class Preload(NamedTuple):
         return f"{self.kind} {self.name}"
 
     @property
+    def dotted_name(self) -> str:
+        """As in `Order.first_imports`."""
+        return self.name.replace(":", ".")
+
+    @property
     def subject(self) -> str:
         """The name for this step in messages to the user."""
         return "a conftest or plugin" if self.kind in ("pytest", "conftest") else self.name.partition(":")[0]

@@ -47,7 +47,7 @@ def for_task(
         marker=invocation.marker,
         targets=_targets(job, survey, root),
         survey_errors={module: survey.errors[module] for module in job.modules if module in survey.errors},
-        first_imports=[step.name.replace(":", ".") for step in needs.prefix],
+        first_imports=[step.dotted_name for step in needs.prefix],
         own_modules=list(needs.own_modules),
         temp_name=blake2b(ascii((job.id, job.select, task.number)).encode(), digest_size=5).hexdigest(),
         marked=task.marked,

@@ -89,15 +89,10 @@ def _private(pid: int) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def _stat(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat that follow the name. They are zeros if the process has ended."""
-    return system.proc(f"{pid}/stat").rpartition(")")[2].split() or ["0"] * 8
-
-
 def _read(pid: int) -> _Process:
-    _, parent, _, session, *_ = _stat(pid)
+    _, parent, _, session, *_ = system.stat_of(pid)
     return _Process(int(parent), int(session))
 
 
 def _faults(pid: int) -> int:
-    return int(_stat(pid)[7])
+    return int(system.stat_of(pid)[7])

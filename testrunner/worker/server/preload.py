@@ -147,7 +147,7 @@ class Extending:
         """Refuse a library after which no job could use the project's preloaded imports."""
         modules, on_stale = self._modules, self._modules.on_stale
         modules.on_stale = lambda _, reason: self._refuse(f"outdates the project's imports: {reason}")
-        modules.first_imports = {step.name.replace(":", ".") for step in self._preloaded.prefix}
+        modules.first_imports = {step.dotted_name for step in self._preloaded.prefix}
         import_prefix(self._preloaded)
         modules.hide()
         modules.on_stale, modules.first_imports = on_stale, ()
